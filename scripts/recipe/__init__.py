@@ -1,0 +1,1 @@
+"""The build recipe: build.toml in, variants that `kernels.get_kernel` loads out."""

@@ -1,0 +1,99 @@
+"""The command lines that turn the CUDA sources and the torch binding into one library."""
+
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from .archs import Arch
+from .errors import BuildError
+from .project import Project, Section
+from .steps import Step, run_steps
+from .toolchain import Toolchain
+
+OBJECTS = Path("build/.objects")
+SUPPORT = Path(__file__).parents[1] / "include"
+
+COMMON_FLAGS = ["-std=c++17", "-O3", "-DNDEBUG", "-DCUDA_KERNEL", "-DUSE_CUDA=1"]
+HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden"]
+PYTHON_ABI = "0x03090000"
+# What the library may leave for the process to supply: Python's and torch's stable C interfaces.
+STABLE_SYMBOLS = ("Py", "_Py", "aoti_torch_", "torch_")
+
+
+@dataclass(frozen=True)
+class Extension:
+    project: Project
+    tools: Toolchain
+    archs: list[Arch]
+
+    def settings(self) -> str:
+        """All that shapes the library besides the text of its sources."""
+        return repr((self.project.binding, self.project.cuda_kernels, self.archs, self.tools.nvcc_release))
+
+    def build(self, namespace: str, jobs: int) -> bytes:
+        """Only the binding sees `namespace`, so a new one recompiles no kernel."""
+        steps = [step for kernel in self.project.cuda_kernels for step in self._compile(kernel, [])]
+        steps += self._compile(self.project.binding, self._binding_flags(namespace), self.tools.torch_release)
+        run_steps(self.project.root, steps, jobs)
+        link = self._link([step.output for step in steps])
+        run_steps(self.project.root, [link], 1)
+        library = self.project.root / link.output
+        _check_symbols(library)
+        return library.read_bytes()
+
+    @property
+    def _folder(self) -> Path:
+        """One for each choice of architectures, so that going back to an earlier choice compiles nothing."""
+        return OBJECTS / "_".join(map(str, self.archs))
+
+    @property
+    def _support(self) -> str:
+        """Relative, so that its files count as inputs."""
+        return os.path.relpath(SUPPORT, self.project.root)
+
+    def _binding_flags(self, namespace: str) -> list[str]:
+        major, minor = self.project.stable_abi
+        return [
+            f"-DTORCH_EXTENSION_NAME={namespace}",
+            f"-DTORCH_TARGET_VERSION=0x{major:02x}{minor:02x}{0:012x}",
+            f"-DPy_LIMITED_API={PYTHON_ABI}",
+            f"-I{self._support}",
+            *("-isystem", str(self.tools.torch_root / "include")),
+            *("-isystem", self.tools.python_include),
+        ]
+
+    def _compile(self, section: Section, extra_flags: list[str], extra_tools: str = "") -> list[Step]:
+        tools = self.tools
+        device = [tools.nvcc, "-ccbin", tools.cxx, f"-Xcompiler={','.join(HOST_FLAGS)}", "-Xptxas=-v"]
+        device += [*(flag for arch in self.archs for flag in arch.flags), *COMMON_FLAGS, *section.cuda_flags]
+        host = [tools.cxx, "-Wall", *HOST_FLAGS, *COMMON_FLAGS, *section.cxx_flags]
+        host += [f"-isystem{folder}" for folder in tools.cuda_include]
+        compilers = {".cu": device, ".cpp": host, ".cc": host}
+        steps = []
+        for source in section.sources:
+            if compiler := compilers.get(Path(source).suffix):
+                output = self._folder / f"{source}.o"
+                command = [*compiler, *extra_flags, *(f"-I{folder}" for folder in section.include)]
+                command += ["-MMD", "-MF", f"{output}.d", "-c", source, "-o", str(output)]
+                steps.append(Step(source, command, output, f"{tools.nvcc_release} {tools.cxx_release} {extra_tools}"))
+        return steps
+
+    def _link(self, objects: list[Path]) -> Step:
+        tools, output = self.tools, self._folder / "library.so"
+        command = [tools.cxx, "-shared", *map(str, objects), "-o", str(output), f"-Wl,--dependency-file={output}.d"]
+        command += [f"-Wl,--version-script={self._support}/exports.map"]
+        command += [f"-L{folder}" for folder in (*tools.cuda_libraries, tools.torch_root / "lib")]
+        command += ["-lcudart_static", "-ldl", "-lrt", "-pthread"]
+        # A CUDA torch supplies the stream functions through libtorch, from which a CPU torch links no symbol.
+        command += ["-Wl,--no-as-needed", "-ltorch", "-ltorch_cpu"]
+        return Step("link", command, output, f"{tools.nvcc_release} {tools.cxx_release}")
+
+
+def _check_symbols(library: Path) -> None:
+    """Catch a function that no source defines, or one outside torch's stable ABI, before a GPU machine does."""
+    listing = subprocess.check_output(["nm", "--dynamic", "--undefined-only", "--demangle", library], text=True)
+    needed = [name for kind, name in (line.split(maxsplit=1) for line in listing.splitlines()) if kind == "U"]
+    # The C and C++ runtimes' symbols carry a version after an @.
+    if stray := [name for name in needed if "@" not in name and not name.startswith(STABLE_SYMBOLS)]:
+        raise BuildError("\n  ".join(["these symbols are in no listed source and in no stable ABI:", *stray]))

@@ -1,0 +1,87 @@
+"""Run compiler commands in parallel, skipping those whose output is current.
+
+Contents decide what is current, not times, so a checkout or a copy of the tree recompiles nothing.
+"""
+
+import hashlib
+import json
+import re
+import shlex
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Event
+
+from .errors import BuildError
+
+# The lines of `ptxas -v` that are only worth the log. Its other remarks, and spills, are shown.
+ROUTINE = re.compile(
+    r"ptxas info\s*: (\d+ bytes gmem|Compil|Function properties|Used \d+|Overriding)|.* 0 bytes spill stores"
+)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One command, run in the project's root. It leaves `<output>.d`, the files it read in Makefile syntax."""
+
+    label: str
+    command: list[str]
+    output: Path  # relative to the root
+    tools: str  # the releases of the programs and libraries outside the project that the output depends on
+
+
+def run_steps(root: Path, steps: list[Step], jobs: int) -> None:
+    """After a failure no further step starts, but those under way finish and are kept."""
+    failed = Event()
+
+    def attempt(step: Step) -> None:
+        if not failed.is_set() and not _is_current(root, step) and not _run(root, step):
+            failed.set()
+
+    with ThreadPoolExecutor(jobs) as pool:
+        list(pool.map(attempt, steps))
+    if failed.is_set():
+        raise BuildError("the CUDA variant did not compile")
+
+
+def _beside(root: Path, step: Step, suffix: str) -> Path:
+    return root / f"{step.output}{suffix}"
+
+
+def _inputs(root: Path, step: Step) -> list[str]:
+    """The project's files that the step read. The others have absolute paths, and `Step.tools` stands for them."""
+    rule = _beside(root, step, ".d").read_text().replace("\\\n", " ").splitlines()[0]
+    return sorted({name for name in shlex.split(rule.partition(":")[2]) if not Path(name).is_absolute()})
+
+
+def _fingerprint(root: Path, step: Step) -> str:
+    contents = {name: hashlib.sha256((root / name).read_bytes()).hexdigest() for name in _inputs(root, step)}
+    return json.dumps({"tools": step.tools, "arguments": step.command[1:], "inputs": contents}, indent=1)
+
+
+def _is_current(root: Path, step: Step) -> bool:
+    try:
+        return (root / step.output).exists() and _beside(root, step, ".json").read_text() == _fingerprint(root, step)
+    except FileNotFoundError:
+        return False
+
+
+def _run(root: Path, step: Step) -> bool:
+    stamp = _beside(root, step, ".json")
+    stamp.parent.mkdir(parents=True, exist_ok=True)
+    stamp.unlink(missing_ok=True)
+    start = time.time()
+    result = subprocess.run(step.command, cwd=root, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    end = time.time()
+    _beside(root, step, ".log").write_text(result.stdout)
+    if result.returncode != 0:
+        print(f"{shlex.join(step.command)}\n{result.stdout}", flush=True)
+        return False
+    remarks = [line for line in result.stdout.splitlines() if not ROUTINE.match(line)]
+    print("\n".join([f"{end - start:6.1f} s  {step.label}", *remarks]), flush=True)
+    # A file saved during the compile may not be the one that the compiler read.
+    if not any(start < (root / name).stat().st_mtime <= end for name in _inputs(root, step)):
+        stamp.write_text(_fingerprint(root, step))
+    return True

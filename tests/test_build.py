@@ -1,0 +1,243 @@
+"""build.toml, the variants in build/, and the recipe in scripts/, which is tried on a toy project."""
+
+import importlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from kernels import get_local_kernel
+from kernels._rust import Backend, Build, Digest, DigestAlgorithm, Metadata
+
+ROOT = Path(__file__).parents[1]
+
+TOY = {
+    "build.toml": """
+[general]
+name = "toy"
+version = 1
+edition = 6
+license = "Apache-2.0"
+backends = ["cpu", "cuda"]
+cuda.minver = "12.8"
+
+[torch]
+stable-abi = "2.11"
+include = ["kernel-src"]
+src = ["torch-ext/torch_binding.cpp"]
+
+[kernel.toy]
+language = "cpp-cuda"
+depends = ["torch"]
+cuda-capabilities = ["8.0", "9.0a"]
+src = ["kernel-src/answer.cu", "kernel-src/answer.h", "kernel-src/fill.cu"]
+""",
+    "kernel-src/answer.h": "constexpr int kAnswer = 42;\nint answer();\n",
+    "kernel-src/answer.cu": '#include "answer.h"\nint answer() { return kAnswer; }\n',
+    "kernel-src/fill.cu": "__global__ void fill(int* x) { *x = 1; }\nvoid launch(int* x) { fill<<<1, 1>>>(x); }\n",
+    "torch-ext/torch_binding.cpp": """
+#include <cuda_runtime_api.h>
+#include <torch/csrc/stable/library.h>
+#include "answer.h"
+#include "registration.h"
+
+int64_t call() { return answer(); }
+STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, m) { m.def("answer() -> int"); }
+STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CompositeExplicitAutograd, m) {
+  m.impl("answer", TORCH_BOX(&call));
+}
+REGISTER_EXTENSION(TORCH_EXTENSION_NAME)
+""",
+    "torch-ext/toy/__init__.py": "from ._ops import add_op_namespace_prefix, ops\n",
+}
+
+
+@pytest.fixture
+def recipe(monkeypatch):
+    """Imported late, because kernel-builder collects these tests without scripts/."""
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    names = ("archs", "errors", "plan", "project", "toolchain")
+    return SimpleNamespace(**{name: importlib.import_module(f"recipe.{name}") for name in names})
+
+
+@pytest.fixture
+def toy(tmp_path):
+    for name, text in TOY.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    return tmp_path
+
+
+@pytest.fixture
+def build(recipe, toy, capsys):
+    """Builds the toy, and returns what the build printed."""
+
+    def run(archs=None):
+        recipe.plan.build(recipe.project.Project.read(toy), archs, jobs=2)
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def compilers(recipe, toy):
+    try:
+        return recipe.toolchain.Toolchain.find(recipe.project.Project.read(toy))
+    except recipe.errors.CannotCompile as reason:
+        pytest.skip(str(reason))
+
+
+def variants(root):
+    return sorted(path.name for path in (root / "build").glob("torch*"))
+
+
+def steps_run(output):
+    return {Path(label).name for label in re.findall(r"^ *[\d.]+ s  (\S+)$", output, re.MULTILINE)}
+
+
+def edit(path, old, new):
+    path.write_text(path.read_text().replace(old, new))
+
+
+def assert_digest_holds(variant):
+    recorded = Metadata.read_from_file(variant / "metadata.json").digest
+    assert recorded.files == Digest.hash_variant(DigestAlgorithm.SHA256, variant).files
+
+
+def test_the_builders_parser_accepts_build_toml():
+    assert {Backend.CPU, Backend.CUDA} <= set(Build.open(ROOT).general.backends)
+
+
+def test_build_toml_lists_every_native_source_and_no_other():
+    config = tomllib.loads((ROOT / "build.toml").read_text())
+    listed = {name for section in (config["torch"], *config["kernel"].values()) for name in section["src"]}
+    paths = (path for folder in ("kernel-src", "torch-ext") for path in (ROOT / folder).rglob("*"))
+    native = {".cu", ".cuh", ".cpp", ".cc", ".h", ".hpp"}
+    assert listed == {path.relative_to(ROOT).as_posix() for path in paths if path.suffix in native}
+
+
+def test_the_built_variants_match_their_digests():
+    assert "torch-cpu" in variants(ROOT)
+    for name in variants(ROOT):
+        assert_digest_holds(ROOT / "build" / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "targets", "declared"),
+    [
+        ("9.0a", ["compute_90a,code=sm_90a"], "9.0a"),
+        ("12.0+PTX", ["compute_120,code=sm_120", "compute_120,code=compute_120"], "12.0+PTX"),
+        ("8.0-PTX", ["compute_80,code=compute_80"], "8.0+PTX"),
+    ],
+)
+def test_an_architectures_flags(recipe, name, targets, declared):
+    arch = recipe.archs.Arch.parse(name)
+    assert (arch.flags, arch.declared) == ([f"-gencode=arch={target}" for target in targets], declared)
+
+
+@pytest.mark.parametrize(
+    ("asked", "gpus", "chosen"),
+    [
+        (None, [], "8.0 9.0a 10.0 12.0+PTX"),
+        ("all", [(9, 0)], "8.0 9.0a 10.0 12.0+PTX"),
+        (None, [(9, 0), (9, 0)], "9.0a"),
+        (None, [(7, 5), (8, 9), (12, 1)], "8.0 12.0+PTX"),
+        (None, [(11, 0)], "11.0"),
+        ("9.0a,8.0-PTX", [(10, 0)], "8.0-PTX 9.0a"),
+    ],
+)
+def test_the_choice_of_architectures(recipe, asked, gpus, chosen):
+    archs = recipe.archs.choose_archs(asked, ["8.0", "9.0a", "10.0", "12.0+PTX"], gpus)
+    assert " ".join(map(str, archs)) == chosen
+
+
+def test_architectures_that_cannot_be_built(recipe):
+    with pytest.raises(recipe.errors.BuildError, match="'sm90' is no architecture"):
+        recipe.archs.choose_archs("sm90", ["8.0"], [])
+    with pytest.raises(recipe.errors.CannotCompile, match="capability 8.0 or later"):
+        recipe.archs.choose_archs(None, ["8.0"], [(7, 5)])
+
+
+def test_a_changed_package_gets_a_new_namespace_and_loses_its_stale_files(build, toy):
+    variant, extra = toy / "build/torch-cpu", toy / "torch-ext/toy/sub/extra.py"
+    extra.parent.mkdir()
+    extra.write_text("")
+    (toy / "build/torch-stable-abi211-cu118-x86_64-linux").mkdir(parents=True)
+    build("none")
+    assert (variant / "sub/extra.py").exists()
+    assert not any("cu118" in name for name in variants(toy))
+    before = Metadata.read_from_file(variant / "metadata.json").id
+
+    extra.unlink()
+    build("none")
+    assert sorted(path.name for path in variant.iterdir()) == ["__init__.py", "_ops.py", "metadata.json"]
+    assert_digest_holds(variant)
+    prefixed = get_local_kernel(toy, backend="cpu").add_op_namespace_prefix("op")
+    assert re.fullmatch(r"_toy_cpu_\w+::op", prefixed)
+    assert prefixed != f"{before}::op"
+
+
+@pytest.mark.parametrize(
+    ("release", "message"),
+    [(None, "does not run"), ("12.4", "need 12.8"), ("12.9", "does not load"), ("13.1", "does not load")],
+)
+def test_a_cuda_torch_without_a_usable_nvcc_gets_a_portable_variant(recipe, build, toy, monkeypatch, release, message):
+    nvcc = toy / "nvcc"
+    if release is not None:
+        nvcc.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}, V{release}.1'\n")
+        nvcc.chmod(0o755)
+    monkeypatch.setenv("NVCC", str(nvcc))
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    assert message in build()
+    assert variants(toy) == ["torch-cpu", "torch-cuda"]
+    assert get_local_kernel(toy).add_op_namespace_prefix("op").startswith("_toy_cuda_")
+    with pytest.raises(recipe.errors.BuildError, match=message):
+        build("9.0a")
+
+
+def test_a_missing_source_is_named(toy):
+    (toy / "kernel-src/fill.cu").unlink()
+    result = subprocess.run([sys.executable, ROOT / "scripts/build.py", "--root", toy], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "do not exist: kernel-src/fill.cu" in result.stderr
+
+
+def test_the_cuda_variant_loads_and_rebuilds_only_what_changed(recipe, build, toy, compilers, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", ".".join(map(str, compilers.cuda_version)))
+    binding = {"torch_binding.cpp", "link"}
+
+    assert steps_run(build("8.0+PTX")) == {"answer.cu", "fill.cu"} | binding
+    (variant,) = (toy / "build").glob("torch-stable-abi211-cu*-linux")
+    assert json.loads((variant / "metadata.json").read_text())["backend"] == {"type": "cuda", "archs": ["8.0+PTX"]}
+    assert "registers" in next((toy / "build/.objects").rglob("fill.cu.o.log")).read_text()
+    first = get_local_kernel(toy)
+
+    os.utime(toy / "kernel-src/answer.h")
+    assert steps_run(build("8.0+PTX")) == set()
+
+    edit(toy / "torch-ext/toy/__init__.py", "\n", "  # changed\n")
+    assert steps_run(build("8.0+PTX")) == binding
+
+    edit(toy / "kernel-src/answer.h", "42", "43")
+    assert steps_run(build("8.0+PTX")) == {"answer.cu"} | binding
+    assert_digest_holds(variant)
+    (library,) = variant.glob("*.so")
+    exported = subprocess.check_output(["nm", "--dynamic", "--defined-only", "-j", library], text=True).split()
+    assert exported == [f"PyInit_{library.name.removesuffix('.abi3.so')}"]
+    second = get_local_kernel(shutil.copytree(variant, toy / "second/build" / variant.name).parents[1])
+    assert (first.ops.answer(), second.ops.answer()) == (42, 43)
+
+    edit(toy / "kernel-src/answer.cu", "answer()", "renamed()")
+    with pytest.raises(recipe.errors.BuildError, match=r"in no listed source.*\n  answer\(\)"):
+        build("8.0+PTX")
+
+    edit(toy / "kernel-src/answer.cu", "return", "retrun")
+    with pytest.raises(recipe.errors.BuildError, match="did not compile"):
+        build("8.0+PTX")
