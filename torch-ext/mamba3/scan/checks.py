@@ -1,0 +1,142 @@
+"""From a caller's arguments to a checked ScanArgs.
+
+These checks run on every call, and torch.compile traces them: they read metadata only, and build no message
+unless they fail. `check_offsets` alone reads values, and runs inside the operator.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .args import DIFFERENTIABLE, ScanArgs
+
+_NAMES = tuple(name.replace("state_", "initial_state.") for name in ScanArgs._fields[:DIFFERENTIABLE])
+_AXES = (
+    *("B, S, R, G, N", "B, S, R, G, N", "B, S, H, P", "H, R, N", "H, R, N", "H, R, P", "H, R, P", "B, S, H, Na"),
+    *("B, H, S", "B, H, S", "B, H, S", "B, S, H, P", "H, R, P", "H,", "H, P"),
+    *("n, H, Na", "n, H, P, N", "n, R, H, N", "n, H, P"),
+)
+_Q, _V, _ANGLES = (_NAMES.index(name) for name in ("q", "v", "angles"))
+_REQUIRED = ("q", "k", "v", "q_bias", "k_bias", "angles", "adt", "dt", "trap")
+_FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
+_NO_STATE = (None, None, None, None)
+
+
+def checked(
+    tensors: tuple[Any, ...],
+    initial_state: Sequence[Tensor] | None,
+    cu_seqlens: Tensor | None,
+    rotary: str,
+    norm_eps: float,
+    chunk_size: int | None,
+) -> ScanArgs:
+    """Make the record of a call, or raise ValueError or TypeError. `tensors` are ScanArgs' fields up to the state."""
+    if rotary != "half" and rotary != "interleaved":
+        raise ValueError(f"rotary must be 'half' or 'interleaved', got {rotary!r}")
+    if not isinstance(norm_eps, (float, int)):
+        raise TypeError(f"norm_eps must be a number, got {type(norm_eps).__name__}")
+    if not norm_eps >= 0:
+        raise ValueError(f"norm_eps must be at least 0, got {norm_eps}")
+    hint = 0 if chunk_size is None else _hint(chunk_size)
+    state = _NO_STATE if initial_state is None else _fields(initial_state)
+    args = ScanArgs(*tensors, *state, cu_seqlens, rotary == "interleaved", float(norm_eps), hint)  # type: ignore[call-arg]
+    _check_tensors(args)
+    return args
+
+
+def check_offsets(cu_seqlens: Tensor, S: int) -> None:
+    """Check the values of `cu_seqlens`, which is on the CPU."""
+    offsets = cu_seqlens.tolist()
+    if offsets[0] != 0 or offsets[-1] != S:
+        raise ValueError(f"cu_seqlens must run from 0 to S = {S}, got {offsets[0]} to {offsets[-1]}")
+    for i in range(1, len(offsets)):
+        if offsets[i] < offsets[i - 1]:
+            raise ValueError(f"cu_seqlens must not decrease, got {offsets[i]} after {offsets[i - 1]} at index {i}")
+
+
+def _hint(chunk_size: int) -> int:
+    if not isinstance(chunk_size, int):
+        raise TypeError(f"chunk_size must be an int or None, got {type(chunk_size).__name__}")
+    if chunk_size <= 0:
+        raise ValueError(f"chunk_size must be positive, got {chunk_size}")
+    return min(chunk_size, 2**31 - 1)  # so that it fits any backend's integers
+
+
+def _fields(state: Sequence[Tensor]) -> Sequence[Tensor]:
+    if not isinstance(state, (tuple, list)):
+        raise TypeError(f"initial_state must be a State (angle, ssm, k, v), got {type(state).__name__}")
+    if len(state) != 4:
+        raise ValueError(f"initial_state must have 4 fields (angle, ssm, k, v), got {len(state)}")
+    for name, field in zip(_NAMES[-4:], state, strict=True):
+        if field is None:
+            raise TypeError(f"{name} must be a tensor, got None")
+    return state
+
+
+def _check_tensors(args: ScanArgs) -> None:
+    B, S, R, G, N = _shape(args, _Q, 5)
+    _, _, H, P = _shape(args, _V, 4)
+    Na = _shape(args, _ANGLES, 4)[3]
+    device = args.v.device
+    n = B if args.cu_seqlens is None else _count_packed(args.cu_seqlens, B, S, device)
+
+    qk, vz, bias, mimo, scalar = (B, S, R, G, N), (B, S, H, P), (H, R, N), (H, R, P), (B, H, S)
+    shapes = (
+        *(qk, qk, vz, bias, bias, mimo, mimo, (B, S, H, Na), scalar, scalar, scalar, vz, mimo, (H,), (H, P)),
+        *((n, H, Na), (n, H, P, N), (n, R, H, N), (n, H, P)),
+    )
+    for i in range(DIFFERENTIABLE):
+        x = args[i]
+        if x is None and _NAMES[i] not in _REQUIRED:
+            continue
+        if not isinstance(x, Tensor) or x.shape != shapes[i] or x.dtype not in _FLOATS or x.device != device:
+            _refuse(i, x, shapes[i], device)
+
+    if R == 0 or G == 0 or N == 0 or N % 2 != 0:
+        raise ValueError(f"q must have R ≥ 1, G ≥ 1 and an even N ≥ 2, got (B, S, R, G, N) = {qk}")
+    if H == 0 or P == 0:
+        raise ValueError(f"v must have H ≥ 1 and P ≥ 1, got (B, S, H, P) = {vz}")
+    if H % G != 0:
+        raise ValueError(f"the groups of q and k must divide the heads of v, got G = {G} and H = {H}")
+    if 2 * Na > N:
+        raise ValueError(f"angles must have Na ≤ N/2 = {N // 2}, got Na = {Na}")
+    if args.mimo_z is not None and args.z is None:
+        raise ValueError("mimo_z needs z, got z=None")
+
+
+def _shape(args: ScanArgs, i: int, rank: int) -> torch.Size:
+    x = args[i]
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{_NAMES[i]} must be a tensor, got {type(x).__name__}")
+    shape = x.shape
+    if len(shape) != rank:
+        raise ValueError(f"{_NAMES[i]} must have {rank} axes ({_AXES[i]}), got shape {tuple(shape)}")
+    return shape
+
+
+def _count_packed(cu_seqlens: Tensor, B: int, S: int, device: torch.device) -> int:
+    if not isinstance(cu_seqlens, Tensor):
+        raise TypeError(f"cu_seqlens must be a tensor, got {type(cu_seqlens).__name__}")
+    if cu_seqlens.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"cu_seqlens must be int32 or int64, got {cu_seqlens.dtype}")
+    if cu_seqlens.device != device:
+        raise ValueError(f"cu_seqlens must be on v's device, {device}, got {cu_seqlens.device}")
+    shape = cu_seqlens.shape
+    if len(shape) != 1 or shape[0] == 0 or (shape[0] == 1 and S != 0):
+        raise ValueError(f"cu_seqlens must have shape (n + 1,) for n sequences, got {tuple(shape)}")
+    if B != 1:
+        raise ValueError(f"cu_seqlens needs B = 1, got B = {B}")
+    return shape[0] - 1
+
+
+def _refuse(i: int, x: object, shape: tuple[int, ...], device: torch.device) -> NoReturn:
+    name = _NAMES[i]
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+    if x.dtype not in _FLOATS:
+        raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {x.dtype}")
+    if x.device != device:
+        raise ValueError(f"{name} must be on v's device, {device}, got {x.device}")
+    raise ValueError(f"{name} must have shape ({_AXES[i]}) = {shape}, got {tuple(x.shape)}")
