@@ -1,0 +1,71 @@
+"""The scan's public entry."""
+
+from torch import Tensor
+
+from .checks import checked
+from .operators import run
+from .state import State
+
+
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_bias: Tensor,
+    k_bias: Tensor,
+    mimo_v: Tensor | None,
+    mimo_o: Tensor | None,
+    angles: Tensor,
+    adt: Tensor,
+    dt: Tensor,
+    trap: Tensor,
+    z: Tensor | None = None,
+    mimo_z: Tensor | None = None,
+    D: Tensor | None = None,
+    chunk_size: int | None = None,
+    *,
+    rotary: str = "half",
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-5,
+    cu_seqlens: Tensor | None = None,
+    initial_state: State | None = None,
+    return_state: bool = False,
+    backend: str = "auto",
+) -> Tensor | tuple[Tensor, State]:
+    """The Mamba-3 scan, differentiable in every floating input. `reference.forward` spells out the recurrence.
+
+    B is the batch, S tokens, H heads, G query/key groups (G divides H), P the head width, N the state width,
+    R the MIMO rank (1 is SISO) and Na ≤ N/2 the number of rotary angles. `v` sets the precision: `q`, `k` and `z`
+    are cast to its dtype, and the rest is read as float32 (float64 with a float64 `v`).
+
+    Args:
+        q, k: (B, S, R, G, N).
+        v: (B, S, H, P).
+        q_bias, k_bias: (H, R, N), added before the rotation.
+        mimo_v, mimo_o: (H, R, P), from a value to its R ranks and back. None means ones.
+        angles: (B, S, H, Na), raw: a token turns by π · tanh(angles) · dt.
+        adt: (B, H, S), A · dt ≤ 0.
+        dt: (B, H, S).
+        trap: (B, H, S), the trapezoid's weight before the sigmoid.
+        z: (B, S, H, P), the gate.
+        mimo_z: (H, R, P), the gate's weight for each rank. None means ones.
+        D: (H,), the skip connection.
+        chunk_size: a hint. Every positive value gives the same result, to rounding.
+        rotary: "half" pairs elements (i, i + N/2), "interleaved" pairs (2i, 2i + 1).
+        norm_weight: (H, P). With it, each rank's output gets an RMS norm before the gate.
+        norm_eps: that norm's epsilon.
+        cu_seqlens: (n + 1,) int32 or int64 offsets from 0 to S, which pack n sequences into B = 1.
+        initial_state: one row a sequence. None means zeros.
+        return_state: also return the state after each sequence's last token.
+        backend: "auto", "portable", or "cuda", which raises where the compiled kernels cannot serve.
+
+    Returns:
+        y, (B, S, H, P) in `v`'s dtype, or (y, State) with `return_state`.
+    """
+    if backend not in ("auto", "cuda", "portable"):
+        raise ValueError(f"backend must be 'auto', 'cuda' or 'portable', got {backend!r}")
+    tensors = (q, k, v, q_bias, k_bias, mimo_v, mimo_o, angles, adt, dt, trap, z, mimo_z, D, norm_weight)
+    y, state = run(
+        checked(tensors, initial_state, cu_seqlens, rotary, norm_eps, chunk_size), backend, bool(return_state)
+    )
+    return y if state is None else (y, state)

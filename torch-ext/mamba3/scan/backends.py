@@ -1,0 +1,51 @@
+"""The choice of backend, and all else that must stay out of a traced graph: warnings and checks of values."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from . import cuda, portable
+from .args import ScanArgs
+from .checks import check_offsets
+from .state import State
+
+_warned: set[str] = set()
+
+
+def uses_cuda(args: ScanArgs, backend: str, warn: bool = False) -> bool:
+    """Whether the compiled kernels take this call. It reads metadata only, so it works on fake tensors."""
+    v = args.v
+    if backend == "portable" or v.numel() == 0:
+        return False
+    reason = cuda.refusal(args)
+    if reason is None:
+        return True
+    if backend == "cuda":
+        raise RuntimeError(f"backend='cuda' cannot serve this call: {reason}")
+    if warn and v.is_cuda and v.dtype in (torch.bfloat16, torch.float16) and reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(f"mamba3 falls back to its slower portable backend: {reason}", stacklevel=2)
+    return False
+
+
+def forward(args: ScanArgs, backend: str, return_state: bool, save: bool) -> tuple[Tensor, State | None, Tensor | None]:
+    """y, the state if asked for, and with `save` whatever the backend keeps for backward."""
+    if args.cu_seqlens is not None and args.cu_seqlens.is_cpu:
+        check_offsets(args.cu_seqlens, args.v.shape[1])
+    if uses_cuda(args, backend, warn=True):
+        return cuda.forward(args, return_state, save)
+    return *portable.forward(args, return_state), None
+
+
+def backward(
+    args: ScanArgs, backend: str, saved: Tensor | None, dy: Tensor, dstate: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """A gradient for each floating field of `args`, None for an absent one."""
+    if not uses_cuda(args, backend):
+        return portable.backward(args, dy, dstate)
+    if saved is None:  # a graph that was traced without gradients, and is now trained
+        saved = cuda.forward(args, False, True)[2]
+        assert saved is not None
+    return cuda.backward(args, saved, dy, tuple(dstate))

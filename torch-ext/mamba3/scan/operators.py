@@ -1,0 +1,143 @@
+"""The scan as two opaque operators with fakes and a gradient, and the shorter way past them for plain eager calls."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .._ops import add_op_namespace_prefix, ops
+from . import backends, cuda
+from .args import DIFFERENTIABLE, ScanArgs, state_layout
+from .state import State
+
+_FORWARD = add_op_namespace_prefix("scan_forward")
+_BACKWARD = add_op_namespace_prefix("scan_backward")
+FAKE_OPS: tuple[str, ...] = (_FORWARD, _BACKWARD, *map(add_op_namespace_prefix, cuda.COMPILED_OPS))
+
+_FIELDS = len(ScanArgs._fields)
+_TENSORS = DIFFERENTIABLE + 1  # with cu_seqlens
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
+
+# Both operators begin with the fields of ScanArgs.
+_RECORD = (
+    "Tensor q, Tensor k, Tensor v, Tensor q_bias, Tensor k_bias, Tensor? mimo_v, Tensor? mimo_o, Tensor angles, "
+    "Tensor adt, Tensor dt, Tensor trap, Tensor? z, Tensor? mimo_z, Tensor? D, Tensor? norm_weight, "
+    "Tensor? state_angle, Tensor? state_ssm, Tensor? state_k, Tensor? state_v, Tensor? cu_seqlens, "
+    "bool interleaved, float norm_eps, int chunk_size"
+)
+# -> y, the state's four fields, the bytes kept for backward. A result that was not asked for is empty.
+_FORWARD_SCHEMA = f"({_RECORD}, str backend, bool return_state, bool save) -> ({', '.join(['Tensor'] * 6)})"
+# -> the gradients of the floating fields that are not None.
+_BACKWARD_SCHEMA = (
+    f"({_RECORD}, str backend, Tensor? saved, Tensor dy, "
+    "Tensor? dstate_angle, Tensor? dstate_ssm, Tensor? dstate_k, Tensor? dstate_v) -> Tensor[]"
+)
+
+
+def run(args: ScanArgs, backend: str, return_state: bool) -> tuple[Tensor, State | None]:
+    """The differentiable scan, by the cheapest way that every active tracer, mode and subclass can still see."""
+    save = torch.is_grad_enabled() and _needs_gradient(args[:DIFFERENTIABLE])
+    if not _is_plain(args[:_TENSORS]):
+        results = _forward_op(*args, backend, return_state, save)
+    elif save or forward_ad._current_level >= 0:  # _Scan refuses tangents, which a backend would drop
+        results = _Scan.apply(*args, backend, return_state, save)
+    else:
+        return backends.forward(args, backend, return_state, False)[:2]
+    return results[0], State(*results[1:5]) if return_state else None
+
+
+def _needs_gradient(tensors: Sequence[Any]) -> bool:
+    return any(x is not None and x.requires_grad for x in tensors)
+
+
+def _is_plain(tensors: Sequence[Any]) -> bool:
+    """Whether these are ordinary tensors with values, and nothing is watching the dispatcher."""
+    return not (
+        torch.compiler.is_compiling()
+        or not _PLAIN_TYPES.issuperset(map(type, tensors))
+        or tensors[0].is_meta
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def _forward(*inputs: Any) -> tuple[Tensor, ...]:
+    y, state, saved = backends.forward(ScanArgs._make(inputs[:_FIELDS]), *inputs[_FIELDS:])
+    fields = [y.new_empty(0) for _ in State._fields] if state is None else state
+    return y, *fields, y.new_empty(0, dtype=torch.uint8) if saved is None else saved
+
+
+def _fake_forward(*inputs: Any) -> tuple[Tensor, ...]:
+    args, (backend, return_state, save) = ScanArgs._make(inputs[:_FIELDS]), inputs[_FIELDS:]
+    v = args.v
+    state = [v.new_empty(shape, dtype=dtype) if return_state else v.new_empty(0) for shape, dtype in state_layout(args)]
+    size = cuda.saved_size(args) if backends.uses_cuda(args, backend) and save else 0
+    return v.new_empty(v.shape), *state, v.new_empty(size, dtype=torch.uint8)
+
+
+def _backward(*inputs: Any) -> list[Tensor]:
+    backend, saved, dy, *dstate = inputs[_FIELDS:]
+    grads = backends.backward(ScanArgs._make(inputs[:_FIELDS]), backend, saved, dy, dstate)
+    return [grad for grad in grads if grad is not None]
+
+
+def _fake_backward(*inputs: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in inputs[:DIFFERENTIABLE] if x is not None]
+
+
+def _keep(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor | None]) -> None:
+    *ctx.options, ctx.return_state, save = inputs[_TENSORS:]
+    ctx.save_for_backward(*inputs[:_TENSORS], output[5] if save else None)
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, dy: Tensor | None, *doutputs: Tensor | None) -> tuple[Tensor | None, ...]:
+    *tensors, saved = ctx.saved_tensors
+    if dy is None:  # only the state was used
+        dy = tensors[2].new_zeros(tensors[2].shape)
+    dstate = doutputs[:4] if ctx.return_state else (None,) * 4
+    # With create_graph the operator must be recorded, so that a second backward meets its refusal.
+    direct = _is_plain((*tensors, dy, *dstate)) and not torch.is_grad_enabled()
+    grads = iter((_backward if direct else _backward_op)(*tensors, *ctx.options, saved, dy, *dstate))
+    return *[None if x is None else next(grads) for x in tensors[:DIFFERENTIABLE]], *(None,) * 7
+
+
+def _refuse_second_order(ctx: Any, *grads: Any) -> NoReturn:
+    raise RuntimeError("mamba3.forward has no double backward; mamba3.reference.forward has")
+
+
+class _Scan(torch.autograd.Function):
+    """The forward operator's autograd node, without the two trips through the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor | None, ...]:
+        y, state, saved = backends.forward(ScanArgs._make(inputs[:_FIELDS]), *inputs[_FIELDS:])
+        outputs = (y, *(state or (None,) * 4), saved)
+        _keep(ctx, inputs, outputs)
+        return outputs[:5]
+
+    @staticmethod
+    def backward(ctx: Any, *doutputs: Any) -> tuple[Tensor | None, ...]:
+        return _gradients(ctx, *doutputs)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        raise RuntimeError("mamba3.forward has no forward-mode derivative; mamba3.reference.forward has")
+
+
+for _name, _schema, _kernel, _fake in (
+    (_FORWARD, _FORWARD_SCHEMA, _forward, _fake_forward),
+    (_BACKWARD, _BACKWARD_SCHEMA, _backward, _fake_backward),
+):
+    torch.library.define(_name, _schema, tags=(torch.Tag.pt2_compliant_tag,))
+    torch.library.impl(_name, "default", _kernel)
+    torch.library.register_fake(_name, _fake)
+torch.library.register_autograd(_FORWARD, _gradients, setup_context=_keep)
+torch.library.register_autograd(_BACKWARD, _refuse_second_order)
+
+_forward_op = ops.scan_forward.default
+_backward_op = ops.scan_backward.default
