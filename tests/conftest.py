@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+os.environ.setdefault("LOCAL_KERNELS", f"org/mamba3={Path(__file__).resolve().parents[1]}")
+pytest.register_assert_rewrite("harness")
+
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+    torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `target` runs on each backend and dtype that this machine should serve."""
+    chosen = any("target" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    if "target" in metafunc.fixturenames and not chosen:
+        from harness import TARGETS
+
+        metafunc.parametrize("target", TARGETS, ids=str)
+
+
+@pytest.fixture(autouse=True)
+def release_gpu_memory():
+    """Workers share one card, so none keeps a large test's memory cached."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**31:
+        torch.cuda.empty_cache()
