@@ -1,25 +1,95 @@
-"""The scan on the compiled CUDA kernels."""
+"""The scan on the compiled CUDA kernels: which calls they serve, and the tensors that they fill."""
 
+import functools
+
+import torch
 from torch import Tensor
 
-from .args import ScanArgs
+from .._ops import add_op_namespace_prefix, ops
+from .args import DIFFERENTIABLE, ScanArgs, state_layout
 from .state import State
 
-COMPILED_OPS: tuple[str, ...] = ()
-_MISSING = "this build has no CUDA kernels"
+COMPILED_OPS: tuple[str, ...] = tuple(
+    name for name in ("cuda_scan_forward", "cuda_scan_backward") if hasattr(ops, name)
+)
+
+_CALL = ScanArgs._fields.index("chunk_size")  # the kernels choose their own chunks
+_NO_STATE = (None, None, None, None)
+_MAX_TOKENS = 2**30  # so that the kernels can count tokens in 32 bits
+# The kernels write these gradients in v's dtype, and the state's in float32.
+_NARROW = tuple(ScanArgs._fields.index(name) for name in ("q", "k", "z"))
+_SSM = ScanArgs._fields.index("state_ssm")
 
 
 def refusal(args: ScanArgs) -> str | None:
-    return _MISSING
+    """Why the kernels cannot serve this call, or None. It reads metadata only."""
+    v = args.v
+    if not COMPILED_OPS:
+        return "this build has no CUDA kernels"
+    if reason := _device_refusal(v.device):
+        return reason
+    if v.dtype is not torch.bfloat16 and v.dtype is not torch.float16:
+        return f"the CUDA kernels need v in bfloat16 or float16, got {v.dtype}"
+    B, S, R, _, N = args.q.shape
+    P = v.shape[3]
+    if R > 4:
+        return f"the CUDA kernels need R ≤ 4, got R = {R}"
+    if P > 128 or P % 4 != 0:
+        return f"the CUDA kernels need P ≤ 128 and a multiple of 4, got P = {P}"
+    if N > 128 or N % 16 != 0:
+        return f"the CUDA kernels need N ≤ 128 and a multiple of 16, got N = {N}"
+    if B * S >= _MAX_TOKENS:
+        return "the CUDA kernels need B · S < 2³⁰"
+    return None
+
+
+@functools.cache
+def _device_refusal(device: torch.device) -> str | None:
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return f"the CUDA kernels need tensors on a CUDA GPU, got {device}"
+    major, minor = torch.cuda.get_device_capability(device)
+    return f"the CUDA kernels need compute capability 8.0 or later, got {major}.{minor}" if major < 8 else None
 
 
 def saved_size(args: ScanArgs) -> int:
-    raise RuntimeError(_MISSING)
+    """The bytes of the checkpoints: a padded bfloat16 state for each head and stretch. The operators check it."""
+    B, S, R, _, N = args.q.shape
+    _, _, H, P = args.v.shape
+    stretch = 256 if R == 1 else 128
+    return (B * S + stretch - 1) // stretch * H * ((P + 63) // 64) * ((N + 63) // 64) * 64 * 64 * 2
 
 
 def forward(args: ScanArgs, return_state: bool, save: bool) -> tuple[Tensor, State | None, Tensor | None]:
-    raise RuntimeError(_MISSING)
+    """y, the final state if asked for, and with `save` the checkpoints for `backward`."""
+    v = args.v
+    y = torch.empty_like(v, memory_format=torch.contiguous_format)
+    state = State(*[v.new_empty(shape, dtype=dtype) for shape, dtype in state_layout(args)]) if return_state else None
+    saved = v.new_empty(saved_size(args), dtype=torch.uint8) if save else None
+    ops.cuda_scan_forward.default(*args[:_CALL], y, *(state or _NO_STATE), saved)
+    return y, state, saved
 
 
 def backward(args: ScanArgs, saved: Tensor, dy: Tensor, dstate: tuple[Tensor | None, ...]) -> list[Tensor | None]:
-    raise RuntimeError(_MISSING)
+    """A contiguous gradient for each floating field of `args`, None for an absent one."""
+    inputs = args[:DIFFERENTIABLE]
+    dtypes = dict.fromkeys(_NARROW, args.v.dtype) | {_SSM: torch.float32}
+    grads = [
+        torch.empty_like(x, dtype=dtypes.get(i), memory_format=torch.contiguous_format)
+        if isinstance(x, Tensor)
+        else None
+        for i, x in enumerate(inputs)
+    ]
+    ops.cuda_scan_backward.default(*args[:_CALL], saved, dy, *dstate, *grads)
+    for i in dtypes:
+        x, grad = inputs[i], grads[i]
+        if isinstance(x, Tensor) and grad is not None and grad.dtype is not x.dtype:
+            grads[i] = grad.to(x.dtype)
+    return grads
+
+
+def _fake(*arguments: object) -> None:
+    """Both operators only write into tensors that they are given."""
+
+
+for _name in COMPILED_OPS:
+    torch.library.register_fake(add_op_namespace_prefix(_name), _fake)

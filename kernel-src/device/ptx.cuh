@@ -1,0 +1,173 @@
+// The PTX that the kernels use, one named primitive an instruction. Everything here serves sm_80 and later.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#define MAMBA3_DEVICE __device__ __forceinline__
+
+namespace mamba3 {
+
+// ---- Shared memory
+
+template <class Layout>
+MAMBA3_DEVICE Layout& shared_memory() {
+  extern __shared__ __align__(1024) unsigned char bytes[];
+  return *reinterpret_cast<Layout*>(bytes);
+}
+
+MAMBA3_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+MAMBA3_DEVICE uint32_t load_shared(uint32_t address) {
+  uint32_t word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
+// Starts a copy of 16 bytes, or of 16 zeros without touching `source`.
+MAMBA3_DEVICE void copy_async_16(uint32_t target, const void* source, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+MAMBA3_DEVICE void copy_async_4(uint32_t target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
+}
+
+// Waits for this thread's copies. Other threads see them after the next barrier.
+MAMBA3_DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+MAMBA3_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// ---- 8 x 8 matrices of 16-bit values, one register each: lane 4g + c holds row g, columns 2c and 2c + 1
+
+MAMBA3_DEVICE uint32_t transpose_matrix(uint32_t matrix) {
+  uint32_t result;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(matrix));
+  return result;
+}
+
+// Loads four matrices. Lane 8i + j gives the address of row j of matrix i.
+template <bool Transposed>
+MAMBA3_DEVICE void load_matrices(uint32_t* m, uint32_t row) {
+  if constexpr (Transposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(row)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(row)
+                 : "memory");
+  }
+}
+
+// The inverse of load_matrices.
+template <bool Transposed>
+MAMBA3_DEVICE void store_matrices(uint32_t row, const uint32_t* m) {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (Transposed) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(m[0]),
+                 "r"(m[1]), "r"(m[2]), "r"(m[3])
+                 : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(m[0]), "r"(m[1]),
+                 "r"(m[2]), "r"(m[3])
+                 : "memory");
+  }
+#else
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t address = __shfl_sync(~0u, row, 8 * i + lane / 4) + 4 * (lane % 4);
+    const uint32_t word = Transposed ? transpose_matrix(m[i]) : m[i];
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+  }
+#endif
+}
+
+// d (16 x 8, float32) += a (16 x 16, bfloat16) * b (16 x 8, bfloat16), by one warp.
+MAMBA3_DEVICE void warp_mma(float* d, const uint32_t* a, const uint32_t* b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+// ---- Pairs of 16-bit floats in one register, the first in the low half
+
+struct Bf16 {
+  static MAMBA3_DEVICE uint32_t pack(float low, float high) {
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+  static MAMBA3_DEVICE float2 unpack(uint32_t pair) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+  }
+  static MAMBA3_DEVICE uint32_t add(uint32_t a, uint32_t b) {
+    uint32_t sum;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(0x3f803f80u), "r"(b));
+    return sum;
+  }
+};
+
+struct F16 {
+  static MAMBA3_DEVICE uint32_t pack(float low, float high) {
+    uint32_t pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+  static MAMBA3_DEVICE float2 unpack(uint32_t pair) {
+    float2 result;
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
+        : "=f"(result.x), "=f"(result.y)
+        : "r"(pair));
+    return result;
+  }
+};
+
+// ---- One-instruction functions
+
+MAMBA3_DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+MAMBA3_DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+MAMBA3_DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Hides a value's origin, so that what is derived from it is not hoisted out of a loop and kept in registers.
+MAMBA3_DEVICE int opaque(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
+// ---- Launching
+
+template <class... Parameters>
+cudaError_t launch(void (*kernel)(Parameters...), int64_t blocks, int threads, int shared_bytes, cudaStream_t stream,
+                   const Parameters&... parameters) {
+  constexpr int kSharedWithoutAsking = 48 * 1024;
+  if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
+  if (shared_bytes > kSharedWithoutAsking) {
+    const cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+    if (error != cudaSuccess) return error;
+  }
+  void* pointers[] = {const_cast<Parameters*>(&parameters)...};
+  return cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(threads), pointers, shared_bytes, stream);
+}
+
+}  // namespace mamba3

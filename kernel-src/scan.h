@@ -1,0 +1,58 @@
+// The Mamba-3 scan on the GPU. docs/algorithm.md derives it, in the names used here.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+
+#include "tensors.h"
+
+namespace mamba3 {
+
+struct Shape {
+  int B, S, H, G, P, N, R, Na;  // B * S < 2^30; P a multiple of 4 and N of 16, both up to 128; R up to 4
+  int sequences;                // B, or as many as cu_seqlens packs
+  Dtype dtype;                  // of every Rows: Bfloat16 or Float16
+  bool interleaved;
+  float norm_eps;
+  const void* cu_seqlens;  // null for a dense batch
+  int64_t cu_seqlens_stride;
+  bool cu_seqlens_wide;  // int64, not int32
+};
+
+struct State {
+  Values angle;  // (n, H, Na)
+  float* ssm;    // (n, H, P, N), contiguous, 8-byte aligned
+  Values k, v;   // (n, R, H, N) and (n, H, P)
+};
+
+// The inputs, or their gradients. The rows of q and k are 16-byte aligned, all other rows 8-byte aligned.
+// The gradients of the parameters (q_bias to norm_weight) are contiguous.
+struct Operands {
+  Rows q, k, v, z;
+  Values angles, adt, dt, trap;
+  Values q_bias, k_bias, mimo_v, mimo_o, mimo_z, D, norm_weight;
+  State initial;
+};
+
+// Where a call runs and where it gets its workspace: `allocate(context, bytes)` is called once, and its memory,
+// aligned to 256 bytes, must stay valid for the work queued on the stream.
+struct Queue {
+  int device;
+  cudaStream_t stream;
+  void* (*allocate)(void* context, size_t bytes);
+  void* context;
+};
+
+// The size of the checkpoints that scan_forward leaves for scan_backward.
+size_t checkpoint_bytes(const Shape& shape);
+
+// `final` and `checkpoints` may be absent. Both functions throw std::runtime_error if a launch fails.
+void scan_forward(const Shape& shape, const Operands& in, const Rows& y, const State& final, void* checkpoints,
+                  const Queue& queue);
+
+// Each field of `dfinal` may be absent. `grad` has a tensor wherever `in` has one.
+void scan_backward(const Shape& shape, const Operands& in, const void* checkpoints, const Rows& dy,
+                   const State& dfinal, const Operands& grad, const Queue& queue);
+
+}  // namespace mamba3

@@ -1,0 +1,88 @@
+// Reading and writing the table of chunks.
+#pragma once
+
+#include "device/ptx.cuh"
+#include "scan/problem.h"
+
+namespace mamba3 {
+
+MAMBA3_DEVICE int count(const Chunk& chunk) { return chunk.bits & Chunk::kCount; }
+MAMBA3_DEVICE int first_token(const Problem& p, const Chunk& chunk) { return chunk.batch * p.S + chunk.start; }
+
+// A sweep in reverse enters a sequence at its last chunk.
+template <bool Reverse>
+MAMBA3_DEVICE bool enters_sequence(const Chunk& chunk) {
+  return chunk.bits & (Reverse ? Chunk::kClosesSequence : Chunk::kOpensSequence);
+}
+
+template <bool Reverse>
+MAMBA3_DEVICE bool leaves_sequence(const Chunk& chunk) {
+  return enters_sequence<!Reverse>(chunk);
+}
+
+// Whether the state that enters this chunk is a checkpoint.
+MAMBA3_DEVICE bool has_checkpoint(const Chunk& chunk) {
+  return (chunk.bits & (Chunk::kOpensStretch | Chunk::kOpensSequence)) == Chunk::kOpensStretch;
+}
+
+// For a chunk that opens a stretch.
+MAMBA3_DEVICE int stretch_of(const Problem& p, const Chunk& chunk) {
+  return (first_token(p, chunk) + count(chunk) - 1) >> p.stretch_shift;
+}
+
+// The chunk at `start` of a sequence that covers [begin, end) of its batch row.
+MAMBA3_DEVICE Chunk describe_chunk(const Problem& p, int batch, int sequence, int begin, int end, int start) {
+  Chunk chunk{batch, start, sequence, min(p.chunk_tokens, end - start)};
+  if (stretch_of(p, chunk) << p.stretch_shift >= first_token(p, chunk)) chunk.bits |= Chunk::kOpensStretch;
+  if (start == begin) chunk.bits |= Chunk::kOpensSequence;
+  if (start + count(chunk) == end) chunk.bits |= Chunk::kClosesSequence;
+  return chunk;
+}
+
+MAMBA3_DEVICE void record_chunk(const Problem& p, int index, const Chunk& chunk) {
+  p.chunks[index] = chunk;
+  if (chunk.bits & Chunk::kOpensStretch) p.stretch_chunk[stretch_of(p, chunk)] = index;
+  if (first_token(p, chunk) + count(chunk) == p.tokens) p.stretch_chunk[p.stretches] = index + 1;
+}
+
+struct Span {
+  int begin, end;
+};
+
+MAMBA3_DEVICE Span segment_span(const Problem& p, const Cut& cut, int segment) {
+  if (cut.by_stretch) {
+    return {p.stretch_chunk[segment * cut.length], p.stretch_chunk[min((segment + 1) * cut.length, p.stretches)]};
+  }
+  const int chunks = p.cu_seqlens ? p.first_chunk[p.sequences] : p.max_chunks;
+  const int length = cut.length ? cut.length : (chunks + cut.segments - 1) / cut.segments;
+  return {min(segment * length, chunks), min((segment + 1) * length, chunks)};
+}
+
+// Walks a span that is not empty, loading each chunk's entry two steps before it is needed.
+template <bool Reverse>
+struct Walk {
+  static constexpr int kStep = Reverse ? -1 : 1;
+  const Chunk* chunks;
+  int index, last;
+  Chunk chunk, next, after_next;
+
+  MAMBA3_DEVICE Walk(const Problem& p, Span span)
+      : chunks(p.chunks), index(Reverse ? span.end - 1 : span.begin), last(Reverse ? span.begin : span.end - 1) {
+    chunk = ahead(0), next = ahead(1), after_next = ahead(2);
+  }
+  MAMBA3_DEVICE bool has_next() const { return index != last; }
+  MAMBA3_DEVICE int next_index() const { return index + kStep; }
+  MAMBA3_DEVICE bool advance() {
+    if (!has_next()) return false;
+    index += kStep;
+    chunk = next, next = after_next, after_next = ahead(2);
+    return true;
+  }
+
+ private:
+  MAMBA3_DEVICE Chunk ahead(int steps) const {
+    return chunks[Reverse ? max(index - steps, last) : min(index + steps, last)];
+  }
+};
+
+}  // namespace mamba3

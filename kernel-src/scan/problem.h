@@ -1,0 +1,82 @@
+// What the scan's kernels share: the sizes, the division of the tokens, and the tables built at the start of a call.
+//
+//   token    counts through the whole batch: batch * S + position
+//   chunk    up to 64 / ranks consecutive tokens of one sequence; its rows (rank, token) fill one tile
+//   stretch  the chunks from one checkpoint to the next
+//   segment  the chunks that one thread block sweeps; it may hold several sequences, or part of one
+//   unit     64 columns of one head's values; P = 128 makes two units a head
+//   pair     two columns of q and k that turn together; a block of 32 pairs fills one tile
+#pragma once
+
+#include "scan.h"
+
+namespace mamba3 {
+
+constexpr int kBlockPairs = 32;
+constexpr int kUnitWidth = 64;
+constexpr int kMaxPairs = 64;
+constexpr int kMaxRanks = 4;
+
+// A sweep takes up to 255 registers a thread and the shared memory that sm_86, sm_89 and sm_120 allow a block.
+constexpr int kSweepWarps = 4;
+constexpr int kSweepsPerSm = 2;
+constexpr int kSweepSharedBytes = 99 * 1024;
+
+struct alignas(16) Chunk {
+  static constexpr int kCount = 0xff, kOpensSequence = 0x100, kClosesSequence = 0x200, kOpensStretch = 0x400;
+  int batch, start, sequence;
+  int bits;
+};
+
+// One token of one head, with t its place in the chunk.
+struct Weight {
+  float level;  // log2 of the decay from the chunk's start through t
+  float later;  // how later tokens see this one: lambda dt + (1 - lambda') dt' of the next token
+  float self;   // how it sees itself: lambda dt
+  float in;     // 2^level
+  float out;    // later * the decay from t to the chunk's end
+};
+
+struct Problem : Shape {
+  Operands in;
+
+  int tokens;
+  int ranks;          // R, padded to 1, 2 or 4
+  int chunk_tokens;   // 64 / ranks
+  int blocks;         // of pairs: 1 or 2
+  int turned_blocks;  // those that hold a pair below Na
+  int head_units, units;
+  int stretch_shift, stretches;  // a stretch starts with the chunk that holds a multiple of 2^stretch_shift
+  int max_chunks;                // exact for a dense batch
+
+  Chunk* chunks;       // (max_chunks)
+  int* offsets;        // (sequences + 1): cu_seqlens made safe; packed only
+  int* first_chunk;    // (sequences + 1)
+  int* stretch_chunk;  // (stretches + 1)
+  Weight* weights;     // (H, tokens)
+  uint16_t* phases;    // (H, tokens, 32 * turned_blocks): the angle since the chunk's start, in 2^-16 turns
+  uint32_t* bases;     // (H, max_chunks, 32 * turned_blocks): the angle at the chunk's start, in 2^-32 turns
+};
+
+// A division of the chunks into segments.
+struct Cut {
+  int segments;
+  int length;  // in stretches if by_stretch, else in chunks; 0 divides the chunks evenly on the device
+  bool by_stretch;
+  bool whole;  // no sequence crosses a segment's end
+};
+
+// What a segment hands to its neighbour in the direction of the sweep.
+struct Link {
+  enum Kind : int { kNothing, kFresh, kContinued };  // kContinued: the state also passes through the whole segment
+  Kind kind;
+  float decay;
+};
+
+struct Carry {
+  Cut cut;
+  Link* links;    // (segments, units)
+  float* states;  // (segments, units, blocks * 64 * 64), in register order
+};
+
+}  // namespace mamba3

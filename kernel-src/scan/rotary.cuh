@@ -1,0 +1,52 @@
+// Angles as integer fractions of a turn, which wrap by themselves and add up the same in any order.
+#pragma once
+
+#include "device/ptx.cuh"
+#include "scan/problem.h"
+
+namespace mamba3 {
+
+constexpr float kPi = 3.14159265358979f;
+constexpr float kLog2e = 1.44269504088896f;
+
+// Good to about 1e-7, absolute. fast_tanh would not do: its error adds up along the sequence.
+MAMBA3_DEVICE float precise_tanh(float x) { return 1 - 2 * fast_reciprocal(1 + fast_exp2(2 * kLog2e * x)); }
+
+MAMBA3_DEVICE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-kLog2e * x)); }
+
+// In 2^-32 turns.
+MAMBA3_DEVICE uint32_t to_phase(float turns) {
+  return static_cast<uint32_t>(__float2int_rn((turns - rintf(turns)) * 0x1p32f));
+}
+
+// In [0, 2 pi).
+MAMBA3_DEVICE float to_radians(uint32_t phase) { return static_cast<float>(phase >> 9) * (2 * kPi * 0x1p-23f); }
+
+struct Turn {
+  float cos, sin;
+
+  MAMBA3_DEVICE float2 apply(float a, float b) const { return {a * cos - b * sin, a * sin + b * cos}; }
+  MAMBA3_DEVICE float2 undo(float a, float b) const { return {a * cos + b * sin, b * cos - a * sin}; }
+};
+
+MAMBA3_DEVICE Turn turn_by(float radians) { return {__cosf(radians), __sinf(radians)}; }
+
+// <(da, db), J (a, b)> with J the quarter turn: the gradient of the angle that turned (a, b).
+MAMBA3_DEVICE float torque(float da, float db, float a, float b) { return db * a - da * b; }
+
+// The column of q and k that holds the first (side 0) or the second element of a pair.
+MAMBA3_DEVICE int pair_column(const Shape& s, int pair, int side) {
+  return s.interleaved ? 2 * pair + side : pair + side * (s.N / 2);
+}
+
+MAMBA3_DEVICE int turned_pairs(const Problem& p) { return kBlockPairs * p.turned_blocks; }
+
+MAMBA3_DEVICE uint16_t* token_phases(const Problem& p, int head, int token) {
+  return p.phases + (int64_t{head} * p.tokens + token) * turned_pairs(p);
+}
+
+MAMBA3_DEVICE uint32_t* chunk_bases(const Problem& p, int head, int chunk) {
+  return p.bases + (int64_t{head} * p.max_chunks + chunk) * turned_pairs(p);
+}
+
+}  // namespace mamba3

@@ -1,0 +1,83 @@
+// How a call is divided among thread blocks: short rules over the shape and the number of multiprocessors.
+#pragma once
+
+#include <algorithm>
+
+#include "scan/stages.h"
+
+namespace mamba3 {
+
+constexpr int ceil_div(int64_t a, int64_t b) { return static_cast<int>((a + b - 1) / b); }
+
+// The sizes that follow from the shape alone.
+inline Problem size_problem(const Shape& shape) {
+  Problem p{shape};
+  p.tokens = p.B * p.S;
+  p.ranks = p.R == 3 ? 4 : p.R;
+  p.chunk_tokens = 64 / p.ranks;
+  p.blocks = ceil_div(p.N, 2 * kBlockPairs);
+  p.turned_blocks = std::max(1, ceil_div(p.Na, kBlockPairs));
+  p.head_units = ceil_div(p.P, kUnitWidth);
+  p.units = p.H * p.head_units;
+  // The gradients of angles and adt gather rounding with each chunk of a stretch; shorter ones need more checkpoints.
+  p.stretch_shift = p.ranks == 1 ? 8 : 7;
+  p.stretches = ceil_div(p.tokens, 1 << p.stretch_shift);
+  const int64_t padded = p.S + int64_t{std::min(p.sequences, p.S)} * (p.chunk_tokens - 1);
+  p.max_chunks = p.cu_seqlens ? static_cast<int>(padded / p.chunk_tokens) : p.B * ceil_div(p.S, p.chunk_tokens);
+  return p;
+}
+
+struct Estimate {
+  int length;
+  double time;  // in items
+};
+
+// The segment length that finishes `items` soonest, when each segment takes `width` blocks, the device runs `slots`
+// blocks at once, and a block spends `setup` items' time before its first. Lengths are multiples of `grain`.
+inline Estimate best_length(int items, int grain, int64_t width, int slots, double setup) {
+  constexpr int kMostWaves = 4;  // more gain little, and each segment costs workspace
+  Estimate best{};
+  for (int waves = 1; waves <= kMostWaves; ++waves) {
+    const int64_t segments = std::max<int64_t>(1, int64_t{waves} * slots / width);
+    const int length = grain * ceil_div(ceil_div(items, grain), segments);
+    const double time = ceil_div(ceil_div(items, length) * width, slots) * (length + setup);
+    if (waves == 1 || time < 0.95 * best.time) best = {length, time};
+  }
+  return best;
+}
+
+// Either whole sequences a segment, or an even cut that pays for the carry.
+inline Cut cut_forward(const Problem& p, int slots) {
+  constexpr double kSetup = 1.5, kCarryShare = 0.45, kCarryLaunches = 5;  // in chunks of the output sweep
+  const Estimate even = best_length(p.max_chunks, 1, p.units, slots, kSetup);
+  const Estimate whole = best_length(p.max_chunks, p.cu_seqlens ? p.max_chunks : p.max_chunks / p.B, p.units, slots, kSetup);
+  if (whole.time <= even.time * (1 + kCarryShare) + kCarryLaunches) {
+    return {ceil_div(p.max_chunks, whole.length), whole.length, false, true};
+  }
+  return {ceil_div(p.max_chunks, even.length), p.cu_seqlens ? 0 : even.length, false, false};
+}
+
+// Long slices leave less to sum afterwards, but each unit rounds the running sum to bfloat16 once more, and they
+// need more segments to fill the device, each with a state in the workspace.
+inline Slicing slice_units(const Problem& p, int slots) {
+  constexpr int kLongest = 4, kFewestStretches = 1;  // a segment
+  const int group_units = p.units / p.G;
+  const int64_t affordable = int64_t{p.stretches} * p.units / (kFewestStretches * slots * 0.9);
+  const int per_group = ceil_div(group_units, std::clamp<int64_t>(affordable, 1, kLongest));
+  return {ceil_div(group_units, per_group), per_group};
+}
+
+inline Cut cut_backward(const Problem& p, const Slicing& slicing, int slots) {
+  const double setup = 1.0 * p.chunk_tokens / (1 << p.stretch_shift);  // one chunk, in stretches
+  const int length = best_length(p.stretches, 1, int64_t{p.G} * slicing.per_group, slots, setup).length;
+  const int segments = ceil_div(p.stretches, length);
+  return {segments, length, true, segments == 1 || (!p.cu_seqlens && (int64_t{length} << p.stretch_shift) % p.S == 0)};
+}
+
+// Parts of the tokens for the norm's kernels, whose blocks are small and bound by memory.
+inline int norm_parts(const Problem& p, int slots) {
+  constexpr int kBlocksPerSlot = 8, kFewestTokens = 32;
+  return std::min(ceil_div(kBlocksPerSlot * slots, p.H), ceil_div(p.tokens, kFewestTokens));
+}
+
+}  // namespace mamba3

@@ -1,0 +1,46 @@
+// The ends of a sequence, for kernels that give each sequence and head one thread block.
+#pragma once
+
+#include "device/values.cuh"
+#include "scan/chunks.cuh"
+#include "scan/rotary.cuh"
+
+namespace mamba3 {
+
+MAMBA3_DEVICE Span sequence_span(const Problem& p, int sequence) {
+  return {p.first_chunk[sequence], p.first_chunk[sequence + 1]};
+}
+
+MAMBA3_DEVICE char* last_row(const Rows& t, const Chunk& chunk, int head, int rank = 0) {
+  return row(t, chunk.batch, chunk.start + count(chunk) - 1, head, rank);
+}
+
+// One pair of k + k_bias at the chunk's last token.
+MAMBA3_DEVICE float2 last_key(const Problem& p, const Chunk& chunk, int head, int r, int pair) {
+  const char* k = last_row(p.in.k, chunk, head / (p.H / p.G), r);
+  const int a = pair_column(p, pair, 0), b = pair_column(p, pair, 1);
+  return {read_at(k, p.dtype, a) + read(p.in.k_bias, head, r, a), read_at(k, p.dtype, b) + read(p.in.k_bias, head, r, b)};
+}
+
+template <class Float>
+MAMBA3_DEVICE Float* head_ssm(const Shape& s, Float* ssm, int sequence, int head) {
+  return ssm + (int64_t{sequence} * s.H + head) * s.P * s.N;
+}
+
+// An empty sequence hands its state on, and its state's gradient back. Absent fields of `from` are zeros.
+MAMBA3_DEVICE void copy_state(const Problem& p, const State& from, const State& to, int sequence, int head) {
+  for (int i = threadIdx.x; i < p.Na; i += blockDim.x) {
+    write(read_or(0, from.angle, sequence, head, i), to.angle, sequence, head, i);
+  }
+  for (int i = threadIdx.x; i < p.P * p.N; i += blockDim.x) {
+    head_ssm(p, to.ssm, sequence, head)[i] = from.ssm ? head_ssm(p, from.ssm, sequence, head)[i] : 0;
+  }
+  for (int i = threadIdx.x; i < p.R * p.N; i += blockDim.x) {
+    write(read_or(0, from.k, sequence, i / p.N, head, i % p.N), to.k, sequence, i / p.N, head, i % p.N);
+  }
+  for (int i = threadIdx.x; i < p.P; i += blockDim.x) {
+    write(read_or(0, from.v, sequence, head, i), to.v, sequence, head, i);
+  }
+}
+
+}  // namespace mamba3

@@ -1,0 +1,149 @@
+// The stages of the scan, in the order that a forward and a backward pass run them. Each queues its kernels.
+#pragma once
+
+#include "scan/problem.h"
+
+namespace mamba3 {
+
+// ---- Both directions
+
+// Fills offsets, first_chunk, chunks and stretch_chunk from cu_seqlens. A dense batch gets them from build_tables.
+cudaError_t plan_packed(const Problem& p, cudaStream_t stream);
+
+// Fills weights and phases, and leaves in bases each chunk's own angle.
+cudaError_t build_tables(const Problem& p, cudaStream_t stream);
+
+// Turns bases into running angles, and writes what the sweep does not of a final state, if that is present.
+cudaError_t link_sequences(const Problem& p, const State& final, cudaStream_t stream);
+
+// The gradient of the sweep's result: y's, or with `by_rank` that of each rank's Y, in bfloat16.
+struct Upstream {
+  Rows dy;
+  bool by_rank;
+  const float* dssm;  // of the final state; may be null
+};
+
+struct CarrySweep {
+  Carry carry;
+  Upstream upstream;  // in reverse only
+};
+
+// What each segment's own tokens add to the state (in reverse, its gradient) that the segment hands on.
+cudaError_t sweep_carry(const Problem& p, const CarrySweep& sweep, bool reverse, cudaStream_t stream);
+
+// Adds to each of those what reaches it from the segments before.
+cudaError_t join_carry(const Problem& p, const Carry& carry, bool reverse, cudaStream_t stream);
+
+// ---- Forward
+
+struct OutputSweep {
+  Carry carry;
+  Rows y;
+  bool by_rank;        // write each rank's Y, in bfloat16, before norm, gate and sum
+  float* ssm;          // the final one; may be null
+  uint4* checkpoints;  // (stretches, units, blocks * 64 * 64) bfloat16, in register order; may be null
+};
+
+cudaError_t sweep_outputs(const Problem& p, const OutputSweep& sweep, cudaStream_t stream);
+
+// y from each rank's Y, with the output norm.
+cudaError_t normalize(const Problem& p, const Rows& Y, const Rows& y, int parts, cudaStream_t stream);
+
+// ---- Backward
+
+struct NormGradients {
+  Rows Y;  // replaced by its gradient
+  Rows dy, dz;
+  int parts;
+  float *mimo_o, *mimo_z;  // (parts, H, R, P)
+  float* norm_weight;      // (parts, H, P)
+};
+
+cudaError_t normalize_backward(const Problem& p, const NormGradients& g, cudaStream_t stream);
+
+// A thread block sweeps one segment for each unit of one slice in turn, and sums their dq or dk.
+struct Slicing {
+  int length;     // units a slice
+  int per_group;  // slices
+};
+
+// Products of the state and its gradient where a stretch begins: one warp's share.
+struct Crossing {
+  float turn[kMaxPairs];  // <dS, J S>
+  float level;            // <dS, S>
+};
+
+// What the sweeps leave for each unit and token.
+struct TokenSums {
+  float* level;  // (units, tokens): the gradient of the token's level as a query
+  float* later;  // (units, tokens): the gradients of its two weights
+  float* self;
+  float* turn;           // (units, tokens, 32 * turned_blocks): the gradient of its angle
+  Crossing* crossings;  // (stretches, units, 4 warps)
+};
+
+// One record serves both sweeps: the forward one finds dq and dz, the reverse one dk and dv.
+struct GradientSweep {
+  Carry carry;  // its states serve the reverse sweep; the forward one starts from the checkpoints
+  Slicing slicing;
+  Upstream upstream;
+  const uint4* checkpoints;
+  TokenSums sums;
+  Rows dvalue;   // dz or dv
+  uint2* dkeys;  // (slices, blocks, 4 warps, tokens, ranks * 4) bfloat16: see SliceSum
+  float* ssm;    // where a sweep leaves a sequence: the final state, or the initial one's gradient; may be null
+  float* bias;   // (segments * head_units, H, R, N)
+  float* mimo;   // (segments, H, R, P): mimo_o's or mimo_v's; may be null, as may the next two
+  float* mimo_z;
+  float* D;  // (segments * head_units * 4 warps, H)
+};
+
+cudaError_t sweep_gradients(const Problem& p, const GradientSweep& sweep, bool reverse, cudaStream_t stream);
+
+// dq or dk from the slices' sums.
+cudaError_t sum_slices(const Problem& p, const uint2* dkeys, const Slicing& slicing, const Rows& result,
+                       cudaStream_t stream);
+
+// What a sequence's two states add to the gradients of one head's tokens.
+struct Ends {
+  float turn_at_end[kMaxPairs];  // <dK, J K> + d angle of the final state
+  float turn_inside[kMaxPairs];  // that, plus <dS, J S> of the final state
+  float level;                   // <dS, S> of the final state
+  float later;                   // the gradient of the weight of the initial state's key
+};
+
+struct StateGradients {
+  State dfinal, dinitial;
+  const float* final_ssm;  // needed with dfinal.ssm
+  Rows dk, dv;
+  Ends* ends;     // (sequences, H)
+  float* k_bias;  // (sequences, H, R, N); needed with dfinal.k
+  float* mimo_v;  // (sequences, H, R, P); may be null
+};
+
+cudaError_t state_gradients(const Problem& p, const StateGradients& g, cudaStream_t stream);
+
+struct TokenGradients {
+  TokenSums sums;
+  const Ends* ends;  // may be null
+  Values angles, adt, dt, trap, initial_angle;
+};
+
+cudaError_t token_gradients(const Problem& p, const TokenGradients& g, cudaStream_t stream);
+
+// A parameter's gradient, as `parts` arrays of `size` partial sums.
+struct Partials {
+  float* data;
+  int parts, size;
+  void* result;
+  Dtype dtype;
+};
+
+struct ParameterSums {
+  static constexpr int kCount = 7;
+  Partials each[kCount];
+};
+
+cudaError_t sum_parameters(const ParameterSums& sums, cudaStream_t stream);
+
+}  // namespace mamba3

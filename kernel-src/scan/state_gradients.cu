@@ -1,0 +1,159 @@
+// What the initial state and the final state's gradient add to the backward pass, for one sequence and head a block.
+#include "device/warp.cuh"
+#include "scan/sequences.cuh"
+#include "scan/stages.h"
+
+namespace mamba3 {
+namespace {
+
+constexpr int kStateThreads = 128;  // at least P and N
+constexpr int kStateWarps = kStateThreads / 32;
+
+struct SequenceEnds {
+  const Problem& p;
+  const StateGradients& g;
+  const int sequence, head;
+
+  MAMBA3_DEVICE int64_t slot() const { return int64_t{sequence} * p.H + head; }
+
+  static MAMBA3_DEVICE float sum_block(float x) {
+    __shared__ float shares[kStateWarps];
+    x = sum_lanes(x);
+    __syncthreads();
+    if (lane() == 0) shares[warp()] = x;
+    __syncthreads();
+    return (shares[0] + shares[1]) + (shares[2] + shares[3]);
+  }
+
+  MAMBA3_DEVICE void empty() const {
+    if (g.dinitial.ssm) copy_state(p, g.dfinal, g.dinitial, sequence, head);
+    for (int i = threadIdx.x; g.k_bias && i < p.R * p.N; i += kStateThreads) g.k_bias[slot() * p.R * p.N + i] = 0;
+    for (int i = threadIdx.x; g.mimo_v && i < p.R * p.P; i += kStateThreads) g.mimo_v[slot() * p.R * p.P + i] = 0;
+  }
+
+  MAMBA3_DEVICE void at_end(int index) const {
+    const Chunk chunk = p.chunks[index];
+    const int pair = threadIdx.x;
+    float level = 0;
+    if (2 * pair < p.N) {
+      const int a = pair_column(p, pair, 0), b = pair_column(p, pair, 1);
+      float at_end = pair < p.Na ? read_or(0, g.dfinal.angle, sequence, head, pair) : 0, inside = 0;
+      if (g.dfinal.k.data) {
+        const int last = first_token(p, chunk) + count(chunk) - 1;
+        const Turn turn = turn_by(
+            pair < p.Na ? to_radians(chunk_bases(p, head, index)[pair] + (uint32_t{token_phases(p, head, last)[pair]} << 16)) : 0);
+        for (int r = 0; r < p.R; ++r) {
+          const float2 key = last_key(p, chunk, head, r, pair);
+          const float2 dkey = turn.undo(read(g.dfinal.k, sequence, r, head, a), read(g.dfinal.k, sequence, r, head, b));
+          at_end += torque(dkey.x, dkey.y, key.x, key.y);
+          float* dbias = g.k_bias + (slot() * p.R + r) * p.N;
+          dbias[a] = dkey.x, dbias[b] = dkey.y;
+        }
+      }
+      if (g.dfinal.ssm) {
+        const float *S = head_ssm(p, g.final_ssm, sequence, head), *dS = head_ssm(p, g.dfinal.ssm, sequence, head);
+#pragma unroll 4
+        for (int i = 0; i < p.P * p.N; i += p.N) {
+          inside += torque(dS[i + a], dS[i + b], S[i + a], S[i + b]);
+          level += dS[i + a] * S[i + a] + dS[i + b] * S[i + b];
+        }
+      }
+      g.ends[slot()].turn_at_end[pair] = at_end;
+      g.ends[slot()].turn_inside[pair] = at_end + inside;
+    }
+    level = sum_block(level);
+    if (threadIdx.x == 0) g.ends[slot()].level = level;
+
+    const int column = threadIdx.x;
+    if (!g.dfinal.v.data || column >= p.P) return;
+    char* dv = last_row(g.dv, chunk, head);
+    write_at(dv, p.dtype, column, read_at(dv, p.dtype, column) + read(g.dfinal.v, sequence, head, column));
+  }
+
+  // The sweep entered with S + owed X^T K of the initial state, and has left the gradient of that in dinitial.ssm.
+  // Returns the gradient of `owed`.
+  MAMBA3_DEVICE float at_start(const Chunk& chunk) const {
+    __shared__ float X[kMaxRanks][kStateThreads], K[kMaxRanks][kStateThreads], dX[kMaxRanks][kStateThreads];
+    const State& initial = p.in.initial;
+    const int own = threadIdx.x;
+    const float owed =
+        sigmoid(-read(p.in.trap, chunk.batch, head, chunk.start)) * read(p.in.dt, chunk.batch, head, chunk.start);
+    const float v = own < p.P ? read(initial.v, sequence, head, own) : 0;
+    for (int r = 0; r < kMaxRanks; ++r) {
+      X[r][own] = r < p.R && own < p.P ? v * read_or(1, p.in.mimo_v, head, r, own) : 0;
+      K[r][own] = r < p.R && own < p.N ? read(initial.k, sequence, r, head, own) : 0;
+    }
+    __syncthreads();
+
+    const float* dS = head_ssm(p, g.dinitial.ssm, sequence, head);
+    if (own < p.N) {
+      float dK[kMaxRanks] = {};
+#pragma unroll 4
+      for (int i = 0; i < p.P; ++i) {
+#pragma unroll
+        for (int r = 0; r < kMaxRanks; ++r) dK[r] += dS[i * p.N + own] * X[r][i];
+      }
+#pragma unroll
+      for (int r = 0; r < kMaxRanks; ++r) {
+        if (r < p.R) write(owed * dK[r], g.dinitial.k, sequence, r, head, own);
+      }
+    }
+    for (int i = warp(); i < p.P; i += kStateWarps) {
+      float sums[kMaxRanks] = {};
+      for (int n = lane(); n < p.N; n += 32) {
+#pragma unroll
+        for (int r = 0; r < kMaxRanks; ++r) sums[r] += dS[i * p.N + n] * K[r][n];
+      }
+      sum_and_deal<kMaxRanks, 1>(sums);
+      if (lane() % 8 == 0) dX[lane() / 8][i] = sums[0];
+    }
+    __syncthreads();
+
+    float dowed = 0;
+    if (own < p.P) {
+      float dv = 0;
+      for (int r = 0; r < p.R; ++r) {
+        dowed += dX[r][own] * X[r][own];
+        dv += dX[r][own] * read_or(1, p.in.mimo_v, head, r, own);
+        if (g.mimo_v) g.mimo_v[(slot() * p.R + r) * p.P + own] = owed * dX[r][own] * v;
+      }
+      write(owed * dv, g.dinitial.v, sequence, head, own);
+    }
+    return sum_block(dowed);
+  }
+};
+
+__global__ void __launch_bounds__(kStateThreads)
+    state_gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ StateGradients g) {
+  const SequenceEnds ends{p, g, static_cast<int>(blockIdx.x / p.H), static_cast<int>(blockIdx.x % p.H)};
+  const Span span = sequence_span(p, ends.sequence);
+  if (span.begin == span.end) return ends.empty();
+  ends.at_end(span.end - 1);
+  const float dowed = g.dinitial.ssm ? ends.at_start(p.chunks[span.begin]) : 0;
+  if (threadIdx.x == 0) g.ends[ends.slot()].later = dowed;
+}
+
+// Adds the gradients of a group's final keys, which are also their share of k_bias's, to dk of the last token.
+__global__ void __launch_bounds__(kStateThreads)
+    last_key_kernel(const __grid_constant__ Problem p, const __grid_constant__ StateGradients g) {
+  const int sequence = blockIdx.x / p.G, group = blockIdx.x % p.G, heads = p.H / p.G, size = p.R * p.N;
+  const Span span = sequence_span(p, sequence);
+  if (span.begin == span.end) return;
+  const float* shares = g.k_bias + (int64_t{sequence} * p.H + group * heads) * size;
+  for (int i = threadIdx.x; i < size; i += kStateThreads) {
+    char* dk = last_row(g.dk, p.chunks[span.end - 1], group, i / p.N);
+    float sum = read_at(dk, p.dtype, i % p.N);
+    for (int64_t head = 0; head < heads; ++head) sum += shares[head * size + i];
+    write_at(dk, p.dtype, i % p.N, sum);
+  }
+}
+
+}  // namespace
+
+cudaError_t state_gradients(const Problem& p, const StateGradients& g, cudaStream_t stream) {
+  const cudaError_t error = launch(state_gradients_kernel, int64_t{p.sequences} * p.H, kStateThreads, 0, stream, p, g);
+  if (error != cudaSuccess || !g.dfinal.k.data) return error;
+  return launch(last_key_kernel, int64_t{p.sequences} * p.G, kStateThreads, 0, stream, p, g);
+}
+
+}  // namespace mamba3

@@ -1,0 +1,17 @@
+// The sweeps for one dtype and rank. Each such pair has its own source file, so that they compile side by side.
+#pragma once
+
+#include "scan/stages.h"
+
+namespace mamba3 {
+
+struct Sweeps {
+  cudaError_t (*carry)(const Problem&, const CarrySweep&, bool reverse, cudaStream_t);
+  cudaError_t (*outputs)(const Problem&, const OutputSweep&, cudaStream_t);
+  cudaError_t (*gradients)(const Problem&, const GradientSweep&, bool reverse, cudaStream_t);
+};
+
+template <Dtype D, int R>
+Sweeps compiled_sweeps();
+
+}  // namespace mamba3

@@ -1,0 +1,169 @@
+// The state that a sweep carries in registers, and its three forms in global memory.
+#pragma once
+
+#include "scan/sequences.cuh"
+#include "scan/sweeps/keys.cuh"
+#include "scan/sweeps/values.cuh"
+
+namespace mamba3 {
+
+template <class C>
+struct Carried {
+  Sums block[C::kBlocks];
+
+  template <class Body>
+  MAMBA3_DEVICE void each(Body body) {
+#pragma unroll
+    for (int m = 0; m < C::kBlocks; ++m) body(m, block[m]);
+  }
+
+  template <class... Others>
+  MAMBA3_DEVICE void begin_products(Others&... others) {
+    mamba3::begin_products(block[0], block[C::kBlocks - 1], others...);
+  }
+  template <int Pending, class... Others>
+  MAMBA3_DEVICE void await_products(Others&... others) {
+    mamba3::await_products<Pending>(block[0], block[C::kBlocks - 1], others...);
+  }
+
+  // state += values * keys
+  MAMBA3_DEVICE void absorb(const Packed& values, const Keys<C>& keys) {
+    each([&](int m, Sums& sums) { multiply<kAdd, kPlain>(sums, values, keys.block[m]); });
+  }
+
+  // ---- The caller's (n, H, P, N), float32. A null pointer stands for zeros.
+
+  MAMBA3_DEVICE void load(const Problem& p, const float* ssm, int sequence, const Unit& unit) {
+    each([](int, Sums& sums) { sums = {}; });
+    if (!ssm) return;
+    for_quads(p, head_ssm(p, ssm, sequence, unit.head), unit,
+              [&](float* a, float* b, const float2* first, const float2* second) {
+                const float2 x = *first, y = *second;
+                a[0] = x.x, a[1] = p.interleaved ? y.x : x.y;
+                b[0] = p.interleaved ? x.y : y.x, b[1] = y.y;
+              });
+  }
+
+  MAMBA3_DEVICE void store(const Problem& p, float* ssm, int sequence, const Unit& unit) {
+    for_quads(p, head_ssm(p, ssm, sequence, unit.head), unit, [&](float* a, float* b, float2* first, float2* second) {
+      *first = {a[0], p.interleaved ? b[0] : a[1]};
+      *second = {p.interleaved ? a[1] : b[0], b[1]};
+    });
+  }
+
+  // The state that enters a sequence: the initial one, and the share of the first step that its key is still owed.
+  MAMBA3_DEVICE void open(const Problem& p, const Chunk& chunk, const Unit& unit) {
+    const State& initial = p.in.initial;
+    load(p, initial.ssm, chunk.sequence, unit);
+    if (!initial.ssm) return;
+    const int thread = opaque(threadIdx.x), head = unit.head;
+    const float owed =
+        sigmoid(-read(p.in.trap, chunk.batch, head, chunk.start)) * read(p.in.dt, chunk.batch, head, chunk.start);
+#pragma unroll 1
+    for (int r = 0; r < p.R; ++r) {
+      float x[2];
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        const int i = unit.column(h, thread);
+        x[h] = i < p.P ? owed * read(initial.v, chunk.sequence, head, i) * read_or(1, p.in.mimo_v, head, r, i) : 0;
+      }
+      each([&](int m, Sums& sums) {
+        const int pair = kBlockPairs * m + thread % 32;
+#pragma unroll
+        for (int side = 0; side < 2; ++side) {
+          const float own = 2 * pair < p.N ? read(initial.k, chunk.sequence, r, head, pair_column(p, pair, side)) : 0;
+#pragma unroll
+          for (int i = 0; i < 8; ++i) {
+            const float key = __shfl_sync(kAllLanes, own, i / 2 * 8 + thread % 4 * 2 + i % 2);
+            sums.at(i / 2 * 2 + side, 0, i % 2) += x[0] * key;
+            sums.at(i / 2 * 2 + side, 1, i % 2) += x[1] * key;
+          }
+        }
+      });
+    }
+  }
+
+  template <bool Reverse>
+  MAMBA3_DEVICE void enter(const Problem& p, const float* dssm, const Chunk& chunk, const Unit& unit) {
+    if constexpr (Reverse) {
+      load(p, dssm, chunk.sequence, unit);
+    } else {
+      open(p, chunk, unit);
+    }
+  }
+
+  // ---- What a segment hands on: float32, in register order
+
+  MAMBA3_DEVICE void load(const Problem& p, const Carry& carry, int segment, const Unit& unit) {
+    const float4* source = handed(p, carry, segment, unit);
+    each([&](int m, Sums& sums) {
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        const float4 four = source[(8 * m + j) * kThreads];
+        sums.x[4 * j] = four.x, sums.x[4 * j + 1] = four.y, sums.x[4 * j + 2] = four.z, sums.x[4 * j + 3] = four.w;
+      }
+    });
+  }
+
+  MAMBA3_DEVICE void store(const Problem& p, const Carry& carry, int segment, const Unit& unit) {
+    float4* target = handed(p, carry, segment, unit);
+    each([&](int m, Sums& sums) {
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        target[(8 * m + j) * kThreads] = {sums.x[4 * j], sums.x[4 * j + 1], sums.x[4 * j + 2], sums.x[4 * j + 3]};
+      }
+    });
+  }
+
+ private:
+  static MAMBA3_DEVICE float4* handed(const Problem& p, const Carry& carry, int segment, const Unit& unit) {
+    const int64_t slot = int64_t{segment} * p.units + unit.index;
+    return reinterpret_cast<float4*>(carry.states + slot * C::kBlocks * kTile * kTile) + threadIdx.x;
+  }
+
+  // Calls body(a, b, first, second) for each two adjacent pairs of a row: their sides in registers, and the two
+  // halves of their four numbers in memory.
+  template <class Float, class Body>
+  MAMBA3_DEVICE void for_quads(const Problem& p, Float* ssm, const Unit& unit, Body body) {
+    using Two = std::conditional_t<std::is_const_v<Float>, const float2, float2>;
+    const int thread = opaque(threadIdx.x), step = p.interleaved ? 2 : 1, apart = p.interleaved ? 2 : p.N / 2;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      if (unit.column(h, thread) >= p.P) continue;
+      Float* own = ssm + unit.column(h, thread) * p.N + thread % 4 * 2 * step;
+#pragma unroll
+      for (int u = 0; u < 4 * C::kBlocks; ++u) {
+        if (16 * u >= p.N) continue;
+        Sums& sums = block[u / 4];
+        body(&sums.at(u % 4 * 2, h, 0), &sums.at(u % 4 * 2 + 1, h, 0), reinterpret_cast<Two*>(own + 8 * u * step),
+             reinterpret_cast<Two*>(own + 8 * u * step + apart));
+      }
+    }
+  }
+};
+
+// ---- Checkpoints: bfloat16, in register order
+
+template <class C>
+MAMBA3_DEVICE int64_t checkpoint_offset(const Problem& p, const Chunk& chunk, const Unit& unit, int block) {
+  return ((int64_t{stretch_of(p, chunk)} * p.units + unit.index) * C::kBlocks + block) * 4 * kThreads + threadIdx.x;
+}
+
+MAMBA3_DEVICE void store_checkpoint(uint4* target, const Packed& state) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    target[i * kThreads] = {state.x[4 * i], state.x[4 * i + 1], state.x[4 * i + 2], state.x[4 * i + 3]};
+  }
+}
+
+MAMBA3_DEVICE Sums load_checkpoint(const uint4* source) {
+  Packed state;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const uint4 four = source[i * kThreads];
+    state.x[4 * i] = four.x, state.x[4 * i + 1] = four.y, state.x[4 * i + 2] = four.z, state.x[4 * i + 3] = four.w;
+  }
+  return unpack(state);
+}
+
+}  // namespace mamba3

@@ -1,0 +1,158 @@
+// v, z, y and their gradients, which move between global memory and registers without touching shared memory.
+#pragma once
+
+#include "scan/stages.h"
+#include "scan/sweeps/layout.cuh"
+
+namespace mamba3 {
+
+// A number for each of a thread's tokens and its two columns of the values.
+template <class C>
+struct PerValue {
+  float x[C::K][2][2];  // (k, h, e)
+};
+
+// Calls body(k, address) for the 8 bytes of each token 8k + g that this lane moves, where those exist.
+template <class C, class Body>
+MAMBA3_DEVICE void for_rows(const Problem& p, const Rows& t, const Chunk& chunk, const Unit& unit, int rank,
+                            Body body) {
+  const int column = unit.first_column + 16 * warp() + 4 * lane_column();
+  const int remaining = column < p.P && (rank < 3 || rank < p.R) ? count(chunk) - lane_row() : 0;
+  char* first = row(t, chunk.batch, chunk.start + lane_row(), unit.head, rank) + 2 * column;
+#pragma unroll
+  for (int k = 0; k < C::K; ++k) {
+    if (8 * k < remaining) body(k, reinterpret_cast<uint2*>(first + uint64_t{t.token} * (8 * k)));
+  }
+}
+
+// A thread's share of one chunk of a tensor, in 16 bits. It is fetched ahead, and transposed when first needed.
+template <class C>
+struct Slab {
+  uint2 x[C::K] = {};
+
+  static MAMBA3_DEVICE Slab fetch(const Problem& p, const Rows& t, const Chunk& chunk, const Unit& unit, int rank = 0) {
+    Slab slab;
+    for_rows<C>(p, t, chunk, unit, rank, [&](int k, const uint2* address) { slab.x[k] = __ldg(address); });
+    return slab;
+  }
+
+  MAMBA3_DEVICE void transpose() {
+#pragma unroll
+    for (int k = 0; k < C::K; ++k) x[k] = {transpose_matrix(x[k].x), transpose_matrix(x[k].y)};
+  }
+
+  template <class Type = typename C::Io>
+  MAMBA3_DEVICE PerValue<C> numbers() const {
+    PerValue<C> result;
+#pragma unroll
+    for (int k = 0; k < C::K; ++k) {
+      const float2 first = Type::unpack(x[k].x), second = Type::unpack(x[k].y);
+      result.x[k][0][0] = first.x, result.x[k][0][1] = first.y;
+      result.x[k][1][0] = second.x, result.x[k][1][1] = second.y;
+    }
+    return result;
+  }
+};
+
+template <class C, class Type = typename C::Io>
+MAMBA3_DEVICE void store_values(const Problem& p, const Rows& t, const Chunk& chunk, const Unit& unit,
+                                const PerValue<C>& values, int rank = 0) {
+  Slab<C> slab;
+#pragma unroll
+  for (int k = 0; k < C::K; ++k) {
+    const auto& x = values.x[k];
+    slab.x[k] = {Type::pack(x[0][0], x[0][1]), Type::pack(x[1][0], x[1][1])};
+  }
+  slab.transpose();
+  for_rows<C>(p, t, chunk, unit, rank, [&](int k, uint2* address) { *address = slab.x[k]; });
+}
+
+// Asks L2 for a chunk of a tensor, one line a thread.
+MAMBA3_DEVICE void prefetch_values(const Rows& t, const Chunk& chunk, const Unit& unit) {
+  const int token = threadIdx.x;
+  if (token < count(chunk)) prefetch_to_l2(row(t, chunk.batch, chunk.start + token, unit.head) + 2 * unit.first_column);
+}
+
+// mimo_v, mimo_o and half of mimo_z: silu(2x) = x + x tanh(x). Ranks and columns that do not exist are zero.
+template <class C>
+struct Mimo {
+  RankTable<C::R> v, o, half_z;
+
+  MAMBA3_DEVICE void fill(const Problem& p, const Unit& unit) {
+    const auto fill_one = [&](RankTable<C::R>& table, const Values& mimo, float factor) {
+      table.fill([&](int h, int r) {
+        return unit.column(h) < p.P && r < p.R ? factor * read_or(1, mimo, unit.head, r, unit.column(h)) : 0.0f;
+      });
+    };
+    fill_one(v, p.in.mimo_v, 1), fill_one(o, p.in.mimo_o, 1), fill_one(half_z, p.in.mimo_z, 0.5f);
+  }
+};
+
+// Each rank's copy of the values, times its row of the table.
+template <class C>
+MAMBA3_DEVICE Sums spread(const PerValue<C>& values, const RankTable<C::R>& table) {
+  const PerRank<C::R> factor = table.get();
+  Sums result;
+  for_elements<C>(result, [&](int r, int k, int h, int e, float& x) { x = values.x[k][h][e] * factor.x[h][r]; });
+  return result;
+}
+
+// The transpose of spread.
+template <class C>
+MAMBA3_DEVICE PerValue<C> gather(const Sums& matrix, const RankTable<C::R>& table) {
+  const PerRank<C::R> factor = table.get();
+  PerValue<C> result{};
+  for_elements<C>(matrix, [&](int r, int k, int h, int e, float x) { result.x[k][h][e] += x * factor.x[h][r]; });
+  return result;
+}
+
+template <class C>
+MAMBA3_DEVICE void apply_gate(Sums& matrix, const PerValue<C>& z, const Mimo<C>& mimo) {
+  const PerRank<C::R> half_z = mimo.half_z.get();
+  for_elements<C>(matrix, [&](int r, int k, int h, int e, float& x) {
+    const float half = z.x[k][h][e] * half_z.x[h][r];
+    x *= fmaf(half, fast_tanh(half), half);
+  });
+}
+
+// One chunk of the gradient that reaches the scan from above.
+template <class C>
+struct UpstreamSlabs {
+  Slab<C> dy[C::R], z;
+
+  static MAMBA3_DEVICE UpstreamSlabs fetch(const Problem& p, const Upstream& up, const Chunk& chunk, const Unit& unit) {
+    UpstreamSlabs slabs;
+    slabs.dy[0] = Slab<C>::fetch(p, up.dy, chunk, unit);
+    if (up.by_rank) {
+#pragma unroll
+      for (int r = 1; r < C::R; ++r) slabs.dy[r] = Slab<C>::fetch(p, up.dy, chunk, unit, r);
+    } else if (p.in.z.data) {
+      slabs.z = Slab<C>::fetch(p, p.in.z, chunk, unit);
+    }
+    return slabs;
+  }
+
+  // dY. Leaves dy[0] and z transposed.
+  MAMBA3_DEVICE Sums gradient(const Problem& p, const Upstream& up, const Mimo<C>& mimo) {
+    Sums dY;
+    dy[0].transpose();
+    if (up.by_rank) {
+      PerValue<C> ranks[C::R];
+#pragma unroll
+      for (int r = 0; r < C::R; ++r) {
+        if (r > 0) dy[r].transpose();
+        ranks[r] = dy[r].template numbers<Bf16>();
+      }
+      for_elements<C>(dY, [&](int r, int k, int h, int e, float& x) { x = ranks[r].x[k][h][e]; });
+      return dY;
+    }
+    dY = spread(dy[0].numbers(), mimo.o);
+    if (p.in.z.data) {
+      z.transpose();
+      apply_gate(dY, z.numbers(), mimo);
+    }
+    return dY;
+  }
+};
+
+}  // namespace mamba3

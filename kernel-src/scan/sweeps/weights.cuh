@@ -1,0 +1,95 @@
+// A chunk's weights in shared memory, and the causal mask that they make.
+#pragma once
+
+#include "scan/sweeps/layout.cuh"
+
+namespace mamba3 {
+
+// A number for each of a thread's tokens.
+template <class C>
+struct PerToken {
+  float x[C::K][2];
+};
+
+template <class C>
+MAMBA3_DEVICE PerToken<C> own_tokens(const float* tokens) {
+  PerToken<C> result;
+#pragma unroll
+  for (int k = 0; k < C::K; ++k) {
+    const float2 two = *reinterpret_cast<const float2*>(tokens + 8 * k + 2 * lane_column());
+    result.x[k][0] = two.x, result.x[k][1] = two.y;
+  }
+  return result;
+}
+
+template <class C>
+MAMBA3_DEVICE Sums scaled(Sums matrix, const float* tokens) {
+  const PerToken<C> factor = own_tokens<C>(tokens);
+  for_elements<C>(matrix, [&](int, int k, int, int e, float& x) { x *= factor.x[k][e]; });
+  return matrix;
+}
+
+// The fields of Weight. Past a chunk's end the last token repeats; its values are zero there, so it adds nothing.
+template <class C>
+struct alignas(16) Weights {
+  float level[C::T], later[C::T], self[C::T], in[C::T], out[C::T];
+
+  MAMBA3_DEVICE void fetch(const Problem& p, const Chunk& chunk, int head) {
+    const int t = threadIdx.x;
+    if (t >= C::T) return;
+    const Weight& weight = p.weights[int64_t{head} * p.tokens + first_token(p, chunk) + min(t, count(chunk) - 1)];
+    copy_async_4(shared_address(level + t), &weight.level);
+    copy_async_4(shared_address(later + t), &weight.later);
+    copy_async_4(shared_address(self + t), &weight.self);
+    copy_async_4(shared_address(in + t), &weight.in);
+    copy_async_4(shared_address(out + t), &weight.out);
+  }
+
+  MAMBA3_DEVICE float decay() const { return in[C::T - 1]; }
+
+  // What a token takes from the carried state, and what it adds to it, are scaled by these.
+  template <bool Reverse>
+  MAMBA3_DEVICE const float* reading() const {
+    return Reverse ? out : in;
+  }
+  template <bool Reverse>
+  MAMBA3_DEVICE const float* writing() const {
+    return Reverse ? in : out;
+  }
+};
+
+// One entry of the mask, which all ranks of two tokens share.
+struct MaskEntry {
+  bool diagonal;
+  float decay;   // from the key to the query if the key is strictly earlier, else 0
+  float weight;  // the whole factor
+};
+
+// Calls body(k, h, e, entry) for this thread's pairs of tokens. Rows are queries, or in reverse keys.
+template <class C, bool Reverse, class Body>
+MAMBA3_DEVICE void for_mask(const Weights<C>& weights, Body body) {
+  const PerToken<C> level = own_tokens<C>(weights.level), later = own_tokens<C>(weights.later);
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    const int t = (16 * warp() + 8 * h + lane_row()) % C::T, ahead = t - 2 * lane_column();
+    const float own_level = weights.level[t], own_later = weights.later[t], self = weights.self[t];
+#pragma unroll
+    for (int k = 0; k < C::K; ++k) {
+#pragma unroll
+      for (int e = 0; e < 2; ++e) {
+        const bool diagonal = ahead == 8 * k + e, earlier = Reverse ? ahead < 8 * k + e : ahead > 8 * k + e;
+        const float span = fast_exp2(Reverse ? level.x[k][e] - own_level : own_level - level.x[k][e]);
+        const float decay = earlier ? span : 0;
+        body(k, h, e, MaskEntry{diagonal, decay, diagonal ? self : decay * (Reverse ? own_later : later.x[k][e])});
+      }
+    }
+  }
+}
+
+// A masked score. D joins the diagonal, where the product with the values turns it into D X.
+MAMBA3_DEVICE float masked(float score, float weight, float D, int j, int h, int e) {
+  if (j % 2 != h) return score * weight;
+  return score * weight + (j / 2 == warp() && lane_row() == 2 * lane_column() + e ? D : 0);
+}
+
+}  // namespace mamba3

@@ -1,0 +1,24 @@
+// How the kernels see a tensor: a pointer and strides. A null pointer is an absent tensor.
+#pragma once
+
+#include <cstdint>
+
+namespace mamba3 {
+
+enum class Dtype : int { Float32, Bfloat16, Float16, Float64 };
+
+// A tensor of any floating dtype and any strides (in elements), read and written as float32.
+struct Values {
+  void* data;
+  int64_t stride[4];
+  Dtype dtype;
+};
+
+// A 16-bit tensor that is moved in vectors: its last axis is contiguous. Strides are in bytes.
+struct Rows {
+  char* data;
+  int64_t batch, head;
+  uint32_t token, rank;
+};
+
+}  // namespace mamba3

@@ -1,0 +1,110 @@
+// The arguments of one operator call, as the kernels see tensors. Only torch's stable interface is used.
+#pragma once
+
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <vector>
+
+#include "tensors.h"
+
+namespace mamba3 {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using MaybeTensor = std::optional<Tensor>;
+
+inline Dtype dtype_of(const Tensor& t) {
+  switch (t.scalar_type()) {
+    case ScalarType::Float:
+      return Dtype::Float32;
+    case ScalarType::BFloat16:
+      return Dtype::Bfloat16;
+    case ScalarType::Half:
+      return Dtype::Float16;
+    default:
+      STD_TORCH_CHECK(t.scalar_type() == ScalarType::Double, "mamba3: the CUDA kernels read floats of 16, 32 or 64 bits");
+      return Dtype::Float64;
+  }
+}
+
+inline Tensor empty(torch::headeronly::IntHeaderOnlyArrayRef sizes, ScalarType dtype, const Tensor& beside) {
+  std::vector<int64_t> strides(sizes.size(), 1);
+  for (size_t i = sizes.size() - 1; i > 0; --i) strides[i - 1] = strides[i] * sizes[i];
+  int32_t device_type;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(beside.get(), &device_type));
+  const auto shim_dtype = torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));
+  AtenTensorHandle handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), shim_dtype, device_type,
+                                                  beside.get_device_index(), &handle));
+  return Tensor(handle);
+}
+
+// Takes the arguments off the stack in order, and keeps them, and any copies, alive while the call lasts.
+class BoxedCall {
+ public:
+  BoxedCall(StableIValue* stack, size_t count) : next_(stack) { held_.reserve(2 * count + 1); }
+
+  template <class Scalar>
+  Scalar scalar() {
+    return torch::stable::detail::to<Scalar>(*next_++);
+  }
+
+  const Tensor* tensor() { return hold(scalar<Tensor>()); }
+
+  const Tensor* maybe_tensor() {
+    MaybeTensor t = scalar<MaybeTensor>();
+    return t ? hold(std::move(*t)) : nullptr;
+  }
+
+  const Tensor* hold(Tensor t) { return &held_.emplace_back(std::move(t)); }
+
+  static Values values(const Tensor* t) {
+    if (!t) return {};
+    Values result{t->data_ptr(), {}, dtype_of(*t)};
+    const auto strides = t->strides();
+    STD_TORCH_CHECK(strides.size() <= 4, "mamba3: a tensor has too many axes");
+    std::copy(strides.begin(), strides.end(), result.stride);
+    return result;
+  }
+
+  // (B, S, H, P) or (B, S, R, G, N), copied first if it has another dtype or its rows are not aligned.
+  Rows rows(const Tensor* t, ScalarType dtype, int alignment) {
+    if (!t) return {};
+    const auto sizes = t->sizes(), strides = t->strides();
+    const size_t last = sizes.size() - 1;
+    const auto bytes = [&](size_t axis) { return sizes[axis] > 1 ? 2 * strides[axis] : 0; };
+    const int64_t token = bytes(1), rank = last == 4 ? bytes(2) : 0;
+    const Rows result{static_cast<char*>(t->data_ptr()), bytes(0), bytes(last - 1), static_cast<uint32_t>(token),
+                      static_cast<uint32_t>(rank)};
+    const int64_t offsets = reinterpret_cast<intptr_t>(result.data) | result.batch | result.head | token | rank;
+    const bool fits = strides[last] == 1 && offsets % alignment == 0 && (token | rank) <= UINT32_MAX;
+    if (fits && t->scalar_type() == dtype) return result;
+    STD_TORCH_CHECK(t != copied_, "mamba3: one token's row is too wide for the CUDA kernels");
+    return rows(copy(*t, dtype), dtype, alignment);
+  }
+
+  // Contiguous float32 that can be moved in pairs, copied first if need be.
+  float* floats(const Tensor* t) {
+    if (!t) return nullptr;
+    const bool fits = t->scalar_type() == ScalarType::Float && t->is_contiguous() &&
+                      reinterpret_cast<uintptr_t>(t->data_ptr()) % 8 == 0;
+    return static_cast<float*>((fits ? t : copy(*t, ScalarType::Float))->data_ptr());
+  }
+
+ private:
+  const Tensor* copy(const Tensor& t, ScalarType dtype) {
+    Tensor result = empty(t.sizes(), dtype, t);
+    torch::stable::copy_(result, t);
+    return copied_ = hold(std::move(result));
+  }
+
+  StableIValue* next_;
+  std::vector<Tensor> held_;  // never grows past what is reserved: one copy an argument, and the workspace
+  const Tensor* copied_ = nullptr;
+};
+
+}  // namespace mamba3
