@@ -13,13 +13,21 @@ from torch import Tensor
 from .args import DIFFERENTIABLE, ScanArgs
 
 _NAMES = tuple(name.replace("state_", "initial_state.") for name in ScanArgs._fields[:DIFFERENTIABLE])
-_AXES = (
-    *("B, S, R, G, N", "B, S, R, G, N", "B, S, H, P", "H, R, N", "H, R, N", "H, R, P", "H, R, P", "B, S, H, Na"),
-    *("B, H, S", "B, H, S", "B, H, S", "B, S, H, P", "H, R, P", "H,", "H, P"),
-    *("n, H, Na", "n, H, P, N", "n, R, H, N", "n, H, P"),
-)
-_Q, _V, _ANGLES = (_NAMES.index(name) for name in ("q", "v", "angles"))
-_REQUIRED = ("q", "k", "v", "q_bias", "k_bias", "angles", "adt", "dt", "trap")
+_AXES = {
+    **dict.fromkeys(("q", "k"), "B, S, R, G, N"),
+    **dict.fromkeys(("v", "z"), "B, S, H, P"),
+    **dict.fromkeys(("q_bias", "k_bias"), "H, R, N"),
+    **dict.fromkeys(("mimo_v", "mimo_o", "mimo_z"), "H, R, P"),
+    **dict.fromkeys(("adt", "dt", "trap"), "B, H, S"),
+    "angles": "B, S, H, Na",
+    "D": "H,",
+    "norm_weight": "H, P",
+    "initial_state.angle": "n, H, Na",
+    "initial_state.ssm": "n, H, P, N",
+    "initial_state.k": "n, R, H, N",
+    "initial_state.v": "n, H, P",
+}
+_REQUIRED = frozenset(("q", "k", "v", "q_bias", "k_bias", "angles", "adt", "dt", "trap"))
 _FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 _NO_STATE = (None, None, None, None)
 
@@ -76,23 +84,29 @@ def _fields(state: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def _check_tensors(args: ScanArgs) -> None:
-    B, S, R, G, N = _shape(args, _Q, 5)
-    _, _, H, P = _shape(args, _V, 4)
-    Na = _shape(args, _ANGLES, 4)[3]
-    device = args.v.device
+    try:
+        B, S, R, G, N = args.q.shape
+        _, _, H, P = args.v.shape
+        _, _, _, Na = args.angles.shape
+        device = args.v.device
+    except (AttributeError, TypeError, ValueError):
+        _check_ranks(args)
+        raise
     n = B if args.cu_seqlens is None else _count_packed(args.cu_seqlens, B, S, device)
 
     qk, vz, bias, mimo, scalar = (B, S, R, G, N), (B, S, H, P), (H, R, N), (H, R, P), (B, H, S)
-    shapes = (
-        *(qk, qk, vz, bias, bias, mimo, mimo, (B, S, H, Na), scalar, scalar, scalar, vz, mimo, (H,), (H, P)),
-        *((n, H, Na), (n, H, P, N), (n, R, H, N), (n, H, P)),
-    )
-    for i in range(DIFFERENTIABLE):
-        x = args[i]
-        if x is None and _NAMES[i] not in _REQUIRED:
-            continue
-        if not isinstance(x, Tensor) or x.shape != shapes[i] or x.dtype not in _FLOATS or x.device != device:
-            _refuse(i, x, shapes[i], device)
+    shapes: tuple[tuple[int, ...], ...]
+    shapes = qk, qk, vz, bias, bias, mimo, mimo, (B, S, H, Na), scalar, scalar, scalar, vz, mimo, (H,), (H, P)
+    if args.state_ssm is not None:
+        shapes += (n, H, Na), (n, H, P, N), (n, R, H, N), (n, H, P)
+    if not isinstance(args.v, Tensor):  # an array has a shape and a device too, but they say nothing of the others
+        _check_ranks(args)
+    for x, shape, name in zip(args, shapes, _NAMES):  # noqa: B905 (it ends with the shapes)
+        if isinstance(x, Tensor):
+            if x.shape != shape or x.dtype not in _FLOATS or x.device != device:
+                _refuse(name, x, shape, device)
+        elif x is not None or name in _REQUIRED:
+            _refuse(name, x, shape, device)
 
     if R == 0 or G == 0 or N == 0 or N % 2 != 0:
         raise ValueError(f"q must have R ≥ 1, G ≥ 1 and an even N ≥ 2, got (B, S, R, G, N) = {qk}")
@@ -106,14 +120,13 @@ def _check_tensors(args: ScanArgs) -> None:
         raise ValueError("mimo_z needs z, got z=None")
 
 
-def _shape(args: ScanArgs, i: int, rank: int) -> torch.Size:
-    x = args[i]
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{_NAMES[i]} must be a tensor, got {type(x).__name__}")
-    shape = x.shape
-    if len(shape) != rank:
-        raise ValueError(f"{_NAMES[i]} must have {rank} axes ({_AXES[i]}), got shape {tuple(shape)}")
-    return shape
+def _check_ranks(args: ScanArgs) -> None:
+    """Say why one of the three tensors that set the sizes did not give them."""
+    for name, x, rank in (("q", args.q, 5), ("v", args.v, 4), ("angles", args.angles, 4)):
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(x).__name__}") from None
+        if x.dim() != rank:
+            raise ValueError(f"{name} must have {rank} axes ({_AXES[name]}), got shape {tuple(x.shape)}") from None
 
 
 def _count_packed(cu_seqlens: Tensor, B: int, S: int, device: torch.device) -> int:
@@ -131,12 +144,11 @@ def _count_packed(cu_seqlens: Tensor, B: int, S: int, device: torch.device) -> i
     return shape[0] - 1
 
 
-def _refuse(i: int, x: object, shape: tuple[int, ...], device: torch.device) -> NoReturn:
-    name = _NAMES[i]
+def _refuse(name: str, x: object, shape: tuple[int, ...], device: torch.device) -> NoReturn:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
     if x.dtype not in _FLOATS:
         raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {x.dtype}")
     if x.device != device:
         raise ValueError(f"{name} must be on v's device, {device}, got {x.device}")
-    raise ValueError(f"{name} must have shape ({_AXES[i]}) = {shape}, got {tuple(x.shape)}")
+    raise ValueError(f"{name} must have shape ({_AXES[name]}) = {shape}, got {tuple(x.shape)}")
