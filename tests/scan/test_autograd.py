@@ -131,10 +131,15 @@ def test_double_backward_is_refused(target):
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_forward_mode_is_refused(target):
     problem = draw(Case(), target.dtype)
-    with forward_ad.dual_level():
-        v = forward_ad.make_dual(problem.inputs["v"], problem.cotangents["y"])
-        with pytest.raises(RuntimeError, match="no forward-mode derivative"):
-            target.forward(**keywords(problem.with_inputs({"v": v})))
+    v, tangent = problem.inputs["v"], problem.cotangents["y"]
+
+    def call(v):
+        return target.forward(**keywords(problem.with_inputs({"v": v})))
+
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="no forward-mode derivative"):
+        call(forward_ad.make_dual(v, tangent))
+    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
+        torch.func.jvp(call, (v,), (tangent,))
 
 
 def test_gradients_match_finite_differences():

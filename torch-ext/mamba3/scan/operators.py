@@ -38,14 +38,22 @@ _BACKWARD_SCHEMA = (
 
 def run(args: ScanArgs, backend: str, return_state: bool) -> tuple[Tensor, State | None]:
     """The differentiable scan, by the cheapest way that every active tracer, mode and subclass can still see."""
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(args[:DIFFERENTIABLE])
     save = torch.is_grad_enabled() and _needs_gradient(args[:DIFFERENTIABLE])
     if not _is_plain(args[:_TENSORS]):
         results = _forward_op(*args, backend, return_state, save)
-    elif save or forward_ad._current_level >= 0:  # _Scan refuses tangents, which a backend would drop
+    elif save:
         results = _Scan.apply(*args, backend, return_state, save)
     else:
         return backends.forward(args, backend, return_state, False)[:2]
     return results[0], State(*results[1:5]) if return_state else None
+
+
+def _refuse_tangents(tensors: Sequence[Any]) -> None:
+    """An operator would drop them in silence."""
+    if any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise RuntimeError("mamba3.forward has no forward-mode derivative; mamba3.reference.forward has")
 
 
 def _needs_gradient(tensors: Sequence[Any]) -> bool:
@@ -123,10 +131,6 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *doutputs: Any) -> tuple[Tensor | None, ...]:
         return _gradients(ctx, *doutputs)
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        raise RuntimeError("mamba3.forward has no forward-mode derivative; mamba3.reference.forward has")
 
 
 for _name, _schema, _kernel, _fake in (
