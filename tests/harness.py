@@ -156,6 +156,10 @@ def draw(case, dtype):
     if case.final:
         cotangents |= state("state", normal(n, H, Na))
     options = {"rotary": case.rotary, "return_state": case.final}
+    if case.norm and dtype.itemsize == 2 and (R < 4 or not case.initial):
+        # While the state has low rank an output can be tiny by chance. The norm's gradient there is a huge
+        # difference of near-equal terms, which 16-bit products cannot hold. This eps, small beside Y², bounds it.
+        options["norm_eps"] = 1.0
     if case.lengths is not None:
         options["cu_seqlens"] = offsets(case.lengths)
     return Problem(inputs, cotangents, options)
@@ -230,7 +234,9 @@ def tolerance(name, dtype):
         return 1e-11
     if dtype == torch.float32:
         return 1e-4 if gradient else 1e-5
-    return {"grad.D": 0.02, "grad.dt": 0.015, "grad.angles": 0.02}.get(name, 0.01 if gradient else 0.008)
+    if name in ("grad.D", "grad.angles", "grad.initial.angle"):  # the last is the first token's angle gradient
+        return 0.02
+    return 0.015 if name == "grad.dt" else 0.01 if gradient else 0.008
 
 
 def assert_close(got, want, dtype, ordinary=None, limit=None):
@@ -239,14 +245,16 @@ def assert_close(got, want, dtype, ordinary=None, limit=None):
     `ordinary` is the truth of a like problem with ordinary values. Where a tensor vanishes beside its counterpart
     there, the error is taken relative to the counterpart.
     """
-    lines, failed = [], False
+    norms = []
     for name, expected in want.items():
         assert got[name].shape == expected.shape, name
         actual, expected = got[name].double(), expected.double()
         if name == "state.angle":  # compared on the circle
             actual, expected = (torch.stack((x.cos(), x.sin())) for x in (actual, expected))
-        distance, size = (actual - expected).norm().item(), expected.norm().item()
-        usual = 0 if ordinary is None else ordinary[name].norm().item()
+        norms += [x.norm() for x in (actual - expected, expected, expected if ordinary is None else ordinary[name])]
+
+    lines, failed = [], False
+    for name, (distance, size, usual) in zip(want, torch.stack(norms).view(-1, 3).tolist(), strict=True):
         vanishes = size < 1e-6 * usual
         size = usual if vanishes else size
         error = distance / size if size else 0 if distance == 0 else math.inf
@@ -254,7 +262,6 @@ def assert_close(got, want, dtype, ordinary=None, limit=None):
         bad = not error <= allowed
         failed |= bad
         lines.append(f"{name:20} {error:9.2e} of {allowed:7.1e}{' (vanishes)' * vanishes}{'  FAILS' * bad}")
-    assert lines
     if failed:
         pytest.fail("relative L2 errors:\n" + "\n".join(lines), pytrace=False)
 

@@ -37,7 +37,7 @@ def test_auto_takes_the_fastest_backend_in_silence(target, caught):
 )
 def test_cuda_by_name_raises_with_the_reason(case, dtype, device):
     problem = draw(case, dtype).map(lambda _, x: x.to(device)).with_options(backend="cuda")
-    with pytest.raises(RuntimeError, match=r"backend='cuda' cannot serve this call: \w+"):
+    with pytest.raises(RuntimeError, match=r"backend='cuda' cannot serve this call: \S+"):
         outputs(mamba3.forward, problem)
 
 

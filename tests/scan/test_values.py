@@ -20,10 +20,10 @@ from harness import (
 EXTREMES = [("adt", 0), ("adt", -1e-8), ("adt", -100), ("adt", -1e4), ("dt", 0), ("trap", 30), ("trap", -30)]
 
 
-@pytest.mark.parametrize("R", [1, 4])
+@pytest.mark.parametrize("case", [Case(), Case(R=1), STATEFUL], ids=str)
 @pytest.mark.parametrize("name, value", EXTREMES)
-def test_extreme_everywhere(name, value, R, target):
-    ordinary = draw(replace(STATEFUL, S=130, R=R, P=32), target.dtype)
+def test_extreme_everywhere(name, value, case, target):
+    ordinary = draw(replace(case, S=130, P=32), target.dtype)
     check(target, ordinary.with_inputs({name: torch.full_like(ordinary.inputs[name], value)}), ordinary)
 
 
