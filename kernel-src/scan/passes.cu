@@ -108,7 +108,7 @@ class Backward {
     run_queries();
     run_keys();
     if (states.ends) check(state_gradients(p, states, stream));
-    check(token_gradients(p, {sweep.sums, states.ends, grad.angles, grad.adt, grad.dt, grad.trap, grad.initial.angle}, stream));
+    check(token_gradients(p, {sweep.sums, states.ends, grad.angles, grad.adt, grad.dt, grad.trap}, stream));
     check(sum_parameters({{q_bias, k_bias, mimo_v, mimo_o, mimo_z, D, norm_weight}}, stream));
   }
 

@@ -108,7 +108,8 @@ cudaError_t sum_slices(const Problem& p, const uint2* dkeys, const Slicing& slic
 struct Ends {
   float turn_at_end[kMaxPairs];  // <dK, J K> + d angle of the final state
   float turn_inside[kMaxPairs];  // that, plus <dS, J S> of the final state
-  float level;                   // <dS, S> of the final state
+  float level_at_end;            // <dS, S> of the final state
+  float level_at_start;          // and of the one that enters the first token
   float later;                   // the gradient of the weight of the initial state's key
 };
 
@@ -126,7 +127,7 @@ cudaError_t state_gradients(const Problem& p, const StateGradients& g, cudaStrea
 struct TokenGradients {
   TokenSums sums;
   const Ends* ends;  // may be null
-  Values angles, adt, dt, trap, initial_angle;
+  Values angles, adt, dt, trap;
 };
 
 cudaError_t token_gradients(const Problem& p, const TokenGradients& g, cudaStream_t stream);

@@ -25,6 +25,21 @@ struct SequenceEnds {
     return (shares[0] + shares[1]) + (shares[2] + shares[3]);
   }
 
+  // <dS, J S> and <dS, S> over one pair of columns.
+  struct Products {
+    float turn, level;
+  };
+
+  MAMBA3_DEVICE Products multiply(const float* dS, const float* S, int a, int b) const {
+    Products sums{};
+#pragma unroll 4
+    for (int i = 0; i < p.P * p.N; i += p.N) {
+      sums.turn += torque(dS[i + a], dS[i + b], S[i + a], S[i + b]);
+      sums.level += dS[i + a] * S[i + a] + dS[i + b] * S[i + b];
+    }
+    return sums;
+  }
+
   MAMBA3_DEVICE void empty() const {
     if (g.dinitial.ssm) copy_state(p, g.dfinal, g.dinitial, sequence, head);
     for (int i = threadIdx.x; g.k_bias && i < p.R * p.N; i += kStateThreads) g.k_bias[slot() * p.R * p.N + i] = 0;
@@ -37,7 +52,7 @@ struct SequenceEnds {
     float level = 0;
     if (2 * pair < p.N) {
       const int a = pair_column(p, pair, 0), b = pair_column(p, pair, 1);
-      float at_end = pair < p.Na ? read_or(0, g.dfinal.angle, sequence, head, pair) : 0, inside = 0;
+      float at_end = pair < p.Na ? read_or(0, g.dfinal.angle, sequence, head, pair) : 0;
       if (g.dfinal.k.data) {
         const int last = first_token(p, chunk) + count(chunk) - 1;
         const Turn turn = turn_by(
@@ -50,19 +65,15 @@ struct SequenceEnds {
           dbias[a] = dkey.x, dbias[b] = dkey.y;
         }
       }
-      if (g.dfinal.ssm) {
-        const float *S = head_ssm(p, g.final_ssm, sequence, head), *dS = head_ssm(p, g.dfinal.ssm, sequence, head);
-#pragma unroll 4
-        for (int i = 0; i < p.P * p.N; i += p.N) {
-          inside += torque(dS[i + a], dS[i + b], S[i + a], S[i + b]);
-          level += dS[i + a] * S[i + a] + dS[i + b] * S[i + b];
-        }
-      }
+      const Products products =
+          g.dfinal.ssm ? multiply(head_ssm(p, g.dfinal.ssm, sequence, head), head_ssm(p, g.final_ssm, sequence, head), a, b)
+                       : Products{};
+      level = products.level;
       g.ends[slot()].turn_at_end[pair] = at_end;
-      g.ends[slot()].turn_inside[pair] = at_end + inside;
+      g.ends[slot()].turn_inside[pair] = at_end + products.turn;
     }
     level = sum_block(level);
-    if (threadIdx.x == 0) g.ends[slot()].level = level;
+    if (threadIdx.x == 0) g.ends[slot()].level_at_end = level;
 
     const int column = threadIdx.x;
     if (!g.dfinal.v.data || column >= p.P) return;
@@ -71,8 +82,7 @@ struct SequenceEnds {
   }
 
   // The sweep entered with S + owed X^T K of the initial state, and has left the gradient of that in dinitial.ssm.
-  // Returns the gradient of `owed`.
-  MAMBA3_DEVICE float at_start(const Chunk& chunk) const {
+  MAMBA3_DEVICE void at_start(const Chunk& chunk) const {
     __shared__ float X[kMaxRanks][kStateThreads], K[kMaxRanks][kStateThreads], dX[kMaxRanks][kStateThreads];
     const State& initial = p.in.initial;
     const int own = threadIdx.x;
@@ -86,17 +96,26 @@ struct SequenceEnds {
     __syncthreads();
 
     const float* dS = head_ssm(p, g.dinitial.ssm, sequence, head);
-    if (own < p.N) {
-      float dK[kMaxRanks] = {};
+    const float* S = head_ssm(p, initial.ssm, sequence, head);
+    float level = 0;
+    if (2 * own < p.N) {
+      const int a = pair_column(p, own, 0), b = pair_column(p, own, 1);
+      Products products = multiply(dS, S, a, b);
+      float2 dK[kMaxRanks] = {};
 #pragma unroll 4
       for (int i = 0; i < p.P; ++i) {
 #pragma unroll
-        for (int r = 0; r < kMaxRanks; ++r) dK[r] += dS[i * p.N + own] * X[r][i];
+        for (int r = 0; r < kMaxRanks; ++r) dK[r].x += dS[i * p.N + a] * X[r][i], dK[r].y += dS[i * p.N + b] * X[r][i];
       }
 #pragma unroll
       for (int r = 0; r < kMaxRanks; ++r) {
-        if (r < p.R) write(owed * dK[r], g.dinitial.k, sequence, r, head, own);
+        if (r >= p.R) break;
+        write(owed * dK[r].x, g.dinitial.k, sequence, r, head, a);
+        write(owed * dK[r].y, g.dinitial.k, sequence, r, head, b);
+        products.turn += owed * torque(dK[r].x, dK[r].y, K[r][a], K[r][b]);
       }
+      level = products.level;
+      if (own < p.Na) write(g.ends[slot()].turn_inside[own] - products.turn, g.dinitial.angle, sequence, head, own);
     }
     for (int i = warp(); i < p.P; i += kStateWarps) {
       float sums[kMaxRanks] = {};
@@ -119,7 +138,8 @@ struct SequenceEnds {
       }
       write(owed * dv, g.dinitial.v, sequence, head, own);
     }
-    return sum_block(dowed);
+    dowed = sum_block(dowed), level = sum_block(level);
+    if (own == 0) g.ends[slot()].later = dowed, g.ends[slot()].level_at_start = level + owed * dowed;
   }
 };
 
@@ -129,8 +149,8 @@ __global__ void __launch_bounds__(kStateThreads)
   const Span span = sequence_span(p, ends.sequence);
   if (span.begin == span.end) return ends.empty();
   ends.at_end(span.end - 1);
-  const float dowed = g.dinitial.ssm ? ends.at_start(p.chunks[span.begin]) : 0;
-  if (threadIdx.x == 0) g.ends[ends.slot()].later = dowed;
+  if (g.dinitial.ssm) return ends.at_start(p.chunks[span.begin]);
+  if (threadIdx.x == 0) g.ends[ends.slot()].later = g.ends[ends.slot()].level_at_start = 0;
 }
 
 // Adds the gradients of a group's final keys, which are also their share of k_bias's, to dk of the last token.

@@ -12,29 +12,28 @@ namespace {
 constexpr int kTokenWarps = 4;
 constexpr int kBatch = 16;  // tokens at a time; lanes 2i and 2i + 1 take token i's numbers
 
+// The tokens that one sequence has in one stretch, for one head.
 template <Dtype D>
-struct StretchWalker {
+struct Piece {
   const Problem& p;
   const TokenGradients& g;
-  const int head;
-  float turn[2] = {}, level = 0;  // the sums over the tokens behind; turn for pairs lane and 32 + lane
+  const int head, stretch;
+  const Chunk first, last;
+  const Ends* const ends = g.ends ? g.ends + int64_t{first.sequence} * p.H + head : nullptr;
+  const int tokens = last.start + count(last) - first.start;
+  const bool opens = enters_sequence<false>(first), closes = leaves_sequence<false>(last);
 
-  MAMBA3_DEVICE void run(int stretch) {
-    const int begin = p.stretch_chunk[stretch], last = p.stretch_chunk[stretch + 1] - 1;
-    for (int index = last; index >= begin; --index) {
-      const Chunk chunk = p.chunks[index];
-      const Ends* ends = g.ends ? g.ends + int64_t{chunk.sequence} * p.H + head : nullptr;
-      if (enters_sequence<true>(chunk)) {
-        level = ends ? ends->level : 0;
-        each_block([&](int m, int pair) { turn[m] = ends ? ends->turn_at_end[pair] : 0; });
-      } else if (index == last) {
-        start_from_crossing(stretch + 1, ends);
-      }
-      for (int base = (count(chunk) - 1) / kBatch * kBatch; base >= 0; base -= kBatch) step(chunk, base, ends);
-      if (leaves_sequence<true>(chunk) && g.initial_angle.data) {
-        each_block([&](int m, int pair) { write(turn[m], g.initial_angle, chunk.sequence, head, pair); });
-      }
-    }
+  // Sums over the tokens behind; turn for pairs lane and 32 + lane.
+  float turn[2] = {}, level = 0;
+  float correction = 0;  // of the level's sum, for each unit of a term's square
+
+  MAMBA3_DEVICE void run() {
+    each_block([&](int m, int pair) {
+      turn[m] = !ends ? 0 : closes ? ends->turn_at_end[pair] : ends->turn_inside[pair];
+      if (!closes) turn[m] -= crossing(stretch + 1, [&](const Crossing& share) { return share.turn[pair]; });
+    });
+    start_level();
+    for (int base = (tokens - 1) / kBatch * kBatch; base >= 0; base -= kBatch) step(base);
   }
 
  private:
@@ -46,38 +45,63 @@ struct StretchWalker {
     }
   }
 
-  MAMBA3_DEVICE void start_from_crossing(int stretch, const Ends* ends) {
-    const Crossing* shares = g.sums.crossings + (int64_t{stretch} * p.units + head * p.head_units) * kSweepWarps;
-    each_block([&](int m, int pair) { turn[m] = ends ? ends->turn_inside[pair] : 0; });
+  template <class Field>
+  MAMBA3_DEVICE float crossing(int at, Field field) const {
+    const Crossing* shares = g.sums.crossings + (int64_t{at} * p.units + head * p.head_units) * kSweepWarps;
+    float sum = 0;
 #pragma unroll kSweepWarps
-    for (int i = 0; i < kSweepWarps * p.head_units; ++i) {
-      level += shares[i].level;
-      each_block([&](int m, int pair) { turn[m] -= shares[i].turn[pair]; });
+    for (int i = 0; i < kSweepWarps * p.head_units; ++i) sum += field(shares[i]);
+    return sum;
+  }
+
+  // A sum of the sweeps' for token t, over the head's one or two units.
+  MAMBA3_DEVICE float of_head(const float* sums, int t) const {
+    const float* own = sums + int64_t{head} * p.head_units * p.tokens + first_token(p, first) + t;
+    return p.head_units == 1 ? own[0] : own[0] + own[p.tokens];
+  }
+
+  // The gradient of a token's level, and the size of the two terms whose difference it is.
+  struct LevelTerm {
+    float value, square;
+  };
+
+  MAMBA3_DEVICE LevelTerm level_term(int t) const {
+    const float weight = p.weights[int64_t{head} * p.tokens + first_token(p, first) + t].later;
+    const float as_query = of_head(g.sums.level, t), as_key = weight * of_head(g.sums.later, t);
+    return {as_query - as_key, as_query * as_query + as_key * as_key};
+  }
+
+  // The level's sum is known at both ends of the piece. What the terms between miss of that difference is their
+  // rounding, which is given back to each in proportion to its square.
+  MAMBA3_DEVICE void start_level() {
+    const auto of_level = [](const Crossing& share) { return share.level; };
+    const float at_start = !opens ? crossing(stretch, of_level) : ends ? ends->level_at_start : 0;
+    level = !closes ? crossing(stretch + 1, of_level) : ends ? ends->level_at_end : 0;
+    float sum = 0, squares = 0;
+#pragma unroll 4
+    for (int t = lane(); t < tokens; t += 32) {
+      const LevelTerm term = level_term(t);
+      sum += term.value, squares += term.square;
     }
+    correction = (at_start - level - sum_lanes(sum)) / sum_lanes(squares);
+    if (!(fabsf(correction) < INFINITY)) correction = 0;
   }
 
-  // A sum of the sweeps', over the head's one or two units.
-  MAMBA3_DEVICE float of_head(const float* sums, int token) const {
-    const float* first = sums + int64_t{head} * p.head_units * p.tokens + token;
-    return p.head_units == 1 ? first[0] : first[0] + first[p.tokens];
-  }
-
-  MAMBA3_DEVICE void step(const Chunk& chunk, int base, const Ends* ends) {
-    const int own = lane() / 2, tokens = min(kBatch, count(chunk) - base);
-    const int position = chunk.start + base + own, token = first_token(p, chunk) + base + own;
-    float dt = 0, trap = 0, dlater = 0, dself = 0, dbefore = 0, dlevel = 0;
-    if (own < tokens) {
-      dt = read(p.in.dt, chunk.batch, head, position), trap = read(p.in.trap, chunk.batch, head, position);
-      dlater = of_head(g.sums.later, token), dself = of_head(g.sums.self, token);
-      const bool first = base + own == 0 && leaves_sequence<true>(chunk);
-      dbefore = !first ? of_head(g.sums.later, token - 1) : ends ? ends->later : 0;
-      dlevel = of_head(g.sums.level, token) - p.weights[int64_t{head} * p.tokens + token].later * dlater;
+  MAMBA3_DEVICE void step(int base) {
+    const int t = base + lane() / 2, position = first.start + t;
+    float dt = 0, trap = 0, dnow = 0, dbefore = 0, dlevel = 0;
+    if (t < tokens) {
+      dt = read(p.in.dt, first.batch, head, position), trap = read(p.in.trap, first.batch, head, position);
+      dnow = of_head(g.sums.later, t) + of_head(g.sums.self, t);
+      dbefore = t > 0 || !opens ? of_head(g.sums.later, t - 1) : ends ? ends->later : 0;
+      const LevelTerm term = level_term(t);
+      dlevel = correction == 0 ? term.value : fmaf(correction, term.square, term.value);
     }
 
     float through_angles[kBatch] = {};
 #pragma unroll
     for (int m = 0; m < 2; ++m) {
-      if (m < p.turned_blocks) step_angles(chunk, base, tokens, kBlockPairs * m + lane(), dt, turn[m], through_angles);
+      if (m < p.turned_blocks) step_angles(base, kBlockPairs * m + lane(), dt, turn[m], through_angles);
     }
     sum_and_deal<kBatch, 1>(through_angles);
 
@@ -88,19 +112,19 @@ struct StretchWalker {
     }
     dlevel += level;
     level = __shfl_sync(kAllLanes, dlevel, 0);
-    if (own >= tokens || lane() % 2) return;
-    const float now = sigmoid(trap), before = sigmoid(-trap), dnow = dlater + dself;
-    write(dlevel, g.adt, chunk.batch, head, position);
-    write(now * dnow + before * dbefore + through_angles[0], g.dt, chunk.batch, head, position);
-    write(dt * now * before * (dnow - dbefore), g.trap, chunk.batch, head, position);
+    if (t >= tokens || lane() % 2) return;
+    const float now = sigmoid(trap), before = sigmoid(-trap);
+    write(t == 0 && opens && !p.in.initial.ssm ? 0 : dlevel, g.adt, first.batch, head, position);
+    write(now * dnow + before * dbefore + through_angles[0], g.dt, first.batch, head, position);
+    write(dt * now * before * (dnow - dbefore), g.trap, first.batch, head, position);
   }
 
-  MAMBA3_DEVICE void step_angles(const Chunk& chunk, int base, int tokens, int pair, float dt, float& sum,
-                                 float (&ddt)[kBatch]) const {
-    const int live = pair < p.Na ? tokens : 0, width = turned_pairs(p);
-    const int64_t source = offset(p.in.angles, chunk.batch, chunk.start + base, head, pair);
-    const int64_t target = offset(g.angles, chunk.batch, chunk.start + base, head, pair);
-    const float* dturn = g.sums.turn + (int64_t{head} * p.head_units * p.tokens + first_token(p, chunk) + base) * width + pair;
+  MAMBA3_DEVICE void step_angles(int base, int pair, float dt, float& sum, float (&ddt)[kBatch]) const {
+    const int live = pair < p.Na ? tokens - base : 0, width = turned_pairs(p);
+    const int64_t source = offset(p.in.angles, first.batch, first.start + base, head, pair);
+    const int64_t target = offset(g.angles, first.batch, first.start + base, head, pair);
+    const int64_t token = int64_t{head} * p.head_units * p.tokens + first_token(p, first) + base;
+    const float* dturn = g.sums.turn + token * width + pair;
     float raw[kBatch], own[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -113,7 +137,7 @@ struct StretchWalker {
     }
 #pragma unroll
     for (int i = kBatch - 1; i >= 0; --i) {
-      // tanh = above - below and 1 - tanh^2 = 4 above below, which keeps its accuracy where tanh saturates.
+      // |tanh| = above - below and 1 - tanh^2 = 4 above below, which keeps its accuracy where tanh saturates.
       const float small = fast_exp2(-2 * kLog2e * fabsf(raw[i]));
       const float above = fast_reciprocal(1 + small), below = small * above;
       const float step = __shfl_sync(kAllLanes, dt, 2 * i);
@@ -129,7 +153,14 @@ template <Dtype D>
 __global__ void __launch_bounds__(32 * kTokenWarps)
     token_gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ TokenGradients g) {
   const int64_t task = int64_t{blockIdx.x} * kTokenWarps + warp();
-  if (task < int64_t{p.stretches} * p.H) StretchWalker<D>{p, g, static_cast<int>(task % p.H)}.run(task / p.H);
+  const int head = static_cast<int>(task % p.H), stretch = static_cast<int>(task / p.H);
+  if (stretch >= p.stretches) return;
+  const int end = p.stretch_chunk[stretch + 1];
+  for (int index = p.stretch_chunk[stretch]; index < end;) {
+    const Chunk first = p.chunks[index];
+    index = min(end, p.first_chunk[first.sequence + 1]);
+    Piece<D>{p, g, head, stretch, first, p.chunks[index - 1]}.run();
+  }
 }
 
 }  // namespace

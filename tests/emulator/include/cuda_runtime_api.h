@@ -1,0 +1,93 @@
+// As much of CUDA C++ as the kernels use, for a host compiler. threads.cpp runs a block's threads as fibers.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __shared__ static
+
+using cudaStream_t = struct Stream*;
+enum cudaError_t { cudaSuccess };
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrMaxSharedMemoryPerMultiprocessor };
+
+inline const char* cudaGetErrorString(cudaError_t) { return "none"; }
+
+// The number of multiprocessors decides how a call is cut into segments, so tests choose it.
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  *value = attribute == cudaDevAttrMultiProcessorCount ? std::atoi(std::getenv("EMULATED_PROCESSORS")) : 228 * 1024;
+  return cudaSuccess;
+}
+
+struct alignas(8) float2 { float x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(8) uint2 { uint32_t x, y; };
+struct alignas(16) uint4 { uint32_t x, y, z, w; };
+struct Index { unsigned x; };
+extern Index threadIdx, blockIdx, blockDim;
+
+namespace emulator {
+
+using Words = uint32_t[8];
+
+extern unsigned char shared[];
+void run_grid(int64_t blocks, int threads, int shared_bytes, const std::function<void()>& kernel);
+// Waits for the warp's 32 lanes, and returns what each of them gave.
+const Words* exchange(const uint32_t* given, int count);
+// Shared memory holds NaN from the start of a copy until the thread that started it waits for it.
+void start_copy(uint32_t target, const void* source, int bytes);
+void finish_copies();
+unsigned char* shared_at(uint32_t address, int bytes);
+
+template <class To, class From>
+To bits(From from) {
+  To to;
+  static_assert(sizeof to == sizeof from);
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class Value>
+Value shuffle(Value x, int lane) {
+  const uint32_t word = bits<uint32_t>(x);
+  const Words* lanes = exchange(&word, 1);
+  return lane < 0 || lane > 31 ? x : bits<Value>(lanes[lane][0]);
+}
+
+}  // namespace emulator
+
+void __syncthreads();
+inline void __syncwarp() { emulator::exchange(nullptr, 0); }
+
+template <class Value>
+Value __shfl_sync(unsigned, Value x, int lane) { return emulator::shuffle(x, lane & 31); }
+template <class Value>
+Value __shfl_xor_sync(unsigned, Value x, int mask) { return emulator::shuffle(x, threadIdx.x % 32 ^ mask); }
+template <class Value>
+Value __shfl_up_sync(unsigned, Value x, int step) { return emulator::shuffle(x, int(threadIdx.x % 32) - step); }
+template <class Value>
+Value __shfl_down_sync(unsigned, Value x, int step) { return emulator::shuffle(x, threadIdx.x % 32 + step); }
+template <class Value>
+Value __ldg(const Value* address) { return *address; }
+
+using std::max;
+using std::min;
+inline float __uint_as_float(uint32_t x) { return emulator::bits<float>(x); }
+inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
+#define __cosf cosf
+#define __sinf sinf
+
+inline int __float2int_rn(float x) { return x != x ? 0 : int(std::clamp(std::rint(double(x)), -0x1p31, 0x1p31 - 1)); }
+
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
+  const uint64_t both = uint64_t{high} << 32 | low;
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= uint32_t(both >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}

@@ -1,0 +1,94 @@
+// kernel-src/device/ptx.cuh in plain C++, from each instruction's description in the PTX manual.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#define MAMBA3_DEVICE inline
+
+namespace mamba3 {
+
+template <class Layout>
+Layout& shared_memory() { return *reinterpret_cast<Layout*>(emulator::shared); }
+
+inline uint32_t shared_address(const void* p) { return static_cast<const unsigned char*>(p) - emulator::shared; }
+inline uint32_t load_shared(uint32_t address) { return *reinterpret_cast<uint32_t*>(emulator::shared_at(address, 4)); }
+
+inline void copy_async_16(uint32_t target, const void* source, bool valid) {
+  emulator::start_copy(target, valid ? source : nullptr, 16);
+}
+inline void copy_async_4(uint32_t target, const void* source) { emulator::start_copy(target, source, 4); }
+inline void await_copies() { emulator::finish_copies(); }
+inline void prefetch_to_l2(const void*) {}
+
+// The element of a matrix that half `e` of this lane's register holds.
+template <bool Transposed>
+uint16_t& matrix_element(const emulator::Words* rows, int matrix, int e) {
+  const int g = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2 + e;
+  auto* row = reinterpret_cast<uint16_t*>(emulator::shared_at(rows[8 * matrix + (Transposed ? column : g)][0], 16));
+  return row[Transposed ? g : column];
+}
+
+inline uint32_t transpose_matrix(uint32_t matrix) {
+  const emulator::Words* lanes = emulator::exchange(&matrix, 1);
+  const int g = threadIdx.x % 32 / 4, c = threadIdx.x % 4;
+  const auto element = [&](int row) { return lanes[4 * row + g / 2][0] >> 16 * (g % 2) & 0xffff; };
+  return element(2 * c) | element(2 * c + 1) << 16;
+}
+
+template <bool Transposed>
+void load_matrices(uint32_t* m, uint32_t row) {
+  const emulator::Words* rows = emulator::exchange(&row, 1);
+  for (int i = 0; i < 4; ++i) m[i] = matrix_element<Transposed>(rows, i, 0) | uint32_t{matrix_element<Transposed>(rows, i, 1)} << 16;
+}
+
+template <bool Transposed>
+void store_matrices(uint32_t row, const uint32_t* m) {
+  const emulator::Words* rows = emulator::exchange(&row, 1);
+  for (int i = 0; i < 8; ++i) matrix_element<Transposed>(rows, i / 2, i % 2) = m[i / 2] >> 16 * (i % 2);
+}
+
+struct Bf16 {
+  static uint32_t round(float x) {
+    const uint32_t word = emulator::bits<uint32_t>(x);
+    return x != x ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+  }
+  static uint32_t pack(float low, float high) { return round(low) | round(high) << 16; }
+  static float2 unpack(uint32_t pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)}; }
+  static uint32_t add(uint32_t a, uint32_t b) { return pack(unpack(a).x + unpack(b).x, unpack(a).y + unpack(b).y); }
+};
+
+struct F16 {
+  static uint32_t round(float x) { return emulator::bits<uint16_t>(static_cast<_Float16>(x)); }
+  static uint32_t pack(float low, float high) { return round(low) | round(high) << 16; }
+  static float2 unpack(uint32_t pair) {
+    return {emulator::bits<_Float16>(uint16_t(pair)), emulator::bits<_Float16>(uint16_t(pair >> 16))};
+  }
+};
+
+inline void warp_mma(float* d, const uint32_t* a, const uint32_t* b) {
+  const uint32_t given[] = {a[0], a[1], a[2], a[3], b[0], b[1]};
+  const emulator::Words* lanes = emulator::exchange(given, 6);
+  const int g = threadIdx.x % 32 / 4, c = threadIdx.x % 4;
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 8; ++k) {  // two of the summed index at a time
+      const float2 left = Bf16::unpack(lanes[4 * g + k % 4][i / 2 + k / 4 * 2]);
+      const float2 right = Bf16::unpack(lanes[4 * (2 * c + i % 2) + k % 4][4 + k / 4]);
+      d[i] += left.x * right.x + left.y * right.y;
+    }
+  }
+}
+
+inline float flushed(float x) { return std::fabs(x) < 0x1p-126f ? 0 : x; }
+inline float fast_exp2(float x) { return flushed(std::exp2(x)); }
+inline float fast_reciprocal(float x) { return flushed(1 / x); }
+inline float fast_tanh(float x) { return std::tanh(x); }
+inline int opaque(int x) { return x; }
+
+template <class... Parameters>
+cudaError_t launch(void (*kernel)(Parameters...), int64_t blocks, int threads, int shared_bytes, cudaStream_t,
+                   const Parameters&... parameters) {
+  emulator::run_grid(blocks, threads, shared_bytes, [&] { kernel(parameters...); });
+  return cudaSuccess;
+}
+
+}  // namespace mamba3

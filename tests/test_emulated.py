@@ -1,0 +1,78 @@
+"""The CUDA sources, compiled for the CPU against tests/emulator, so that a machine without a GPU checks their logic.
+
+This covers the mma.sync path with the device's roundings. It says nothing of wgmma, of the compiler or of speed.
+"""
+
+import os
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from harness import GPU, STATEFUL, Case, Target, assert_same_bits, check, draw, mamba3, run
+
+pytestmark = pytest.mark.skipif(GPU, reason="the real kernels run here")
+
+ROOT = Path(__file__).resolve().parents[1]
+TARGETS = [Target("cuda", torch.bfloat16), Target("cuda", torch.float16)]
+SMALL = replace(STATEFUL, B=1, H=2)
+
+
+@pytest.fixture(scope="module")
+def emulated_ops():
+    command = ["make", "-s", f"-j{os.cpu_count()}", "-f", "tests/emulator/Makefile"]
+    subprocess.run([*command, f"TORCH={Path(torch.__file__).parent}"], cwd=ROOT, check=True)
+    torch.ops.load_library(ROOT / "build/.objects/emulated/library.so")
+    return torch.ops._mamba3_emulated
+
+
+@pytest.fixture(autouse=True)
+def emulate(emulated_ops, monkeypatch):
+    cuda = mamba3.scan.cuda
+    monkeypatch.setattr(cuda, "ops", emulated_ops)
+    monkeypatch.setattr(cuda, "COMPILED_OPS", ("cuda_scan_forward", "cuda_scan_backward"))
+    monkeypatch.setattr(cuda, "_device_refusal", lambda device: None)
+    monkeypatch.setenv("EMULATED_PROCESSORS", "1")
+
+
+SIZES = [
+    Case(B=1, S=37, H=2, N=128, Na=32),
+    Case(B=2, S=70, H=6, G=2, R=1, N=128, Na=32, rotary="interleaved", mimo=False),
+    replace(SMALL, S=67, H=3, P=128, N=128, R=2, Na=63, norm=True, rotary="interleaved"),
+    replace(SMALL, S=19, P=48, N=96, R=3, Na=33, norm=True, gate=False),
+    replace(SMALL, S=130, P=80, N=16, R=1, Na=1, skip=False, gate=False),
+    replace(SMALL, S=1, P=32, N=32, R=2, Na=16),
+    replace(SMALL, lengths=(0, 3, 0, 70, 1, 16, 0), G=2, P=32, N=32, R=4, Na=7),
+    Case(lengths=(15, 150, 0, 33), H=5, P=32, N=64, R=2, Na=32, final=True),
+]
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.parametrize("case", SIZES, ids=str)
+def test_sizes(target, case):
+    check(target, case)
+
+
+LONG = [
+    replace(SMALL, S=700, N=128, Na=64, decay=0.02),
+    replace(SMALL, B=3, S=600, H=1, R=1, Na=8, decay=0.02, norm=True),
+    replace(SMALL, lengths=(500, 0, 3, 128, 260), H=5, R=2, P=32, N=32, decay=0.02, rotary="interleaved"),
+    Case(B=2, S=256, H=3, P=128, N=32, decay=0.1),
+]
+
+
+@pytest.mark.parametrize("processors", [1, 5])
+@pytest.mark.parametrize("case", LONG, ids=str)
+def test_segments_and_slices(case, processors, monkeypatch):
+    monkeypatch.setenv("EMULATED_PROCESSORS", str(processors))
+    check(TARGETS[0], case)
+
+
+def test_bad_offsets_divide_the_tokens(monkeypatch):
+    """On a GPU they are not checked: each is raised to the largest so far and held to S, and the ends are 0 and S."""
+    monkeypatch.setattr(mamba3.scan.backends, "check_offsets", lambda *_: None)
+    problem = draw(replace(SMALL, lengths=(20, 0, 0, 20, 0), P=32, N=32), torch.bfloat16)
+    bad = torch.tensor([7, 20, -5, 3, 2**40, 11])
+    assert_same_bits(run(TARGETS[0], problem.with_options(cu_seqlens=bad)), run(TARGETS[0], problem))
