@@ -5,9 +5,9 @@
 
 namespace mamba3 {
 
-enum class Dtype : int { Float32, Bfloat16, Float16, Float64 };
+enum class Dtype : int { Float32, Bfloat16, Float16 };
 
-// A tensor of any floating dtype and any strides (in elements), read and written as float32.
+// A tensor of any of these dtypes and any strides (in elements), read and written as float32.
 struct Values {
   void* data;
   int64_t stride[4];

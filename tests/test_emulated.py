@@ -42,7 +42,7 @@ SIZES = [
     Case(B=2, S=70, H=6, G=2, R=1, N=128, Na=32, rotary="interleaved", mimo=False),
     replace(SMALL, S=67, H=3, P=128, N=128, R=2, Na=63, norm=True, rotary="interleaved"),
     replace(SMALL, S=19, P=48, N=96, R=3, Na=33, norm=True, gate=False),
-    replace(SMALL, S=130, P=80, N=16, R=1, Na=1, skip=False, gate=False),
+    replace(SMALL, S=130, H=6, P=80, N=16, R=1, Na=1, skip=False, gate=False),
     replace(SMALL, S=1, P=32, N=32, R=2, Na=16),
     replace(SMALL, lengths=(0, 3, 0, 70, 1, 16, 0), G=2, P=32, N=32, R=4, Na=7),
     Case(lengths=(15, 150, 0, 33), H=5, P=32, N=64, R=2, Na=32, final=True),

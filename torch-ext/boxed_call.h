@@ -23,11 +23,9 @@ inline Dtype dtype_of(const Tensor& t) {
       return Dtype::Float32;
     case ScalarType::BFloat16:
       return Dtype::Bfloat16;
-    case ScalarType::Half:
-      return Dtype::Float16;
     default:
-      STD_TORCH_CHECK(t.scalar_type() == ScalarType::Double, "mamba3: the CUDA kernels read floats of 16, 32 or 64 bits");
-      return Dtype::Float64;
+      STD_TORCH_CHECK(t.scalar_type() == ScalarType::Half, "mamba3: the CUDA kernels read floats of 16 or 32 bits");
+      return Dtype::Float16;
   }
 }
 
@@ -42,6 +40,8 @@ inline Tensor empty(torch::headeronly::IntHeaderOnlyArrayRef sizes, ScalarType d
                                                   beside.get_device_index(), &handle));
   return Tensor(handle);
 }
+
+constexpr int64_t kMaxStride = 1 << 25;  // so that offsets within a chunk fit in 32 bits
 
 // Takes the arguments off the stack in order, and keeps them, and any copies, alive while the call lasts.
 class BoxedCall {
@@ -62,8 +62,9 @@ class BoxedCall {
 
   const Tensor* hold(Tensor t) { return &held_.emplace_back(std::move(t)); }
 
-  static Values values(const Tensor* t) {
+  Values values(const Tensor* t) {
     if (!t) return {};
+    if (t->scalar_type() == ScalarType::Double) t = copy(*t, ScalarType::Float);
     Values result{t->data_ptr(), {}, dtype_of(*t)};
     const auto strides = t->strides();
     STD_TORCH_CHECK(strides.size() <= 4, "mamba3: a tensor has too many axes");
@@ -81,7 +82,7 @@ class BoxedCall {
     const Rows result{static_cast<char*>(t->data_ptr()), bytes(0), bytes(last - 1), static_cast<uint32_t>(token),
                       static_cast<uint32_t>(rank)};
     const int64_t offsets = reinterpret_cast<intptr_t>(result.data) | result.batch | result.head | token | rank;
-    const bool fits = strides[last] == 1 && offsets % alignment == 0 && (token | rank) <= UINT32_MAX;
+    const bool fits = strides[last] == 1 && offsets % alignment == 0 && (token | rank) < kMaxStride;
     if (fits && t->scalar_type() == dtype) return result;
     STD_TORCH_CHECK(t != copied_, "mamba3: one token's row is too wide for the CUDA kernels");
     return rows(copy(*t, dtype), dtype, alignment);

@@ -42,6 +42,14 @@ MAMBA3_DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memor
 
 MAMBA3_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// ---- Global memory, through pointers that were kept in shared memory and so have lost their address space
+
+template <class Value>
+MAMBA3_DEVICE Value* in_global(Value* pointer) {
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
 // ---- 8 x 8 matrices of 16-bit values, one register each: lane 4g + c holds row g, columns 2c and 2c + 1
 
 MAMBA3_DEVICE uint32_t transpose_matrix(uint32_t matrix) {
@@ -114,6 +122,14 @@ struct Bf16 {
     uint32_t sum;
     asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(0x3f803f80u), "r"(b));
     return sum;
+  }
+  // Adds the product of the two halves of `factors` to both halves of `pair`.
+  static MAMBA3_DEVICE uint32_t add_product(uint32_t pair, uint32_t factors) {
+    asm("{.reg .b16 x, y; .reg .b32 xx, yy; mov.b32 {x, y}, %1; mov.b32 xx, {x, x}; mov.b32 yy, {y, y}; "
+        "fma.rn.bf16x2 %0, xx, yy, %0;}"
+        : "+r"(pair)
+        : "r"(factors));
+    return pair;
   }
 };
 

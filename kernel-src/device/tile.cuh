@@ -9,7 +9,7 @@
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "device/wgmma.cuh"
-#define MAMBA3_HAS_WGMMA
+#define MAMBA3_HOPPER
 #endif
 
 namespace mamba3 {
@@ -65,6 +65,11 @@ MAMBA3_DEVICE void scale(Sums& sums, float factor) {
   for (int i = 0; i < 32; ++i) sums.x[i] *= factor;
 }
 
+MAMBA3_DEVICE void multiply_elements(Sums& sums, const Sums& factors) {
+#pragma unroll
+  for (int i = 0; i < 32; ++i) sums.x[i] *= factors.x[i];
+}
+
 // Which of a tile's indices is meant: a warp's 16 rows of a matrix are 16 rows of the tile, or 16 of its columns.
 enum Order : bool { kPlain = false, kTransposed = true };
 
@@ -92,7 +97,7 @@ MAMBA3_DEVICE void store(Tile& tile, const Packed& packed) {
 
 // A barrier after which products may read the tiles that any warp has stored.
 MAMBA3_DEVICE void publish_tiles() {
-#ifdef MAMBA3_HAS_WGMMA
+#ifdef MAMBA3_HOPPER
   wgmma::fence_shared();
 #endif
   __syncthreads();
@@ -102,14 +107,14 @@ MAMBA3_DEVICE void publish_tiles() {
 // stay untouched until await_products. The first and the last name the registers that the products use.
 template <class... Registers>
 MAMBA3_DEVICE void begin_products(Registers&... registers) {
-#ifdef MAMBA3_HAS_WGMMA
+#ifdef MAMBA3_HOPPER
   (wgmma::pin(registers.x), ...);
   wgmma::fence_registers();
 #endif
 }
 
 MAMBA3_DEVICE void end_products() {
-#ifdef MAMBA3_HAS_WGMMA
+#ifdef MAMBA3_HOPPER
   wgmma::commit();
 #endif
 }
@@ -117,7 +122,7 @@ MAMBA3_DEVICE void end_products() {
 // Waits for all but the last `Pending` groups of products.
 template <int Pending, class... Registers>
 MAMBA3_DEVICE void await_products(Registers&... registers) {
-#ifdef MAMBA3_HAS_WGMMA
+#ifdef MAMBA3_HOPPER
   wgmma::wait<Pending>();
   (wgmma::pin(registers.x), ...);
 #else
@@ -133,9 +138,9 @@ constexpr int kStepAlongRows = 2, kStepAcrossRows = 128;
 // d = a * b or d += a * b, where the tile holds b (kPlain) or its transpose.
 template <Into I, Order B>
 MAMBA3_DEVICE void multiply(Sums& d, const Packed& a, const Tile& b) {
-#ifdef MAMBA3_HAS_WGMMA
+#ifdef MAMBA3_HOPPER
   constexpr bool kAcrossB = B == kPlain;
-  const uint64_t right = wgmma::descriptor(b.address());
+  const uint32_t right = wgmma::locate(b.address());
   wgmma::multiply<I, kAcrossB>(d.x, a.x, right);
 #pragma unroll
   for (int k = 1; k < 4; ++k) {
@@ -161,9 +166,9 @@ MAMBA3_DEVICE void multiply(Sums& d, const Packed& a, const Tile& b) {
 // The same, where a tile holds a (kPlain) or its transpose.
 template <Into I, Order A, Order B>
 MAMBA3_DEVICE void multiply(Sums& d, const Tile& a, const Tile& b) {
-#ifdef MAMBA3_HAS_WGMMA
+#ifdef MAMBA3_HOPPER
   constexpr bool kAcrossA = A == kTransposed, kAcrossB = B == kPlain;
-  const uint64_t left = wgmma::descriptor(a.address()), right = wgmma::descriptor(b.address());
+  const uint32_t left = wgmma::locate(a.address()), right = wgmma::locate(b.address());
   wgmma::multiply<I, kAcrossA, kAcrossB>(d.x, left, right);
 #pragma unroll
   for (int k = 1; k < 4; ++k) {

@@ -12,37 +12,55 @@ MAMBA3_DEVICE int64_t offset(const Values& t, int64_t i, int64_t j = 0, int64_t 
   return i * t.stride[0] + j * t.stride[1] + k * t.stride[2] + l * t.stride[3];
 }
 
+// For loops that are compiled for one dtype.
 template <Dtype D>
-MAMBA3_DEVICE float read_as(const void* data, int64_t at) {
-  if constexpr (D == Dtype::Float32) return static_cast<const float*>(data)[at];
-  if constexpr (D == Dtype::Bfloat16) return Bf16::unpack(static_cast<const uint16_t*>(data)[at]).x;
-  if constexpr (D == Dtype::Float16) return F16::unpack(static_cast<const uint16_t*>(data)[at]).x;
-  if constexpr (D == Dtype::Float64) return static_cast<float>(static_cast<const double*>(data)[at]);
-}
+struct Element {
+  uint16_t bits;
+  MAMBA3_DEVICE float get() const { return D == Dtype::Bfloat16 ? Bf16::unpack(bits).x : F16::unpack(bits).x; }
+  MAMBA3_DEVICE void set(float x) { bits = D == Dtype::Bfloat16 ? Bf16::pack(x, 0) : F16::pack(x, 0); }
+};
 
-template <Dtype D>
-MAMBA3_DEVICE void write_as(void* data, int64_t at, float x) {
-  if constexpr (D == Dtype::Float32) static_cast<float*>(data)[at] = x;
-  if constexpr (D == Dtype::Bfloat16) static_cast<uint16_t*>(data)[at] = static_cast<uint16_t>(Bf16::pack(x, 0));
-  if constexpr (D == Dtype::Float16) static_cast<uint16_t*>(data)[at] = static_cast<uint16_t>(F16::pack(x, 0));
-  if constexpr (D == Dtype::Float64) static_cast<double*>(data)[at] = x;
-}
+template <>
+struct Element<Dtype::Float32> {
+  float value;
+  MAMBA3_DEVICE float get() const { return value; }
+  MAMBA3_DEVICE void set(float x) { value = x; }
+};
 
-// Calls `body` with the dtype as a compile-time constant, so that a loop inside it does not branch on the dtype.
+// Returns body(dtype as a compile-time constant).
 template <class Body>
-MAMBA3_DEVICE auto with_dtype(Dtype dtype, Body body) {
+auto pick_dtype(Dtype dtype, Body body) {
   if (dtype == Dtype::Float32) return body(std::integral_constant<Dtype, Dtype::Float32>{});
   if (dtype == Dtype::Bfloat16) return body(std::integral_constant<Dtype, Dtype::Bfloat16>{});
-  if (dtype == Dtype::Float16) return body(std::integral_constant<Dtype, Dtype::Float16>{});
-  return body(std::integral_constant<Dtype, Dtype::Float64>{});
+  return body(std::integral_constant<Dtype, Dtype::Float16>{});
 }
 
+// Loads `Count` elements `stride` apart, all at once. If fewer remain, the last one repeats.
+template <class Value, int Count>
+MAMBA3_DEVICE void load_tokens(Value (&x)[Count], const Value* first, int64_t stride, int remaining) {
+  if (remaining >= Count) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i, first += stride) x[i] = *first;
+  } else {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) x[i] = *first, first += i + 1 < remaining ? stride : 0;
+  }
+}
+
+// Reads in halves, whatever the dtype: without a branch, several reads can be in flight at once.
 MAMBA3_DEVICE float read_at(const void* data, Dtype dtype, int64_t at) {
-  return with_dtype(dtype, [&](auto d) { return read_as<decltype(d)::value>(data, at); });
+  const int wide = dtype == Dtype::Float32;
+  const uint16_t* halves = static_cast<const uint16_t*>(data) + (at << wide);
+  const uint32_t low = halves[0], high = halves[wide];
+  return dtype == Dtype::Float16 ? F16::unpack(low).x : __uint_as_float(high << 16 | (wide ? low : 0));
 }
 
 MAMBA3_DEVICE void write_at(void* data, Dtype dtype, int64_t at, float x) {
-  with_dtype(dtype, [&](auto d) { write_as<decltype(d)::value>(data, at, x); });
+  if (dtype == Dtype::Float32) {
+    static_cast<float*>(data)[at] = x;
+  } else {
+    static_cast<uint16_t*>(data)[at] = dtype == Dtype::Bfloat16 ? Bf16::pack(x, 0) : F16::pack(x, 0);
+  }
 }
 
 template <class... Index>

@@ -5,10 +5,14 @@
 
 namespace mamba3::wgmma {
 
-// Describes the operand at `address`, whose groups of 8 rows lie 1024 bytes apart.
-MAMBA3_DEVICE uint64_t descriptor(uint32_t address) {
-  constexpr uint64_t kGroup = 1024 >> 4, kSwizzle128 = 1;
-  return (kSwizzle128 << 62 | kGroup << 32 | kGroup << 16) + ((address & 0x3ffff) >> 4);
+constexpr uint32_t kGroup = 1024 >> 4;  // between groups of 8 rows, in a descriptor's units of 16 bytes
+
+// The low half of the descriptor of the operand at `address`. Adding to it moves the operand.
+MAMBA3_DEVICE uint32_t locate(uint32_t address) { return kGroup << 16 | (address & 0x3ffff) >> 4; }
+
+MAMBA3_DEVICE uint64_t descriptor(uint32_t low) {
+  constexpr uint32_t kSwizzle128 = 1u << 30;
+  return uint64_t{kSwizzle128 | kGroup} << 32 | low;
 }
 
 #define MAMBA3_EIGHT(mode, i) \
@@ -20,29 +24,29 @@ MAMBA3_DEVICE uint64_t descriptor(uint32_t address) {
 
 // Both operands in shared memory. An operand is "across" when the summed index picks its row.
 template <bool Add, bool AcrossA, bool AcrossB>
-MAMBA3_DEVICE void multiply(float* d, uint64_t a, uint64_t b) {
+MAMBA3_DEVICE void multiply(float* d, uint32_t a, uint32_t b) {
   if constexpr (Add) {
     asm volatile(MAMBA3_WGMMA "%32, %33, 1, 1, 1, %34, %35;"
                  : MAMBA3_SUMS("+f")
-                 : "l"(a), "l"(b), "n"(int{AcrossA}), "n"(int{AcrossB}));
+                 : "l"(descriptor(a)), "l"(descriptor(b)), "n"(int{AcrossA}), "n"(int{AcrossB}));
   } else {
     asm volatile(MAMBA3_WGMMA "%32, %33, 0, 1, 1, %34, %35;"
                  : MAMBA3_SUMS("=f")
-                 : "l"(a), "l"(b), "n"(int{AcrossA}), "n"(int{AcrossB}));
+                 : "l"(descriptor(a)), "l"(descriptor(b)), "n"(int{AcrossA}), "n"(int{AcrossB}));
   }
 }
 
 // The first operand in registers.
 template <bool Add, bool AcrossB>
-MAMBA3_DEVICE void multiply(float* d, const uint32_t* a, uint64_t b) {
+MAMBA3_DEVICE void multiply(float* d, const uint32_t* a, uint32_t b) {
   if constexpr (Add) {
     asm volatile(MAMBA3_WGMMA "{%32, %33, %34, %35}, %36, 1, 1, 1, %37;"
                  : MAMBA3_SUMS("+f")
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{AcrossB}));
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor(b)), "n"(int{AcrossB}));
   } else {
     asm volatile(MAMBA3_WGMMA "{%32, %33, %34, %35}, %36, 0, 1, 1, %37;"
                  : MAMBA3_SUMS("=f")
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{AcrossB}));
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor(b)), "n"(int{AcrossB}));
   }
 }
 

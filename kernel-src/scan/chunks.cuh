@@ -58,31 +58,4 @@ MAMBA3_DEVICE Span segment_span(const Problem& p, const Cut& cut, int segment) {
   return {min(segment * length, chunks), min((segment + 1) * length, chunks)};
 }
 
-// Walks a span that is not empty, loading each chunk's entry two steps before it is needed.
-template <bool Reverse>
-struct Walk {
-  static constexpr int kStep = Reverse ? -1 : 1;
-  const Chunk* chunks;
-  int index, last;
-  Chunk chunk, next, after_next;
-
-  MAMBA3_DEVICE Walk(const Problem& p, Span span)
-      : chunks(p.chunks), index(Reverse ? span.end - 1 : span.begin), last(Reverse ? span.begin : span.end - 1) {
-    chunk = ahead(0), next = ahead(1), after_next = ahead(2);
-  }
-  MAMBA3_DEVICE bool has_next() const { return index != last; }
-  MAMBA3_DEVICE int next_index() const { return index + kStep; }
-  MAMBA3_DEVICE bool advance() {
-    if (!has_next()) return false;
-    index += kStep;
-    chunk = next, next = after_next, after_next = ahead(2);
-    return true;
-  }
-
- private:
-  MAMBA3_DEVICE Chunk ahead(int steps) const {
-    return chunks[Reverse ? max(index - steps, last) : min(index + steps, last)];
-  }
-};
-
 }  // namespace mamba3

@@ -68,6 +68,16 @@ void take_ranks(Arena& arena, const Problem& p, Rows& Y) {
   arena.take(Y.data, p.B * Y.batch);
 }
 
+// For the sweeps' bulk copies. The driver wants a current context for this, so it comes after a launch.
+void describe_keys(Problem& p, int device) {
+  int major;
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
+  if (major != 9) return;
+  const int sizes[] = {p.N, p.S, p.R, p.G, p.B}, box[] = {2 * kBlockPairs, p.chunk_tokens, p.ranks, 1, 1};
+  check(encode_tensor_map(p.key_maps[0], p.in.q, sizes, box));
+  check(encode_tensor_map(p.key_maps[1], p.in.k, sizes, box));
+}
+
 void run_tables(const Problem& p, const State& final, cudaStream_t stream) {
   if (p.cu_seqlens) check(plan_packed(p, stream));
   check(build_tables(p, stream));
@@ -89,7 +99,7 @@ class Backward {
  public:
   Backward(const Shape& shape, const Operands& in, const void* checkpoints, const Rows& dy, const State& dfinal,
            const Operands& grad, const Queue& queue)
-      : p(size_problem(shape)), grad(grad), stream(queue.stream), normed(in.norm_weight.data) {
+      : p(size_problem(shape)), grad(grad), device(queue.device), stream(queue.stream), normed(in.norm_weight.data) {
     p.in = in;
     const int slots = sweep_slots(queue.device);
     sweep.slicing = slice_units(p, slots);
@@ -104,6 +114,7 @@ class Backward {
 
   void run() {
     run_tables(p, {}, stream);
+    describe_keys(p, device);
     if (normed) run_norm();
     run_queries();
     run_keys();
@@ -180,6 +191,7 @@ class Backward {
 
   Problem p;
   const Operands& grad;
+  const int device;
   const cudaStream_t stream;
   const bool normed;
   GradientSweep sweep{};
@@ -211,6 +223,7 @@ void scan_forward(const Shape& shape, const Operands& in, const Rows& y, const S
   });
 
   run_tables(p, final, queue.stream);
+  describe_keys(p, queue.device);
   run_outputs(p, sweep, queue.stream);
   if (normed) check(normalize(p, sweep.y, y, norm_parts(p, slots), queue.stream));
 }

@@ -8,6 +8,7 @@
 //   pair     two columns of q and k that turn together; a block of 32 pairs fills one tile
 #pragma once
 
+#include "device/tensor_map.h"
 #include "scan.h"
 
 namespace mamba3 {
@@ -39,6 +40,7 @@ struct Weight {
 
 struct Problem : Shape {
   Operands in;
+  TensorMap key_maps[2];  // of q and k; on Hopper only
 
   int tokens;
   int ranks;          // R, padded to 1, 2 or 4
@@ -54,7 +56,7 @@ struct Problem : Shape {
   int* first_chunk;    // (sequences + 1)
   int* stretch_chunk;  // (stretches + 1)
   Weight* weights;     // (H, tokens)
-  uint16_t* phases;    // (H, tokens, 32 * turned_blocks): the angle since the chunk's start, in 2^-16 turns
+  uint16_t* phases;    // (H, turned_blocks, tokens, 32): the angle since the chunk's start, in 2^-16 turns
   uint32_t* bases;     // (H, max_chunks, 32 * turned_blocks): the angle at the chunk's start, in 2^-32 turns
 };
 

@@ -41,8 +41,13 @@ MAMBA3_DEVICE int pair_column(const Shape& s, int pair, int side) {
 
 MAMBA3_DEVICE int turned_pairs(const Problem& p) { return kBlockPairs * p.turned_blocks; }
 
-MAMBA3_DEVICE uint16_t* token_phases(const Problem& p, int head, int token) {
-  return p.phases + (int64_t{head} * p.tokens + token) * turned_pairs(p);
+// Where a token's 32 pairs of one block start, in a table with a row for each head or unit.
+MAMBA3_DEVICE int64_t pairs_offset(const Problem& p, int row, int block, int token) {
+  return ((int64_t{row} * p.turned_blocks + block) * p.tokens + token) * kBlockPairs;
+}
+
+MAMBA3_DEVICE uint16_t* token_phases(const Problem& p, int head, int block, int token) {
+  return p.phases + pairs_offset(p, head, block, token);
 }
 
 MAMBA3_DEVICE uint32_t* chunk_bases(const Problem& p, int head, int chunk) {

@@ -78,7 +78,7 @@ struct TokenSums {
   float* level;  // (units, tokens): the gradient of the token's level as a query
   float* later;  // (units, tokens): the gradients of its two weights
   float* self;
-  float* turn;           // (units, tokens, 32 * turned_blocks): the gradient of its angle
+  float* turn;           // (units, turned_blocks, tokens, 32): the gradient of its angle
   Crossing* crossings;  // (stretches, units, 4 warps)
 };
 
@@ -90,7 +90,7 @@ struct GradientSweep {
   const uint4* checkpoints;
   TokenSums sums;
   Rows dvalue;   // dz or dv
-  uint2* dkeys;  // (slices, blocks, 4 warps, tokens, ranks * 4) bfloat16: see SliceSum
+  uint2* dkeys;  // each slice's sum, in bfloat16: see slice_offset
   float* ssm;    // where a sweep leaves a sequence: the final state, or the initial one's gradient; may be null
   float* bias;   // (segments * head_units, H, R, N)
   float* mimo;   // (segments, H, R, P): mimo_o's or mimo_v's; may be null, as may the next two

@@ -56,7 +56,7 @@ struct SequenceEnds {
       if (g.dfinal.k.data) {
         const int last = first_token(p, chunk) + count(chunk) - 1;
         const Turn turn = turn_by(
-            pair < p.Na ? to_radians(chunk_bases(p, head, index)[pair] + (uint32_t{token_phases(p, head, last)[pair]} << 16)) : 0);
+            pair < p.Na ? to_radians(chunk_bases(p, head, index)[pair] + (uint32_t{token_phases(p, head, warp(), last)[lane()]} << 16)) : 0);
         for (int r = 0; r < p.R; ++r) {
           const float2 key = last_key(p, chunk, head, r, pair);
           const float2 dkey = turn.undo(read(g.dfinal.k, sequence, r, head, a), read(g.dfinal.k, sequence, r, head, b));

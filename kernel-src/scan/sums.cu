@@ -10,15 +10,15 @@ namespace {
 
 constexpr int kBatch = 8;  // loads that a thread has in flight
 
-// A warp takes one plane of the tokens that make up 32 elements; a block takes all planes, and so writes whole rows.
+// A warp takes 8 pairs of the tokens that make up 32 elements; a block takes all pairs, and so writes whole rows.
 template <class Io>
 __global__ void __launch_bounds__(256) slices_kernel(const __grid_constant__ Problem p, const uint2* dkeys, int per_group,
                                                      const __grid_constant__ Rows result) {
   const int group = blockIdx.x % p.G, c = lane() % 4, r = lane() / 4 % p.ranks, pair = 8 * warp() + 2 * c;
   const int token = blockIdx.x / p.G * (8 / p.ranks) + lane() / 4 / p.ranks;
   if (token >= p.tokens || r >= p.R || 2 * pair >= p.N) return;
-  const uint2* source = dkeys + slice_offset(p, group * per_group, warp(), token, r, c);
-  const int64_t stride = slice_offset(p, 1, 0, 0, 0, 0);
+  const uint2* source = dkeys + slice_offset(p, group * per_group, warp() % 4, token, warp() / 4, r, c);
+  const int64_t stride = slice_offset(p, 1, 0, 0);
   float2 a{}, b{};
 #pragma unroll kBatch
   for (int slice = 0; slice < per_group; ++slice) {

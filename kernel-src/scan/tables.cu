@@ -9,13 +9,15 @@ namespace mamba3 {
 namespace {
 
 constexpr int kTableWarps = 4;
+constexpr int kTableBlocksPerSm = 8;  // enough loads in flight for the memory's rate
+constexpr uint32_t kHalfStep = 0x8000;  // rounds a phase to 16 bits
 constexpr int kBatch = 16;  // tokens whose angles are in flight at once
 
 // A step of this level decays to exactly zero. Limiting steps to it keeps differences of levels accurate.
 constexpr float kLowestStep = -128;
 
 MAMBA3_DEVICE Chunk dense_chunk(const Problem& p, int index, bool record) {
-  const int per_row = (p.S + p.chunk_tokens - 1) / p.chunk_tokens, batch = index / per_row;
+  const unsigned per_row = (p.S + p.chunk_tokens - 1u) * p.ranks / 64, batch = index / per_row;
   const Chunk chunk = describe_chunk(p, batch, batch, 0, p.S, index % per_row * p.chunk_tokens);
   if (record) {
     record_chunk(p, index, chunk);
@@ -25,64 +27,70 @@ MAMBA3_DEVICE Chunk dense_chunk(const Problem& p, int index, bool record) {
   return chunk;
 }
 
-// Writes the chunk's phases and its total. Lane l holds dt of tokens l and l + 32. Returns NaN if an angle's step is
-// not finite, which an integer phase cannot express, and otherwise 0.
+// kBatch tokens of one angle. Past the chunk's end, or past Na, a value that exists is repeated.
 template <Dtype D>
-MAMBA3_DEVICE float write_phases(const Problem& p, const Chunk& chunk, int index, int head, const float (&dt)[2]) {
-  const Values& angles = p.in.angles;
-  float poison = 0;
-  for (int pair = lane(); pair < turned_pairs(p); pair += kBlockPairs) {
-    const bool turns = pair < p.Na;
-    if (turns && enters_sequence<false>(chunk)) poison += 0 * read_or(0, p.in.initial.angle, chunk.sequence, head, pair);
-    const int64_t source = offset(angles, chunk.batch, chunk.start, head, pair);
-    uint16_t* target = token_phases(p, head, first_token(p, chunk)) + pair;
-    uint32_t phase = 0;
-    for (int base = 0; base < count(chunk); base += kBatch) {
-      float raw[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        raw[i] = turns && base + i < count(chunk) ? read_as<D>(angles.data, source + (base + i) * angles.stride[1]) : 0;
-      }
-      const float half_dt = turns ? 0.5f : 0.0f, own_dt = base < 32 ? dt[0] : dt[1];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const float step = precise_tanh(raw[i]) * half_dt * __shfl_sync(kAllLanes, own_dt, (base + i) % 32);
-        poison += 0 * step;
-        phase += to_phase(step);
-        if (base + i < count(chunk)) target[(base + i) * turned_pairs(p)] = static_cast<uint16_t>((phase + 0x8000) >> 16);
-      }
-    }
-    chunk_bases(p, head, index)[pair] = phase;
-  }
-  return sum_lanes(poison);
-}
+struct AngleBatch {
+  Element<D> raw[kBatch] = {};
 
-__global__ void __launch_bounds__(32 * kTableWarps) tables_kernel(const __grid_constant__ Problem p) {
-  const int head_groups = (p.H + kTableWarps - 1) / kTableWarps;
+  MAMBA3_DEVICE AngleBatch(const Problem& p, const Chunk& chunk, int head, int block, int base) {
+    if (p.Na == 0) return;
+    const Values& angles = p.in.angles;
+    const int pair = min(kBlockPairs * block + lane(), p.Na - 1);
+    load_tokens(raw, static_cast<const Element<D>*>(angles.data) + offset(angles, chunk.batch, chunk.start + base, head, pair),
+                angles.stride[1], count(chunk) - base);
+  }
+};
+
+template <Dtype D>
+__global__ void __launch_bounds__(32 * kTableWarps, kTableBlocksPerSm) tables_kernel(const __grid_constant__ Problem p) {
+  const unsigned head_groups = (p.H + kTableWarps - 1) / kTableWarps;
   const int index = blockIdx.x / head_groups, head = blockIdx.x % head_groups * kTableWarps + warp();
   if (head >= p.H || (p.cu_seqlens && index >= p.first_chunk[p.sequences])) return;
   const Chunk chunk = p.cu_seqlens ? p.chunks[index] : dense_chunk(p, index, head == 0 && lane() == 0);
+  const int last = count(chunk) - 1;
+  AngleBatch<D> angles(p, chunk, head, 0, 0);
 
+  // Lane l takes tokens l and l + 32.
   float dt[2] = {}, level[2] = {}, self[2] = {}, later[2] = {};
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int t = lane() + 32 * i, at = chunk.start + t;
-    if (t >= count(chunk)) continue;
+    if (t > last) continue;
+    const bool followed = t < last || !leaves_sequence<false>(chunk);
     dt[i] = read(p.in.dt, chunk.batch, head, at);
     const float step = kLog2e * read(p.in.adt, chunk.batch, head, at);
+    const float owed =
+        sigmoid(-read(p.in.trap, chunk.batch, head, at + followed)) * read(p.in.dt, chunk.batch, head, at + followed);
     level[i] = step < kLowestStep ? kLowestStep : step;  // not fmaxf, which would drop a NaN
-    later[i] = self[i] = sigmoid(read(p.in.trap, chunk.batch, head, at)) * dt[i];
-    if (t + 1 < count(chunk) || !leaves_sequence<false>(chunk)) {
-      later[i] += sigmoid(-read(p.in.trap, chunk.batch, head, at + 1)) * read(p.in.dt, chunk.batch, head, at + 1);
-    }
+    self[i] = sigmoid(read(p.in.trap, chunk.batch, head, at)) * dt[i];
+    later[i] = self[i] + (followed ? owed : 0);
   }
-  const float poison =
-      with_dtype(p.in.angles.dtype, [&](auto d) { return write_phases<decltype(d)::value>(p, chunk, index, head, dt); });
+
+  float poison = 0;  // NaN once an angle is not finite, which an integer phase cannot express
+  for (int block = 0; block < p.turned_blocks; ++block) {
+    const int pair = kBlockPairs * block + lane();
+    const float half = pair < p.Na ? 0.5f : 0.0f;
+    if (pair < p.Na && enters_sequence<false>(chunk)) poison += 0 * read_or(0, p.in.initial.angle, chunk.sequence, head, pair);
+    uint32_t phase = kHalfStep;
+    for (int base = 0; base <= last; base += kBatch) {
+      if (block > 0 || base > 0) angles = AngleBatch<D>(p, chunk, head, block, base);
+      uint16_t* target = token_phases(p, head, block, first_token(p, chunk) + base) + lane();
+      const float own_dt = base < 32 ? dt[0] : dt[1];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const float step = precise_tanh(angles.raw[i].get()) * half * __shfl_sync(kAllLanes, own_dt, base + i);
+        poison += 0 * step;
+        phase += to_phase(step);
+        if (i <= last - base) target[i * kBlockPairs] = static_cast<uint16_t>(phase >> 16);
+      }
+    }
+    chunk_bases(p, head, index)[pair] = phase - kHalfStep;
+  }
+  poison = sum_lanes(poison);
 
   level[0] = scan_lanes(level[0], Plus{});
-  level[1] = scan_lanes(level[1], Plus{}) + __shfl_sync(kAllLanes, level[0], 31);
-  const int last = count(chunk) - 1;
-  const float last_level = __shfl_sync(kAllLanes, last < 32 ? level[0] : level[1], last % 32);
+  if (last >= 32) level[1] = scan_lanes(level[1], Plus{}) + __shfl_sync(kAllLanes, level[0], 31);
+  const float last_level = __shfl_sync(kAllLanes, last < 32 ? level[0] : level[1], last);
   Weight* weights = p.weights + int64_t{head} * p.tokens + first_token(p, chunk);
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
@@ -97,7 +105,8 @@ __global__ void __launch_bounds__(32 * kTableWarps) tables_kernel(const __grid_c
 
 cudaError_t build_tables(const Problem& p, cudaStream_t stream) {
   const int64_t head_groups = (p.H + kTableWarps - 1) / kTableWarps;
-  return launch(tables_kernel, p.max_chunks * head_groups, 32 * kTableWarps, 0, stream, p);
+  const auto kernel = pick_dtype(p.in.angles.dtype, [](auto d) { return tables_kernel<decltype(d)::value>; });
+  return launch(kernel, p.max_chunks * head_groups, 32 * kTableWarps, 0, stream, p);
 }
 
 }  // namespace mamba3

@@ -10,6 +10,7 @@ namespace mamba3 {
 namespace {
 
 constexpr int kTokenWarps = 4;
+constexpr int kTokenBlocksPerSm = 4;  // limited by registers
 constexpr int kBatch = 16;  // tokens at a time; lanes 2i and 2i + 1 take token i's numbers
 
 // The tokens that one sequence has in one stretch, for one head.
@@ -57,7 +58,8 @@ struct Piece {
   // A sum of the sweeps' for token t, over the head's one or two units.
   MAMBA3_DEVICE float of_head(const float* sums, int t) const {
     const float* own = sums + int64_t{head} * p.head_units * p.tokens + first_token(p, first) + t;
-    return p.head_units == 1 ? own[0] : own[0] + own[p.tokens];
+    const float second = p.head_units > 1 ? own[p.tokens] : 0;
+    return own[0] + second;
   }
 
   // The gradient of a token's level, and the size of the two terms whose difference it is.
@@ -87,24 +89,49 @@ struct Piece {
     if (!(fabsf(correction) < INFINITY)) correction = 0;
   }
 
-  MAMBA3_DEVICE void step(int base) {
-    const int t = base + lane() / 2, position = first.start + t;
-    float dt = 0, trap = 0, dnow = 0, dbefore = 0, dlevel = 0;
-    if (t < tokens) {
-      dt = read(p.in.dt, first.batch, head, position), trap = read(p.in.trap, first.batch, head, position);
-      dnow = of_head(g.sums.later, t) + of_head(g.sums.self, t);
-      dbefore = t > 0 || !opens ? of_head(g.sums.later, t - 1) : ends ? ends->later : 0;
-      const LevelTerm term = level_term(t);
-      dlevel = correction == 0 ? term.value : fmaf(correction, term.square, term.value);
-    }
+  // One batch of one block of angles, and the gradients of the tokens' own turns.
+  struct Angles {
+    Element<D> raw[kBatch] = {};
+    float dturn[kBatch];
+  };
 
-    float through_angles[kBatch] = {};
+  MAMBA3_DEVICE Angles load_angles(int base, int block) const {
+    const Values& angles = p.in.angles;
+    const int pair = min(kBlockPairs * block + lane(), p.Na - 1);
+    const auto dturn = [&](int unit) {
+      return g.sums.turn + pairs_offset(p, head * p.head_units + unit, block, first_token(p, first) + base) + lane();
+    };
+    Angles batch;
+    if (p.Na > 0) {
+      load_tokens(batch.raw,
+                  static_cast<const Element<D>*>(angles.data) + offset(angles, first.batch, first.start + base, head, pair),
+                  angles.stride[1], tokens - base);
+    }
+    load_tokens(batch.dturn, dturn(0), kBlockPairs, tokens - base);
+    if (p.head_units > 1) {
+      float more[kBatch];
+      load_tokens(more, dturn(1), kBlockPairs, tokens - base);
 #pragma unroll
-    for (int m = 0; m < 2; ++m) {
-      if (m < p.turned_blocks) step_angles(base, kBlockPairs * m + lane(), dt, turn[m], through_angles);
+      for (int i = 0; i < kBatch; ++i) batch.dturn[i] += more[i];
     }
-    sum_and_deal<kBatch, 1>(through_angles);
+    return batch;
+  }
 
+  MAMBA3_DEVICE void step(int base) {
+    const Angles angles = load_angles(base, 0);
+    const bool live = base + lane() / 2 < tokens;
+    const int t = min(base + lane() / 2, tokens - 1), position = first.start + t;
+    const bool preceded = t > 0 || !opens;
+    const float dt = read(p.in.dt, first.batch, head, position), trap = read(p.in.trap, first.batch, head, position);
+    const float dnow = of_head(g.sums.later, t) + of_head(g.sums.self, t);
+    float dbefore = of_head(g.sums.later, t - preceded);
+    const LevelTerm term = level_term(t);
+    if (!preceded) dbefore = ends ? ends->later : 0;
+
+    float through_angles = step_angles(angles, base, 0, dt, turn[0]);
+    if (p.turned_blocks > 1) through_angles += step_angles(load_angles(base, 1), base, 1, dt, turn[1]);
+
+    float dlevel = !live ? 0 : correction == 0 ? term.value : fmaf(correction, term.square, term.value);
 #pragma unroll
     for (int apart = 2; apart < 32; apart *= 2) {
       const float behind = __shfl_down_sync(kAllLanes, dlevel, apart);
@@ -112,45 +139,36 @@ struct Piece {
     }
     dlevel += level;
     level = __shfl_sync(kAllLanes, dlevel, 0);
-    if (t >= tokens || lane() % 2) return;
+    if (!live || lane() % 2) return;
     const float now = sigmoid(trap), before = sigmoid(-trap);
-    write(t == 0 && opens && !p.in.initial.ssm ? 0 : dlevel, g.adt, first.batch, head, position);
-    write(now * dnow + before * dbefore + through_angles[0], g.dt, first.batch, head, position);
+    write(preceded || p.in.initial.ssm ? dlevel : 0, g.adt, first.batch, head, position);
+    write(now * dnow + before * dbefore + through_angles, g.dt, first.batch, head, position);
     write(dt * now * before * (dnow - dbefore), g.trap, first.batch, head, position);
   }
 
-  MAMBA3_DEVICE void step_angles(int base, int pair, float dt, float& sum, float (&ddt)[kBatch]) const {
-    const int live = pair < p.Na ? tokens - base : 0, width = turned_pairs(p);
-    const int64_t source = offset(p.in.angles, first.batch, first.start + base, head, pair);
-    const int64_t target = offset(g.angles, first.batch, first.start + base, head, pair);
-    const int64_t token = int64_t{head} * p.head_units * p.tokens + first_token(p, first) + base;
-    const float* dturn = g.sums.turn + token * width + pair;
-    float raw[kBatch], own[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      raw[i] = i < live ? read_as<D>(p.in.angles.data, source + i * p.in.angles.stride[1]) : 0;
-      own[i] = i < live ? dturn[i * width] : 0;
-    }
-    if (p.head_units > 1) {
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) own[i] += i < live ? dturn[(int64_t{p.tokens} + i) * width] : 0;
-    }
+  // Writes the gradients of the angles, and returns what they add to that of this lane's dt.
+  MAMBA3_DEVICE float step_angles(const Angles& angles, int base, int block, float dt, float& sum) const {
+    const int pair = kBlockPairs * block + lane(), live = pair < p.Na ? tokens - base : 0;
+    auto* target = static_cast<Element<D>*>(g.angles.data) + offset(g.angles, first.batch, first.start + base + kBatch, head, pair);
+    float ddt[kBatch];
 #pragma unroll
     for (int i = kBatch - 1; i >= 0; --i) {
       // |tanh| = above - below and 1 - tanh^2 = 4 above below, which keeps its accuracy where tanh saturates.
-      const float small = fast_exp2(-2 * kLog2e * fabsf(raw[i]));
+      const float raw = angles.raw[i].get(), small = fast_exp2(-2 * kLog2e * fabsf(raw));
       const float above = fast_reciprocal(1 + small), below = small * above;
-      const float step = __shfl_sync(kAllLanes, dt, 2 * i);
-      if (i >= live) continue;
-      sum += own[i];
-      ddt[i] += kPi * sum * copysignf(above - below, raw[i]);
-      write_as<D>(g.angles.data, target + i * g.angles.stride[1], 4 * kPi * sum * step * above * below);
+      if (i < live) sum += angles.dturn[i];
+      ddt[i] = sum * copysignf(above - below, raw);
+      const float gradient = sum * __shfl_sync(kAllLanes, 4 * kPi * dt, 2 * i) * above * below;
+      target -= g.angles.stride[1];
+      if (i < live) target->set(gradient);
     }
+    sum_and_deal<kBatch, 1>(ddt);
+    return kPi * ddt[0];
   }
 };
 
 template <Dtype D>
-__global__ void __launch_bounds__(32 * kTokenWarps)
+__global__ void __launch_bounds__(32 * kTokenWarps, kTokenBlocksPerSm)
     token_gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ TokenGradients g) {
   const int64_t task = int64_t{blockIdx.x} * kTokenWarps + warp();
   const int head = static_cast<int>(task % p.H), stretch = static_cast<int>(task / p.H);
@@ -166,11 +184,7 @@ __global__ void __launch_bounds__(32 * kTokenWarps)
 }  // namespace
 
 cudaError_t token_gradients(const Problem& p, const TokenGradients& g, cudaStream_t stream) {
-  const Dtype dtype = p.in.angles.dtype;
-  const auto kernel = dtype == Dtype::Float32    ? token_gradients_kernel<Dtype::Float32>
-                      : dtype == Dtype::Bfloat16 ? token_gradients_kernel<Dtype::Bfloat16>
-                      : dtype == Dtype::Float16  ? token_gradients_kernel<Dtype::Float16>
-                                                 : token_gradients_kernel<Dtype::Float64>;
+  const auto kernel = pick_dtype(p.in.angles.dtype, [](auto d) { return token_gradients_kernel<decltype(d)::value>; });
   return launch(kernel, (int64_t{p.stretches} * p.H + kTokenWarps - 1) / kTokenWarps, 32 * kTokenWarps, 0, stream, p, g);
 }
 

@@ -2,7 +2,7 @@
 # torch's folder. The headers under include/ come first, and so replace CUDA's and the PTX primitives.
 HERE := tests/emulator
 OUT := build/.objects/emulated
-SOURCES := $(shell find kernel-src -name '*.cu') torch-ext/torch_binding.cpp $(HERE)/threads.cpp
+SOURCES := $(shell find kernel-src -name '*.cu' -not -path '*/device/*') torch-ext/torch_binding.cpp $(HERE)/threads.cpp
 OBJECTS := $(SOURCES:%=$(OUT)/%.o)
 FLAGS := -std=c++17 -O1 -fPIC -fvisibility=hidden -fno-strict-aliasing -I$(HERE)/include -Ikernel-src \
 	-isystem $(TORCH)/include -DCUDA_KERNEL -DTORCH_EXTENSION_NAME=_mamba3_emulated \

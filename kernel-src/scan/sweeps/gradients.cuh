@@ -10,12 +10,20 @@
 //   state   = decay state + (writer values writing)^T writer keys
 #pragma once
 
+#include "scan/slices.cuh"
 #include "scan/sweeps/key_gradients.cuh"
 #include "scan/sweeps/state.cuh"
 
 namespace mamba3 {
 
 constexpr int kReader = 0, kWriter = 1;
+
+struct GradientStop : Stop {
+  char* dvalue;
+  uint2* dkeys[kWarps];
+  float* turn;    // of the first block
+  int64_t token;  // in the other token sums
+};
 
 template <class C>
 struct GradientShared {
@@ -27,6 +35,8 @@ struct GradientShared {
   Weights<C> weights[2];
   Bias<C> bias[2];
   Mimo<C> mimo;
+  Stops<GradientStop> stops;
+  KeyFetcher<C, 2> fetcher;
   // Shares of each token's sums: through the carried state by warp, and inside the chunk by rank.
   float carried[kWarps][C::T], earlier[kTile], diagonal[kTile];
 };
@@ -45,41 +55,43 @@ struct GradientSweeper {
   PerRank<C::R> dbias[C::kBlocks] = {}, dmimo = {}, dmimo_z = {};
   float dD = 0;
 
-  MAMBA3_DEVICE void run(Span span) {
-    Walk<Reverse> walk(p, span);
-    shared.weights[0].fetch(p, walk.chunk, unit.head);
-    shared.bias[kReader].fill(p, Reverse ? p.in.k_bias : p.in.q_bias, unit.head);
-    shared.bias[kWriter].fill(p, Reverse ? p.in.q_bias : p.in.k_bias, unit.head);
+  // `fetched` counts the chunks that this thread block has swept before.
+  MAMBA3_DEVICE void run(Span span, int fetched) {
+    constexpr Key kReads = Reverse ? kK : kQ, kWrites = Reverse ? kQ : kK;
+    const Keys<C>&readers = shared.keys[kReader], &writers = shared.keys[kWriter];
+    auto walk = start_walk<Reverse>(shared.stops, span, [&](GradientStop& stop, int index) { fill(stop, index); });
+    shared.bias[kReader].fill(p, kReads, unit.head);
+    shared.bias[kWriter].fill(p, kWrites, unit.head);
     shared.mimo.fill(p, unit);
     const float D = read_or(0, p.in.D, unit.head);
-    Slab<C> v = Slab<C>::fetch(p, p.in.v, walk.chunk, unit);
-    UpstreamSlabs<C> up = UpstreamSlabs<C>::fetch(p, sweep.upstream, walk.chunk, unit);
-    if (!enters_sequence<Reverse>(walk.chunk)) resume(walk.chunk);
+    __syncthreads();
+    shared.weights[0].fetch(walk.here());
+    Slab<C> v = Slab<C>::fetch(p.in.v, walk.here().v, unit.tokens(walk.here().chunk));
+    UpstreamSlabs<C> up = UpstreamSlabs<C>::fetch(p, sweep.upstream, walk.here(), unit);
+    if (!enters_sequence<Reverse>(walk.here().chunk)) resume(walk.here().chunk);
     await_copies();
     __syncthreads();
 
-    int parity = 0;
     do {
-      const Chunk& chunk = walk.chunk;
-      const Weights<C>& weights = shared.weights[parity];
-      const Keys<C>&readers = shared.keys[kReader], &writers = shared.keys[kWriter];
-      parity ^= 1;
-      fetch_keys(chunk, walk.index);
-      if (enters_sequence<Reverse>(chunk)) state.template enter<Reverse>(p, sweep.upstream.dssm, chunk, unit);
+      const GradientStop& stop = walk.here();
+      const Chunk& chunk = stop.chunk;
+      const Weights<C>& weights = shared.weights[walk.parity()];
+      shared.fetcher.start(p, stop, unit.group, kReads, shared.keys, shared.phases);
+      if (enters_sequence<Reverse>(chunk)) state.template enter<Reverse>(p, sweep.upstream.dssm, Chunk{chunk}, unit);
 
       // The work on the values hides the wait for the keys.
       v.transpose();
-      Packed written = stage_values(spread(v.numbers(), shared.mimo.v), up.gradient(p, sweep.upstream, shared.mimo), weights);
+      const Sums dY = up.gradient(p, sweep.upstream, shared.mimo);
+      Packed written = stage_values(spread(v.numbers(), shared.mimo.v), dY, weights);
       const float decay = weights.decay();
       state.each([&](int m, Sums& sums) {
         store<kPlain>(shared.state[m], pack(sums));
         scale(sums, decay);
       });
-      await_copies();
+      shared.fetcher.await(fetched + walk.step);
+      const RawKeys<C, 2> raw(p, shared.keys, count(chunk));
       __syncthreads();
-      shared.weights[parity].fetch(p, walk.next, unit.head);
-      prefetch(chunk, walk.next);
-      prepare_keys(p, shared.keys, shared.bias, shared.phases);
+      raw.prepare(p, shared.bias, shared.phases, shared.keys);
       publish_tiles();
 
       Sums scores, dscores, out;
@@ -89,6 +101,8 @@ struct GradientSweeper {
       if constexpr (C::kBlocks > 1) multiply<kAdd, kPlain, kTransposed>(scores, readers.block[1], writers.block[1]);
       multiply<kSet, kPlain, kPlain>(dscores, shared.reader_values, shared.writer_values);
       end_products();
+      shared.weights[walk.parity() ^ 1].fetch(walk.next());
+      prefetch(stop, walk.next());
       state.template await_products<0>(written, scores, dscores);
 
       begin_products();
@@ -106,23 +120,26 @@ struct GradientSweeper {
       multiply<kAdd, kPlain, kTransposed>(out, shared.writer_values, shared.scores);
       end_products();
       start_key_gradient(dkeys[0], 0);
-      store_token_sums(chunk, weights);
+      store_token_sums(stop, weights);
+      Earlier earlier = load_earlier(stop, 0);
       await_products<1>(out);
       if constexpr (Reverse) {
-        finish_dv(out, v, chunk);
+        finish_dv(out, v, stop);
       } else if (!sweep.upstream.by_rank) {
-        finish_gate(out, up, chunk);
+        finish_gate(out, up, stop);
       }
 
       await_products<0>(dkeys[0]);
-      if constexpr (C::kBlocks > 1) start_key_gradient(dkeys[1], 1);
-      finish_key_gradient(dkeys[0], 0, chunk);
-      v = Slab<C>::fetch(p, p.in.v, walk.next, unit);
-      up = UpstreamSlabs<C>::fetch(p, sweep.upstream, walk.next, unit);
       if constexpr (C::kBlocks > 1) {
+        start_key_gradient(dkeys[1], 1);
+        const Earlier second = load_earlier(stop, 1);
+        finish_key_gradient(dkeys[0], 0, earlier, stop);
+        earlier = second;
         await_products<0>(dkeys[1]);
-        finish_key_gradient(dkeys[1], 1, chunk);
       }
+      v = Slab<C>::fetch(p.in.v, walk.next().v, unit.tokens(walk.next().chunk));
+      up = UpstreamSlabs<C>::fetch(p, sweep.upstream, walk.next(), unit);
+      finish_key_gradient(dkeys[C::kBlocks - 1], C::kBlocks - 1, earlier, stop);
 
       if (Reverse && has_checkpoint(chunk)) store_crossing(chunk);
       if (sweep.ssm && leaves_sequence<Reverse>(chunk)) state.store(p, sweep.ssm, chunk.sequence, unit);
@@ -133,6 +150,17 @@ struct GradientSweeper {
   }
 
  private:
+  MAMBA3_DEVICE void fill(GradientStop& stop, int index) const {
+    const Unit own = unit.afresh();
+    stop.fill(p, index, own, sweep.upstream.dy);
+    const int token = first_token(p, stop.chunk);
+    stop.dvalue = stop.locate(sweep.dvalue, own);
+#pragma unroll
+    for (int w = 0; w < kWarps; ++w) stop.dkeys[w] = sweep.dkeys + slice_offset(p, opaque(slice), w, token);
+    stop.turn = sweep.sums.turn + pairs_offset(p, own.index, 0, token);
+    stop.token = int64_t{own.index} * p.tokens + token;
+  }
+
   // Takes up a sequence in its middle.
   MAMBA3_DEVICE void resume(const Chunk& chunk) {
     if constexpr (Reverse) {
@@ -146,23 +174,18 @@ struct GradientSweeper {
     return load_checkpoint(sweep.checkpoints + checkpoint_offset<C>(p, chunk, unit, block));
   }
 
-  MAMBA3_DEVICE void fetch_keys(const Chunk& chunk, int index) {
-    shared.phases.fetch(p, chunk, index, unit.head);
-    shared.keys[kReader].fetch(p, Reverse ? p.in.k : p.in.q, chunk, unit.group);
-    shared.keys[kWriter].fetch(p, Reverse ? p.in.q : p.in.k, chunk, unit.group);
-  }
-
   // Brings to L2 what is loaded straight into registers, or just before its use.
-  MAMBA3_DEVICE void prefetch(const Chunk& chunk, const Chunk& next) const {
+  MAMBA3_DEVICE void prefetch(const GradientStop& stop, const Stop& next) const {
+    if (adds) SliceSum<C>::prefetch(stop.dkeys[warp()], count(stop.chunk));
+    prefetch_values<C>(1, p.in.v, next.v, next.chunk);
+    prefetch_values<C>(2, sweep.upstream.dy, next.y, next.chunk);
+    if (p.in.z.data) prefetch_values<C>(3, p.in.z, next.z, next.chunk);
     const int t = threadIdx.x;
-    if (adds) prefetch_slice_sum<C>(p, sweep.dkeys, slice, chunk);
-    if (Reverse && t < count(chunk)) {
-      prefetch_to_l2(sweep.sums.turn + (int64_t{unit.index} * p.tokens + first_token(p, chunk) + t) * turned_pairs(p));
+    if (Reverse && t < count(stop.chunk)) prefetch_to_l2(stop.turn + t * kBlockPairs);
+    if (2 * t < count(next.chunk)) prefetch_to_l2(next.phases + 2 * t * kBlockPairs);
+    if (Reverse && has_checkpoint(stop.chunk) && t < 64 * C::kBlocks) {
+      prefetch_to_l2(sweep.checkpoints + checkpoint_offset<C>(p, stop.chunk, unit, 0) + 7 * t);
     }
-    if (t < count(next)) prefetch_to_l2(token_phases(p, unit.head, first_token(p, next) + t));
-    prefetch_values(p.in.v, next, unit);
-    prefetch_values(sweep.upstream.dy, next, unit);
-    if (p.in.z.data) prefetch_values(p.in.z, next, unit);
   }
 
   // Stores both values for the products, and returns what the writers add to the state.
@@ -235,9 +258,9 @@ struct GradientSweeper {
     }
   }
 
-  MAMBA3_DEVICE void store_token_sums(const Chunk& chunk, const Weights<C>& weights) const {
+  MAMBA3_DEVICE void store_token_sums(const GradientStop& stop, const Weights<C>& weights) const {
     const int t = kThreads - 1 - threadIdx.x;  // the first warp fetches the weights
-    if (t >= count(chunk)) return;
+    if (t >= count(stop.chunk)) return;
     float carried = 0, earlier = 0, diagonal = 0;
 #pragma unroll
     for (int w = 0; w < kWarps; ++w) carried += shared.carried[w][t];
@@ -246,7 +269,7 @@ struct GradientSweeper {
       earlier += shared.earlier[r * C::T + t];
       if constexpr (Reverse) diagonal += shared.diagonal[r * C::T + t];
     }
-    const int64_t at = int64_t{unit.index} * p.tokens + first_token(p, chunk) + t;
+    const int64_t at = stop.token + t;
     if constexpr (Reverse) {
       sweep.sums.later[at] = fmaf(carried, fast_exp2(weights.level[C::T - 1] - weights.level[t]), earlier);
       sweep.sums.self[at] = diagonal;
@@ -255,14 +278,14 @@ struct GradientSweeper {
     }
   }
 
-  MAMBA3_DEVICE void finish_dv(const Sums& dX, const Slab<C>& v, const Chunk& chunk) {
+  MAMBA3_DEVICE void finish_dv(const Sums& dX, const Slab<C>& v, const GradientStop& stop) {
     const PerValue<C> values = v.numbers();
     for_elements<C>(dX, [&](int r, int k, int h, int e, float x) { dmimo.x[h][r] += x * values.x[k][h][e]; });
-    store_values(p, sweep.dvalue, chunk, unit, gather<C>(dX, shared.mimo.v));
+    store_values(sweep.dvalue, stop.dvalue, unit.tokens(stop.chunk), gather<C>(dX, shared.mimo.v));
   }
 
   // dz and the sums for mimo_o and mimo_z; the latter still lacks its factor mimo_o / 2.
-  MAMBA3_DEVICE void finish_gate(const Sums& Y, const UpstreamSlabs<C>& up, const Chunk& chunk) {
+  MAMBA3_DEVICE void finish_gate(const Sums& Y, const UpstreamSlabs<C>& up, const GradientStop& stop) {
     const PerValue<C> dy = up.dy[0].numbers();
     if (!p.in.z.data) {
       for_elements<C>(Y, [&](int r, int k, int h, int e, float x) { dmimo.x[h][r] += x * dy.x[k][h][e]; });
@@ -280,7 +303,7 @@ struct GradientSweeper {
       dmimo_z.x[h][r] += dhalf * z.x[k][h][e];
       dz.x[k][h][e] += dhalf * (o.x[h][r] * half_z.x[h][r]);
     });
-    store_values(p, sweep.dvalue, chunk, unit, dz);
+    store_values(sweep.dvalue, stop.dvalue, unit.tokens(stop.chunk), dz);
   }
 
   MAMBA3_DEVICE void start_key_gradient(Sums& dkeys, int block) const {
@@ -290,27 +313,36 @@ struct GradientSweeper {
     end_products();
   }
 
-  MAMBA3_DEVICE void finish_key_gradient(Sums dkeys, int block, const Chunk& chunk) {
-    const SliceSum<C> slice_sum(p, sweep.dkeys, slice, block, chunk);
-    const Packed before = slice_sum.load(adds);
-    if (block == 0 || block < p.turned_blocks) {
-      const AngleSum<C> angle_sum(p, sweep.sums.turn, unit, block, chunk);
-      const PerToken<C> from_queries = Reverse ? angle_sum.load() : PerToken<C>{};
-      PerToken<C> angle{};
-      turn_back(dkeys, shared.keys[kReader].block[block], shared.phases.turns(block), angle);
-      if constexpr (Reverse) {
-#pragma unroll
-        for (int i = 0; i < 2 * C::K; ++i) angle.x[i / 2][i % 2] += from_queries.x[i / 2][i % 2];
-      }
-      angle_sum.store(angle);
+  // What the slice's earlier units and the forward sweep have left for one block.
+  struct Earlier {
+    Packed dkeys;
+    PerToken<C> angle;
+  };
+
+  MAMBA3_DEVICE float* angle_sum(const GradientStop& stop, int block) const {
+    return stop.turn + int64_t{block} * p.tokens * kBlockPairs;
+  }
+
+  MAMBA3_DEVICE Earlier load_earlier(const GradientStop& stop, int block) const {
+    const int tokens = count(stop.chunk);
+    return {SliceSum<C>::load(stop.dkeys[warp()], block, adds ? tokens : 0),
+            Reverse && block == 0 ? AngleSum<C>::load(stop.turn, tokens) : PerToken<C>{}};
+  }
+
+  MAMBA3_DEVICE void finish_key_gradient(Sums dkeys, int block, const Earlier& earlier, const GradientStop& stop) {
+    const int tokens = count(stop.chunk);
+    if (is_turned(p, block)) {
+      PerToken<C> angle = Reverse && block > 0 ? AngleSum<C>::load(angle_sum(stop, block), tokens) : earlier.angle;
+      turn_back(dkeys, load<kTransposed>(shared.keys[kReader].block[block]), Turns<C>(shared.phases, block), angle);
+      AngleSum<C>::store(angle_sum(stop, block), tokens, angle);
     }
     for_elements<C>(dkeys, [&](int r, int, int h, int, float x) { dbias[block].x[h][r] += x; });
-    slice_sum.store(before, dkeys);
+    SliceSum<C>::store(stop.dkeys[warp()], block, tokens, earlier.dkeys, dkeys);
   }
 
   // With the state's gradient now at the start of the chunk: what all later tokens add to the sums before it.
   MAMBA3_DEVICE void store_crossing(const Chunk& chunk) {
-    Crossing& crossing = sweep.sums.crossings[(int64_t{stretch_of(p, chunk)} * p.units + unit.index) * kWarps + warp()];
+    Crossing& crossing = sweep.sums.crossings[(int64_t{stretch_of(p, chunk)} * p.units + opaque(unit.index)) * kWarps + warp()];
     float level = 0;
     state.each([&](int m, const Sums& dS) {
       const Sums S = checkpoint(chunk, m);
@@ -363,9 +395,12 @@ __global__ void __launch_bounds__(kThreads, kSweepsPerSm)
   const int group = slice / sweep.slicing.per_group;
   const int first = group * group_units + slice % sweep.slicing.per_group * sweep.slicing.length;
   const int end = min(first + sweep.slicing.length, (group + 1) * group_units);
+  const Span span = segment_span(p, sweep.carry.cut, segment);
+  auto& shared = shared_memory<GradientShared<C>>();
+  shared.fetcher.init();
   for (int unit = first; unit < end; ++unit) {
-    GradientSweeper<C, Reverse>{p, sweep, shared_memory<GradientShared<C>>(), Unit(p, unit), segment, slice, unit > first}
-        .run(segment_span(p, sweep.carry.cut, segment));
+    GradientSweeper<C, Reverse> sweeper{p, sweep, shared, Unit(p, unit), segment, slice, unit > first};
+    sweeper.run(span, (unit - first) * (span.end - span.begin));
     __syncthreads();
   }
 }

@@ -1,48 +1,27 @@
-// From q or k in global memory to Q or K in shared memory: copied raw, then biased and turned in place.
+// From a fetched chunk of q or k to Q or K: biased, turned, and with its columns in the order of the state's.
 // Each warp works on its own 8 pairs of each block, for all 64 rows.
 #pragma once
 
-#include "scan/rotary.cuh"
-#include "scan/sweeps/layout.cuh"
+#include <type_traits>
+
+#include "scan/sweeps/fetch.cuh"
 
 namespace mamba3 {
+
+MAMBA3_DEVICE bool is_turned(const Problem& p, int block) { return block == 0 || block < p.turned_blocks; }
 
 // The turn of this thread's pair at each of its tokens.
 template <class C>
 struct Turns {
   Turn at[C::K][2];
-};
 
-template <class C>
-struct alignas(128) Phases {
-  uint16_t since_start[C::T][kMaxPairs];  // swizzled like a tile
-  uint32_t base[kMaxPairs];
-
-  MAMBA3_DEVICE void fetch(const Problem& p, const Chunk& chunk, int index, int head) {
-    const uint16_t* source = token_phases(p, head, first_token(p, chunk));
-#pragma unroll
-    for (int m = 0; m < C::kBlocks; ++m) {
-      if (m > 0 && m >= p.turned_blocks) break;
-#pragma unroll
-      for (int pass = 0; pass < C::T; pass += kThreads / 4) {
-        const int t = pass + threadIdx.x / 4, piece = 4 * m + threadIdx.x % 4;
-        if (t >= C::T) break;
-        copy_async_16(shared_address(since_start) + swizzle(t, piece), source + t * turned_pairs(p) + 8 * piece,
-                      t < count(chunk));
-      }
-    }
-    const int pair = 4 * (kThreads - 1 - static_cast<int>(threadIdx.x));  // the last warp has least to copy
-    if (pair < turned_pairs(p)) copy_async_16(shared_address(base + pair), chunk_bases(p, head, index) + pair, true);
-  }
-
-  MAMBA3_DEVICE Turns<C> turns(int block) const {
+  MAMBA3_DEVICE Turns(const Phases<C>& phases, int block) {
     uint32_t two[C::K < 4 ? 4 : C::K];
 #pragma unroll
     for (int k = 0; k < C::K; k += 4) {
-      load_matrices<true>(two + k, shared_address(since_start) + swizzle((8 * k + lane()) % C::T, 4 * block + warp()));
+      load_matrices<true>(two + k, shared_address(&phases.since_start[block][8 * k + lane() % C::T][8 * warp()]));
     }
-    const uint32_t start = __byte_perm(base[kBlockPairs * block + threadIdx.x / 4], 0, 0x3232);
-    Turns<C> result;
+    const uint32_t start = __byte_perm(phases.base[kBlockPairs * block + threadIdx.x / 4], 0, 0x3232);
 #pragma unroll
     for (int k = 0; k < C::K; ++k) {
 #pragma unroll
@@ -50,100 +29,140 @@ struct alignas(128) Phases {
         // Under the exponent of 2^23, sixteen bits read as 2^23 + phase. A carry between the halves is 2^-16 turns.
         constexpr float kUnit = 2 * kPi * 0x1p-16f;
         const float biased = __uint_as_float(__byte_perm(two[k] + start, 0x4b000000, e ? 0x7632 : 0x7610));
-        result.at[k][e] = turn_by(fmaf(biased, kUnit, -0x1p23f * kUnit));
-      }
-    }
-    return result;
-  }
-};
-
-template <class C>
-struct Keys {
-  Tile block[C::kBlocks];
-
-  // Rows and pairs that do not exist become zeros.
-  MAMBA3_DEVICE void fetch(const Problem& p, const Rows& keys, const Chunk& chunk, int group) {
-    constexpr int kPieces = 8 * C::kBlocks, kRows = kThreads / kPieces;
-    const int piece = threadIdx.x % kPieces, t = threadIdx.x / kPieces, pair = piece / 2 * 8;
-    const int column = p.interleaved ? 8 * piece : pair + piece % 2 * (p.N / 2);
-    const int remaining = 2 * pair < p.N ? count(chunk) - t : 0;
-    const char* source = row(keys, chunk.batch, chunk.start + t, group) + 2 * column;
-    const uint32_t target = block[piece / 8].address() + swizzle(t, piece % 8);
-#pragma unroll
-    for (int r = 0; r < C::R; ++r) {
-#pragma unroll
-      for (int pass = 0; pass < C::T; pass += kRows) {
-        copy_async_16(target + 128 * (r * C::T + pass), source + uint64_t{keys.rank} * r + uint64_t{keys.token} * pass,
-                      pass < remaining && (r < 3 || r < p.R));
+        at[k][e] = turn_by(fmaf(biased, kUnit, -0x1p23f * kUnit));
       }
     }
   }
 };
+
+// Two bfloat16 numbers whose product is close to x. With it one packed multiply-add adds a float32 bias to two
+// bfloat16 keys, with a single rounding.
+MAMBA3_DEVICE uint32_t bfloat16_factors(float x) {
+  uint32_t best = Bf16::pack(x, 1);
+  float least = fabsf(Bf16::unpack(best).x - x);
+#pragma unroll
+  for (int i = 1; i < 8; ++i) {
+    const float factor = 1 + 17 * i / 128.0f;
+    const uint32_t both = Bf16::pack(x * (1 / factor), factor);
+    const float error = fabsf(fmaf(Bf16::unpack(both).x, factor, -x));
+    if (error < least) least = error, best = both;
+  }
+  return best;
+}
 
 template <class C>
 struct Bias {
+  static constexpr bool kFactored = std::is_same_v<typename C::Io, Bf16>;  // in the blocks that are not turned
   RankTable<C::R> block[C::kBlocks];
 
-  MAMBA3_DEVICE void fill(const Problem& p, const Values& bias, int head) {
-#pragma unroll 1
+  MAMBA3_DEVICE void fill(const Problem& p, Key key, int head) {
+#pragma unroll
     for (int m = 0; m < C::kBlocks; ++m) {
       const int pair = kBlockPairs * m + threadIdx.x / 4;
       block[m].fill([&](int side, int r) {
-        return 2 * pair < p.N && r < p.R ? read(bias, head, r, pair_column(p, pair, side)) : 0.0f;
+        const float x = read(key == kQ ? p.in.q_bias : p.in.k_bias, head, min(r, p.R - 1),
+                             pair_column(p, min(pair, p.N / 2 - 1), side));
+        if (2 * pair >= p.N || r >= p.R) return 0.0f;
+        return kFactored && !is_turned(p, m) ? __uint_as_float(bfloat16_factors(x)) : x;
       });
     }
   }
 };
 
-// A raw tile of interleaved pairs, in the layout that load<kTransposed> gives to one of halves.
-MAMBA3_DEVICE Packed load_interleaved(const Tile& tile) {
-  Packed packed;
-#pragma unroll
-  for (int j = 0; j < 8; ++j) {
-    uint32_t pair[2];
-#pragma unroll
-    for (int e = 0; e < 2; ++e) {
-      const uint32_t piece = swizzle(2 * lane_column() + e, 2 * warp() + lane_row() / 4);
-      pair[e] = load_shared(tile.address() + 1024 * j + piece + lane_row() % 4 * 4);
-    }
-    packed.at(j, 0) = __byte_perm(pair[0], pair[1], 0x5410);
-    packed.at(j, 1) = __byte_perm(pair[0], pair[1], 0x7632);
-  }
-  return packed;
-}
+// A thread's share of `Count` fetched tensors. Once all threads hold theirs, the tiles may be overwritten.
+template <class C, int Count>
+struct RawKeys {
+  Packed block[Count][C::kBlocks];
 
-template <class C, bool Turned>
-MAMBA3_DEVICE void prepare_tile(Tile& tile, const RankTable<C::R>& table, const Turns<C>& turns, bool interleaved) {
-  const PerRank<C::R> bias = table.get();
-  Sums keys = unpack<typename C::Io>(interleaved ? load_interleaved(tile) : load<kTransposed>(tile));
-  for_elements<C>(keys, [&](int r, int, int h, int, float& x) { x += bias.x[h][r]; });
-  if constexpr (Turned) {
+  MAMBA3_DEVICE RawKeys(const Problem& p, const Keys<C> (&fetched)[Count], int tokens) {
+    if (p.interleaved) {
+      each([&](int i, int m, Packed& raw) { raw = load_interleaved(fetched[i].block[m]); });
+    } else {
+      each([&](int i, int m, Packed& raw) { raw = load_halves(p, fetched[i], m); });
+    }
+    if (tokens == C::T && p.N == kTile * C::kBlocks) return;
+    each([&](int, int m, Packed& raw) {
+      const int remaining = (16 * (4 * m + warp()) < p.N ? tokens : 0) - 2 * lane_column();
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        const int t = i / 2 % C::K * 8;
+        raw.x[i] &= t + 1 < remaining ? ~0u : t < remaining ? 0xffffu : 0;
+      }
+    });
+  }
+
+  MAMBA3_DEVICE void prepare(const Problem& p, const Bias<C> (&bias)[Count], const Phases<C>& phases,
+                             Keys<C> (&keys)[Count]) const {
+#pragma unroll
+    for (int m = 0; m < C::kBlocks; ++m) {
+      PerRank<C::R> shifts[Count];
+#pragma unroll
+      for (int i = 0; i < Count; ++i) shifts[i] = bias[i].block[m].get();
+      if (is_turned(p, m)) {
+        const Turns<C> turns(phases, m);
+#pragma unroll
+        for (int i = 0; i < Count; ++i) store<kTransposed>(keys[i].block[m], turned(biased(block[i][m], shifts[i]), turns));
+      } else {
+#pragma unroll
+        for (int i = 0; i < Count; ++i) store<kTransposed>(keys[i].block[m], unturned(block[i][m], shifts[i]));
+      }
+    }
+  }
+
+ private:
+  template <class Body>
+  MAMBA3_DEVICE void each(Body body) {
+#pragma unroll
+    for (int i = 0; i < Count * C::kBlocks; ++i) body(i % Count, i / Count, block[i % Count][i / Count]);
+  }
+
+  static MAMBA3_DEVICE Packed load_halves(const Problem& p, const Keys<C>& keys, int m) {
+    const int piece = 4 * m + warp() + (lane() & 8 ? p.N / 16 : 0);
+    const uint32_t first = keys.block[0].address() + piece / 8 * sizeof(Tile) + swizzle(lane() / 16 * 8 + lane() % 8, piece % 8);
+    Packed raw;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) load_matrices<true>(raw.x + 4 * i, first + 2048 * i);
+    return raw;
+  }
+
+  static MAMBA3_DEVICE Packed load_interleaved(const Tile& tile) {
+    Packed raw;
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      uint32_t pair[2];
+#pragma unroll
+      for (int e = 0; e < 2; ++e) {
+        const uint32_t piece = swizzle(2 * lane_column() + e, 2 * warp() + lane_row() / 4);
+        pair[e] = load_shared(tile.address() + 1024 * j + piece + lane_row() % 4 * 4);
+      }
+      raw.at(j, 0) = __byte_perm(pair[0], pair[1], 0x5410);
+      raw.at(j, 1) = __byte_perm(pair[0], pair[1], 0x7632);
+    }
+    return raw;
+  }
+
+  static MAMBA3_DEVICE Sums biased(const Packed& raw, const PerRank<C::R>& bias) {
+    Sums keys = unpack<typename C::Io>(raw);
+    for_elements<C>(keys, [&](int r, int, int h, int, float& x) { x += bias.x[h][r]; });
+    return keys;
+  }
+
+  static MAMBA3_DEVICE Packed turned(Sums keys, const Turns<C>& turns) {
     for_elements<C>(keys, [&](int r, int k, int h, int e, float& a) {
       if (h == 1) return;
       float& b = keys.at(r * C::K + k, 1, e);
-      const float2 turned = turns.at[k][e].apply(a, b);
-      a = turned.x, b = turned.y;
+      const float2 result = turns.at[k][e].apply(a, b);
+      a = result.x, b = result.y;
     });
+    return pack(keys);
   }
-  __syncwarp();
-  store<kTransposed>(tile, pack(keys));
-}
 
-// Prepares `Count` tensors, which share their turns.
-template <class C, int Count>
-MAMBA3_DEVICE void prepare_keys(const Problem& p, Keys<C> (&keys)[Count], const Bias<C> (&bias)[Count],
-                                const Phases<C>& phases) {
+  static MAMBA3_DEVICE Packed unturned(Packed raw, const PerRank<C::R>& bias) {
+    if constexpr (!Bias<C>::kFactored) return pack(biased(raw, bias));
 #pragma unroll
-  for (int m = 0; m < C::kBlocks; ++m) {
-    if (m == 0 || m < p.turned_blocks) {
-      const Turns<C> turns = phases.turns(m);
-#pragma unroll
-      for (int i = 0; i < Count; ++i) prepare_tile<C, true>(keys[i].block[m], bias[i].block[m], turns, p.interleaved);
-    } else {
-#pragma unroll
-      for (int i = 0; i < Count; ++i) prepare_tile<C, false>(keys[i].block[m], bias[i].block[m], {}, p.interleaved);
-    }
+    for (int i = 0; i < 16; ++i) raw.x[i] = Bf16::add_product(raw.x[i], __float_as_uint(bias.x[i % 2][i / 2 / C::K]));
+    return raw;
   }
-}
+};
 
 }  // namespace mamba3

@@ -27,12 +27,24 @@ MAMBA3_DEVICE int lane_column() { return lane() % 4; }  // c
 struct Unit {
   int index, head, group;
   int first_column;
+  int moves;  // all bits set if the 4 columns of the values that this lane moves exist
 
   MAMBA3_DEVICE Unit(const Problem& p, int index)
       : index(index),
-        head(index / p.head_units),
+        head(p.head_units == 1 ? index : index / 2),
         group(head / (p.H / p.G)),
-        first_column(index % p.head_units * kUnitWidth) {}
+        first_column((index - head * p.head_units) * kUnitWidth),
+        moves(first_column + 16 * warp() + 4 * lane_column() < p.P ? -1 : 0) {}
+
+  // For work that is seldom done: nothing derived from the copy is kept in registers in between.
+  MAMBA3_DEVICE Unit afresh() const {
+    Unit copy = *this;
+    copy.index = opaque(index), copy.head = opaque(head), copy.first_column = opaque(first_column);
+    return copy;
+  }
+
+  // The tokens whose values this lane moves.
+  MAMBA3_DEVICE int tokens(const Chunk& chunk) const { return count(chunk) & moves; }
 
   // The column of the values in row g + 8h of a warp. In this order a lane's load of 8 bytes fills both rows.
   MAMBA3_DEVICE int column(int h, int thread = threadIdx.x) const {

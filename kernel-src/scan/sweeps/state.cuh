@@ -36,7 +36,7 @@ struct Carried {
   MAMBA3_DEVICE void load(const Problem& p, const float* ssm, int sequence, const Unit& unit) {
     each([](int, Sums& sums) { sums = {}; });
     if (!ssm) return;
-    for_quads(p, head_ssm(p, ssm, sequence, unit.head), unit,
+    for_quads(p, head_ssm(p, ssm, sequence, opaque(unit.head)), unit,
               [&](float* a, float* b, const float2* first, const float2* second) {
                 const float2 x = *first, y = *second;
                 a[0] = x.x, a[1] = p.interleaved ? y.x : x.y;
@@ -45,7 +45,7 @@ struct Carried {
   }
 
   MAMBA3_DEVICE void store(const Problem& p, float* ssm, int sequence, const Unit& unit) {
-    for_quads(p, head_ssm(p, ssm, sequence, unit.head), unit, [&](float* a, float* b, float2* first, float2* second) {
+    for_quads(p, head_ssm(p, ssm, sequence, opaque(unit.head)), unit, [&](float* a, float* b, float2* first, float2* second) {
       *first = {a[0], p.interleaved ? b[0] : a[1]};
       *second = {p.interleaved ? a[1] : b[0], b[1]};
     });
@@ -56,7 +56,7 @@ struct Carried {
     const State& initial = p.in.initial;
     load(p, initial.ssm, chunk.sequence, unit);
     if (!initial.ssm) return;
-    const int thread = opaque(threadIdx.x), head = unit.head;
+    const int thread = opaque(threadIdx.x), head = opaque(unit.head);
     const float owed =
         sigmoid(-read(p.in.trap, chunk.batch, head, chunk.start)) * read(p.in.dt, chunk.batch, head, chunk.start);
 #pragma unroll 1
@@ -146,7 +146,8 @@ struct Carried {
 
 template <class C>
 MAMBA3_DEVICE int64_t checkpoint_offset(const Problem& p, const Chunk& chunk, const Unit& unit, int block) {
-  return ((int64_t{stretch_of(p, chunk)} * p.units + unit.index) * C::kBlocks + block) * 4 * kThreads + threadIdx.x;
+  const int64_t slot = int64_t{stretch_of(p, chunk)} * p.units + opaque(unit.index);
+  return (slot * C::kBlocks + block) * 4 * kThreads + threadIdx.x;
 }
 
 MAMBA3_DEVICE void store_checkpoint(uint4* target, const Packed& state) {

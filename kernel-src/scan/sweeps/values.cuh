@@ -2,7 +2,7 @@
 #pragma once
 
 #include "scan/stages.h"
-#include "scan/sweeps/layout.cuh"
+#include "scan/sweeps/walk.cuh"
 
 namespace mamba3 {
 
@@ -12,16 +12,13 @@ struct PerValue {
   float x[C::K][2][2];  // (k, h, e)
 };
 
-// Calls body(k, address) for the 8 bytes of each token 8k + g that this lane moves, where those exist.
+// Calls body(k, address) for the 8 bytes that this lane moves of each token 8k + g below `tokens`.
 template <class C, class Body>
-MAMBA3_DEVICE void for_rows(const Problem& p, const Rows& t, const Chunk& chunk, const Unit& unit, int rank,
-                            Body body) {
-  const int column = unit.first_column + 16 * warp() + 4 * lane_column();
-  const int remaining = column < p.P && (rank < 3 || rank < p.R) ? count(chunk) - lane_row() : 0;
-  char* first = row(t, chunk.batch, chunk.start + lane_row(), unit.head, rank) + 2 * column;
+MAMBA3_DEVICE void for_rows(const Rows& t, char* first, int tokens, Body body) {
+  char* own = in_global(first) + (t.token * lane_row() + 32 * warp() + 8 * lane_column());
 #pragma unroll
   for (int k = 0; k < C::K; ++k) {
-    if (8 * k < remaining) body(k, reinterpret_cast<uint2*>(first + uint64_t{t.token} * (8 * k)));
+    if (8 * k < tokens - lane_row()) body(k, reinterpret_cast<uint2*>(own + t.token * (8 * k)));
   }
 }
 
@@ -30,9 +27,9 @@ template <class C>
 struct Slab {
   uint2 x[C::K] = {};
 
-  static MAMBA3_DEVICE Slab fetch(const Problem& p, const Rows& t, const Chunk& chunk, const Unit& unit, int rank = 0) {
+  static MAMBA3_DEVICE Slab fetch(const Rows& t, char* first, int tokens) {
     Slab slab;
-    for_rows<C>(p, t, chunk, unit, rank, [&](int k, const uint2* address) { slab.x[k] = __ldg(address); });
+    for_rows<C>(t, first, tokens, [&](int k, const uint2* address) { slab.x[k] = __ldg(address); });
     return slab;
   }
 
@@ -55,8 +52,7 @@ struct Slab {
 };
 
 template <class C, class Type = typename C::Io>
-MAMBA3_DEVICE void store_values(const Problem& p, const Rows& t, const Chunk& chunk, const Unit& unit,
-                                const PerValue<C>& values, int rank = 0) {
+MAMBA3_DEVICE void store_values(const Rows& t, char* first, int tokens, const PerValue<C>& values) {
   Slab<C> slab;
 #pragma unroll
   for (int k = 0; k < C::K; ++k) {
@@ -64,13 +60,17 @@ MAMBA3_DEVICE void store_values(const Problem& p, const Rows& t, const Chunk& ch
     slab.x[k] = {Type::pack(x[0][0], x[0][1]), Type::pack(x[1][0], x[1][1])};
   }
   slab.transpose();
-  for_rows<C>(p, t, chunk, unit, rank, [&](int k, uint2* address) { *address = slab.x[k]; });
+  for_rows<C>(t, first, tokens, [&](int k, uint2* address) { *address = slab.x[k]; });
 }
 
-// Asks L2 for a chunk of a tensor, one line a thread.
-MAMBA3_DEVICE void prefetch_values(const Rows& t, const Chunk& chunk, const Unit& unit) {
-  const int token = threadIdx.x;
-  if (token < count(chunk)) prefetch_to_l2(row(t, chunk.batch, chunk.start + token, unit.head) + 2 * unit.first_column);
+// Has warp `by` ask L2 for a chunk of a tensor, one line a token.
+template <class C>
+MAMBA3_DEVICE void prefetch_values(int by, const Rows& t, const char* first, const Chunk& chunk) {
+  if (warp() != by) return;
+#pragma unroll
+  for (int pass = 0; pass < C::T; pass += 32) {
+    if (pass + lane() < count(chunk)) prefetch_to_l2(first + t.token * (pass + lane()));
+  }
 }
 
 // mimo_v, mimo_o and half of mimo_z: silu(2x) = x + x tanh(x). Ranks and columns that do not exist are zero.
@@ -81,7 +81,8 @@ struct Mimo {
   MAMBA3_DEVICE void fill(const Problem& p, const Unit& unit) {
     const auto fill_one = [&](RankTable<C::R>& table, const Values& mimo, float factor) {
       table.fill([&](int h, int r) {
-        return unit.column(h) < p.P && r < p.R ? factor * read_or(1, mimo, unit.head, r, unit.column(h)) : 0.0f;
+        const float x = read_or(1, mimo, unit.head, min(r, p.R - 1), min(unit.column(h), p.P - 1));
+        return unit.column(h) < p.P && r < p.R ? factor * x : 0.0f;
       });
     };
     fill_one(v, p.in.mimo_v, 1), fill_one(o, p.in.mimo_o, 1), fill_one(half_z, p.in.mimo_z, 0.5f);
@@ -107,12 +108,11 @@ MAMBA3_DEVICE PerValue<C> gather(const Sums& matrix, const RankTable<C::R>& tabl
 }
 
 template <class C>
-MAMBA3_DEVICE void apply_gate(Sums& matrix, const PerValue<C>& z, const Mimo<C>& mimo) {
-  const PerRank<C::R> half_z = mimo.half_z.get();
-  for_elements<C>(matrix, [&](int r, int k, int h, int e, float& x) {
-    const float half = z.x[k][h][e] * half_z.x[h][r];
-    x *= fmaf(half, fast_tanh(half), half);
-  });
+MAMBA3_DEVICE Sums gate(const PerValue<C>& z, const Mimo<C>& mimo) {
+  Sums gates = spread(z, mimo.half_z);
+#pragma unroll
+  for (float& half : gates.x) half = fmaf(half, fast_tanh(half), half);
+  return gates;
 }
 
 // One chunk of the gradient that reaches the scan from above.
@@ -120,14 +120,14 @@ template <class C>
 struct UpstreamSlabs {
   Slab<C> dy[C::R], z;
 
-  static MAMBA3_DEVICE UpstreamSlabs fetch(const Problem& p, const Upstream& up, const Chunk& chunk, const Unit& unit) {
+  static MAMBA3_DEVICE UpstreamSlabs fetch(const Problem& p, const Upstream& up, const Stop& stop, const Unit& unit) {
+    const int tokens = unit.tokens(stop.chunk);
     UpstreamSlabs slabs;
-    slabs.dy[0] = Slab<C>::fetch(p, up.dy, chunk, unit);
+    slabs.dy[0] = Slab<C>::fetch(up.dy, stop.y, tokens);
+    slabs.z = Slab<C>::fetch(p.in.z, stop.z, p.in.z.data && !up.by_rank ? tokens : 0);
     if (up.by_rank) {
 #pragma unroll
-      for (int r = 1; r < C::R; ++r) slabs.dy[r] = Slab<C>::fetch(p, up.dy, chunk, unit, r);
-    } else if (p.in.z.data) {
-      slabs.z = Slab<C>::fetch(p, p.in.z, chunk, unit);
+      for (int r = 1; r < C::R; ++r) slabs.dy[r] = Slab<C>::fetch(up.dy, stop.y + r * up.dy.rank, r < p.R ? tokens : 0);
     }
     return slabs;
   }
@@ -149,7 +149,7 @@ struct UpstreamSlabs {
     dY = spread(dy[0].numbers(), mimo.o);
     if (p.in.z.data) {
       z.transpose();
-      apply_gate(dY, z.numbers(), mimo);
+      multiply_elements(dY, gate(z.numbers(), mimo));
     }
     return dY;
   }

@@ -1,7 +1,7 @@
 // A chunk's weights in shared memory, and the causal mask that they make.
 #pragma once
 
-#include "scan/sweeps/layout.cuh"
+#include "scan/sweeps/walk.cuh"
 
 namespace mamba3 {
 
@@ -34,10 +34,10 @@ template <class C>
 struct alignas(16) Weights {
   float level[C::T], later[C::T], self[C::T], in[C::T], out[C::T];
 
-  MAMBA3_DEVICE void fetch(const Problem& p, const Chunk& chunk, int head) {
+  MAMBA3_DEVICE void fetch(const Stop& stop) {
     const int t = threadIdx.x;
     if (t >= C::T) return;
-    const Weight& weight = p.weights[int64_t{head} * p.tokens + first_token(p, chunk) + min(t, count(chunk) - 1)];
+    const Weight& weight = stop.weights[min(t, count(stop.chunk) - 1)];
     copy_async_4(shared_address(level + t), &weight.level);
     copy_async_4(shared_address(later + t), &weight.later);
     copy_async_4(shared_address(self + t), &weight.self);

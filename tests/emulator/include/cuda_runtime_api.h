@@ -15,13 +15,18 @@
 
 using cudaStream_t = struct Stream*;
 enum cudaError_t { cudaSuccess };
-enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrMaxSharedMemoryPerMultiprocessor };
+enum cudaDeviceAttr {
+  cudaDevAttrMultiProcessorCount,
+  cudaDevAttrMaxSharedMemoryPerMultiprocessor,
+  cudaDevAttrComputeCapabilityMajor,
+};
 
 inline const char* cudaGetErrorString(cudaError_t) { return "none"; }
 
 // The number of multiprocessors decides how a call is cut into segments, so tests choose it.
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-  *value = attribute == cudaDevAttrMultiProcessorCount ? std::atoi(std::getenv("EMULATED_PROCESSORS")) : 228 * 1024;
+  const int values[] = {std::atoi(std::getenv("EMULATED_PROCESSORS")), 228 * 1024, 8};
+  *value = values[attribute];
   return cudaSuccess;
 }
 
@@ -79,6 +84,7 @@ Value __ldg(const Value* address) { return *address; }
 using std::max;
 using std::min;
 inline float __uint_as_float(uint32_t x) { return emulator::bits<float>(x); }
+inline uint32_t __float_as_uint(float x) { return emulator::bits<uint32_t>(x); }
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 #define __cosf cosf
 #define __sinf sinf

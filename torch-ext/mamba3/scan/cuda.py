@@ -1,6 +1,7 @@
 """The scan on the compiled CUDA kernels: which calls they serve, and the tensors that they fill."""
 
 import functools
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -16,7 +17,6 @@ COMPILED_OPS: tuple[str, ...] = tuple(
 _CALL = ScanArgs._fields.index("chunk_size")  # the kernels choose their own chunks
 _NO_STATE = (None, None, None, None)
 _MAX_TOKENS = 2**30  # so that the kernels can count tokens in 32 bits
-# The kernels write these gradients in v's dtype, and the state's in float32.
 _NARROW = tuple(ScanArgs._fields.index(name) for name in ("q", "k", "z"))
 _SSM = ScanArgs._fields.index("state_ssm")
 
@@ -71,20 +71,19 @@ def forward(args: ScanArgs, return_state: bool, save: bool) -> tuple[Tensor, Sta
 
 def backward(args: ScanArgs, saved: Tensor, dy: Tensor, dstate: tuple[Tensor | None, ...]) -> list[Tensor | None]:
     """A contiguous gradient for each floating field of `args`, None for an absent one."""
-    inputs = args[:DIFFERENTIABLE]
-    dtypes = dict.fromkeys(_NARROW, args.v.dtype) | {_SSM: torch.float32}
-    grads = [
-        torch.empty_like(x, dtype=dtypes.get(i), memory_format=torch.contiguous_format)
-        if isinstance(x, Tensor)
-        else None
-        for i, x in enumerate(inputs)
-    ]
+    inputs = cast("tuple[Tensor | None, ...]", args[:DIFFERENTIABLE])
+    grads = [None if x is None else _gradient_of(x, args.v.dtype, i) for i, x in enumerate(inputs)]
     ops.cuda_scan_backward.default(*args[:_CALL], saved, dy, *dstate, *grads)
-    for i in dtypes:
-        x, grad = inputs[i], grads[i]
-        if isinstance(x, Tensor) and grad is not None and grad.dtype is not x.dtype:
-            grads[i] = grad.to(x.dtype)
-    return grads
+    return [
+        grad if x is None or grad is None or grad.dtype is x.dtype else grad.to(x.dtype)
+        for x, grad in zip(inputs, grads, strict=True)
+    ]
+
+
+def _gradient_of(x: Tensor, narrow: torch.dtype, field: int) -> Tensor:
+    """Room for a gradient, in a dtype that the kernels write."""
+    dtype = narrow if field in _NARROW else torch.float32 if field == _SSM or x.dtype is torch.float64 else None
+    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 
 def _fake(*arguments: object) -> None:

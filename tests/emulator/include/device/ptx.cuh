@@ -18,6 +18,8 @@ inline void copy_async_16(uint32_t target, const void* source, bool valid) {
 }
 inline void copy_async_4(uint32_t target, const void* source) { emulator::start_copy(target, source, 4); }
 inline void await_copies() { emulator::finish_copies(); }
+template <class Value>
+Value* in_global(Value* pointer) { return pointer; }
 inline void prefetch_to_l2(const void*) {}
 
 // The element of a matrix that half `e` of this lane's register holds.
@@ -55,6 +57,10 @@ struct Bf16 {
   static uint32_t pack(float low, float high) { return round(low) | round(high) << 16; }
   static float2 unpack(uint32_t pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)}; }
   static uint32_t add(uint32_t a, uint32_t b) { return pack(unpack(a).x + unpack(b).x, unpack(a).y + unpack(b).y); }
+  static uint32_t add_product(uint32_t pair, uint32_t factors) {
+    const float product = unpack(factors).x * unpack(factors).y;
+    return pack(unpack(pair).x + product, unpack(pair).y + product);
+  }
 };
 
 struct F16 {
