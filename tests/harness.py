@@ -150,16 +150,15 @@ def draw(case, dtype):
     if case.skip:
         inputs["D"] = normal(H)
     if case.norm:
-        inputs["norm_weight"] = normal(H, P)
+        # Where a token's q · k cancels by chance its output is tiny, and the norm magnifies the rounding of any
+        # precision without bound. Positive biases and D, which a layer starts with, keep outputs away from zero.
+        inputs |= {"norm_weight": normal(H, P), "q_bias": inputs["q_bias"] + 1.5, "k_bias": inputs["k_bias"] + 1.5}
+        inputs |= {"D": inputs["D"].abs()} if case.skip else {}
     if case.initial:
         inputs |= state("initial", math.tau * uniform(n, H, Na))
     if case.final:
         cotangents |= state("state", normal(n, H, Na))
     options = {"rotary": case.rotary, "return_state": case.final}
-    if case.norm and dtype.itemsize == 2 and (R < 4 or not case.initial):
-        # While the state has low rank an output can be tiny by chance. The norm's gradient there is a huge
-        # difference of near-equal terms, which 16-bit products cannot hold. This eps, small beside Y², bounds it.
-        options["norm_eps"] = 1.0
     if case.lengths is not None:
         options["cu_seqlens"] = offsets(case.lengths)
     return Problem(inputs, cotangents, options)

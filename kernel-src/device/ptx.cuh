@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #define MAMBA3_DEVICE __device__ __forceinline__
+#define MAMBA3_SELDOM(condition) __builtin_expect(static_cast<bool>(condition), false)
 
 namespace mamba3 {
 
@@ -42,12 +43,28 @@ MAMBA3_DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memor
 
 MAMBA3_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// ---- Global memory, through pointers that were kept in shared memory and so have lost their address space
+// ---- Global memory
 
+// For a pointer that was kept in shared memory, and so has lost its address space.
 template <class Value>
 MAMBA3_DEVICE Value* in_global(Value* pointer) {
   __builtin_assume(__isGlobal(pointer));
   return pointer;
+}
+
+// Loads that leave nothing in L1.
+MAMBA3_DEVICE uint2 load_once(const uint2* address) {
+  uint2 x;
+  asm volatile("ld.global.L1::no_allocate.v2.b32 {%0, %1}, [%2];" : "=r"(x.x), "=r"(x.y) : "l"(address));
+  return x;
+}
+
+MAMBA3_DEVICE uint4 load_once(const uint4* address) {
+  uint4 x;
+  asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+               : "l"(address));
+  return x;
 }
 
 // ---- 8 x 8 matrices of 16-bit values, one register each: lane 4g + c holds row g, columns 2c and 2c + 1

@@ -113,6 +113,13 @@ MAMBA3_DEVICE void begin_products(Registers&... registers) {
 #endif
 }
 
+// Has the compiler finish these registers here, under the products in flight, and not where they are first used.
+MAMBA3_DEVICE void settle(Sums& sums) {
+#ifdef MAMBA3_HOPPER
+  wgmma::pin(sums.x);
+#endif
+}
+
 MAMBA3_DEVICE void end_products() {
 #ifdef MAMBA3_HOPPER
   wgmma::commit();

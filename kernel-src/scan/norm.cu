@@ -2,7 +2,7 @@
 // which the sweeps spread over warps and thread blocks, so it runs apart from them on each rank's Y.
 #include "device/values.cuh"
 #include "device/warp.cuh"
-#include "scan/rotary.cuh"
+#include "scan/config.cuh"
 #include "scan/stages.h"
 
 namespace mamba3 {
@@ -31,11 +31,13 @@ template <class Io, int R>
 struct Team {
   const Problem& p;
   int head, part, lanes, column;
+  float per_column;
   Four weighted[R], mimo_z[R];  // norm_weight * mimo_o
 
   MAMBA3_DEVICE explicit Team(const Problem& p) : p(p), head(blockIdx.x % p.H), part(blockIdx.x / p.H), lanes(1) {
     while (lanes * kWidth < p.P) lanes *= 2;
     column = threadIdx.x % lanes * kWidth;
+    per_column = 1.0f / p.P;
 #pragma unroll
     for (int r = 0; r < R; ++r) {
 #pragma unroll
@@ -48,45 +50,54 @@ struct Team {
     }
   }
 
-  struct Place {
+  // One token's inputs. What does not exist is zero.
+  struct Token {
     int batch, position;
     bool exists;
+    uint2 Y[R], z, dy;
   };
 
-  // All threads go round together, for the sake of the shuffles.
+  // Calls body(token), with the next token's loads in flight. All threads go round together, for the shuffles' sake.
   template <class Body>
-  MAMBA3_DEVICE void for_tokens(int parts, Body body) const {
-    const int teams = kNormThreads / lanes;
-    for (int base = part * teams; base < p.tokens; base += parts * teams) {
-      const int token = base + threadIdx.x / lanes;
-      body(Place{token / p.S, token % p.S, token < p.tokens && column < p.P});
+  MAMBA3_DEVICE void for_tokens(int parts, const Rows& Y, const Rows* dy, Body body) const {
+    const int teams = kNormThreads / lanes, step = parts * teams, first = part * teams + threadIdx.x / lanes;
+    const int batch_step = step / p.S, position_step = step % p.S;
+    const auto load = [&](int batch, int position) {
+      Token token{batch, position, batch < p.B && column < p.P};
+      if (!token.exists) return token;
+#pragma unroll
+      for (int r = 0; r < R; ++r) {
+        if (r < 3 || r < p.R) token.Y[r] = *at(Y, token, r);
+      }
+      if (p.in.z.data) token.z = *at(p.in.z, token);
+      if (dy) token.dy = *at(*dy, token);
+      return token;
+    };
+    Token next = load(first / p.S, first % p.S);
+    for (int base = part * teams; base < p.tokens; base += step) {
+      const Token token = next;
+      const int position = token.position + position_step, wraps = position >= p.S;
+      next = load(token.batch + batch_step + wraps, position - wraps * p.S);
+      body(token);
     }
   }
 
-  MAMBA3_DEVICE uint2* at(const Rows& t, const Place& place, int r = 0) const {
-    return place.exists && t.data && r < p.R ? reinterpret_cast<uint2*>(row(t, place.batch, place.position, head, r) + 2 * column)
-                                             : nullptr;
+  MAMBA3_DEVICE uint2* at(const Rows& t, const Token& token, int r = 0) const {
+    return reinterpret_cast<uint2*>(row(t, token.batch, token.position, head) + 2 * column + t.rank * r);
   }
 
-  MAMBA3_DEVICE uint2 load(const Rows& t, const Place& place, int r = 0) const {
-    const uint2* source = at(t, place, r);
-    return source ? *source : uint2{};
-  }
-
-  MAMBA3_DEVICE void store(const Rows& t, const Place& place, uint2 bits, int r = 0) const {
-    if (uint2* target = at(t, place, r)) *target = bits;
-  }
+  MAMBA3_DEVICE bool exists(const Token& token, int r) const { return token.exists && (r < 3 || r < p.R); }
 
   MAMBA3_DEVICE float mean(const Four& a, const Four& b) const {
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) sum += a.x[i] * b.x[i];
-    return sum_lanes(sum, lanes) * fast_reciprocal(p.P);
+    return sum_lanes(sum, lanes) * per_column;
   }
 
   // Scales Y to a unit mean square, and returns the factor. Rows that do not exist stay zero whatever norm_eps is.
-  MAMBA3_DEVICE float normalize(Four& Y, const Place& place, int r) const {
-    const float square = mean(Y, Y), factor = place.exists && r < p.R ? rsqrtf(square + p.norm_eps) : 0;
+  MAMBA3_DEVICE float normalize(Four& Y, const Token& token, int r) const {
+    const float square = mean(Y, Y), factor = exists(token, r) ? rsqrtf(square + p.norm_eps) : 0;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) Y.x[i] *= factor;
     return factor;
@@ -100,23 +111,20 @@ __global__ void __launch_bounds__(kNormThreads)
     norm_kernel(const __grid_constant__ Problem p, const __grid_constant__ Rows ranks, const __grid_constant__ Rows y,
                 int parts) {
   const Team<Io, R> team(p);
-  team.for_tokens(parts, [&](const auto& place) {
-    uint2 bits[R];
-#pragma unroll
-    for (int r = 0; r < R; ++r) bits[r] = team.load(ranks, place, r);
-    const Four z = unpack_four<Io>(team.load(p.in.z, place));
+  team.for_tokens(parts, ranks, nullptr, [&](const auto& token) {
+    const Four z = unpack_four<Io>(token.z);
     Four sum{};
 #pragma unroll
     for (int r = 0; r < R; ++r) {
-      Four Y = unpack_four<Bf16>(bits[r]);
-      team.normalize(Y, place, r);
+      Four Y = unpack_four<Bf16>(token.Y[r]);
+      team.normalize(Y, token, r);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
         const float x = z.x[i] * team.mimo_z[r].x[i], gate = p.in.z.data ? x * quick_sigmoid(x) : 1;
         sum.x[i] += Y.x[i] * team.weighted[r].x[i] * gate;
       }
     }
-    team.store(y, place, pack_four<Io>(sum));
+    if (token.exists) *team.at(y, token) = pack_four<Io>(sum);
   });
 }
 
@@ -125,16 +133,13 @@ __global__ void __launch_bounds__(kNormThreads)
     norm_gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ NormGradients g) {
   const Team<Io, R> team(p);
   Four dweighted[R] = {}, dmimo_z[R] = {};
-  team.for_tokens(g.parts, [&](const auto& place) {
-    uint2 bits[R];
-#pragma unroll
-    for (int r = 0; r < R; ++r) bits[r] = team.load(g.Y, place, r);
-    const Four z = unpack_four<Io>(team.load(p.in.z, place)), dy = unpack_four<Io>(team.load(g.dy, place));
+  team.for_tokens(g.parts, g.Y, &g.dy, [&](const auto& token) {
+    const Four z = unpack_four<Io>(token.z), dy = unpack_four<Io>(token.dy);
     Four dz{};
 #pragma unroll
     for (int r = 0; r < R; ++r) {
-      Four Y = unpack_four<Bf16>(bits[r]), dY;
-      const float factor = team.normalize(Y, place, r);
+      Four Y = unpack_four<Bf16>(token.Y[r]), dY;
+      const float factor = team.normalize(Y, token, r);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
         const float x = z.x[i] * team.mimo_z[r].x[i], open = quick_sigmoid(x), gate = p.in.z.data ? x * open : 1;
@@ -147,9 +152,9 @@ __global__ void __launch_bounds__(kNormThreads)
       const float along = team.mean(dY, Y);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) dY.x[i] = factor * (dY.x[i] - along * Y.x[i]);
-      team.store(g.Y, place, pack_four<Bf16>(dY), r);
+      if (team.exists(token, r)) *team.at(g.Y, token, r) = pack_four<Bf16>(dY);
     }
-    team.store(g.dz, place, pack_four<Io>(dz));
+    if (token.exists && g.dz.data) *team.at(g.dz, token) = pack_four<Io>(dz);
   });
 
   __shared__ Four shares[2][R][kNormThreads];
@@ -170,16 +175,6 @@ __global__ void __launch_bounds__(kNormThreads)
     if (g.mimo_z) g.mimo_z[(slot * p.R + r) * p.P + column] = sums[1];
   }
   g.norm_weight[slot * p.P + column] = dnorm_weight;
-}
-
-// Calls body(Io, R) with the problem's dtype and padded rank as types.
-template <class Body>
-cudaError_t with_types(const Problem& p, Body body) {
-  const auto with_io = [&](auto io) {
-    if (p.ranks == 1) return body(io, std::integral_constant<int, 1>{});
-    return p.ranks == 2 ? body(io, std::integral_constant<int, 2>{}) : body(io, std::integral_constant<int, 4>{});
-  };
-  return p.dtype == Dtype::Bfloat16 ? with_io(Bf16{}) : with_io(F16{});
 }
 
 }  // namespace

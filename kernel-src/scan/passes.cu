@@ -133,7 +133,7 @@ class Backward {
     arena.take(sweep.sums.self, unit_tokens);
     arena.take(sweep.sums.turn, unit_tokens * kBlockPairs * p.turned_blocks);
     arena.take(sweep.sums.crossings, int64_t{p.stretches} * p.units * kSweepWarps);
-    arena.take(sweep.dkeys, int64_t{p.G} * sweep.slicing.per_group * p.blocks * kSweepWarps * p.tokens * 4 * p.ranks);
+    arena.take(sweep.dkeys, int64_t{p.G} * sweep.slicing.per_group * kSweepWarps * plane_size(p));
     if (normed) {
       take_carry(arena, p, outputs.carry);
       take_ranks(arena, p, outputs.y);

@@ -13,6 +13,7 @@
 
 namespace mamba3 {
 
+constexpr int kChunkRows = 64;
 constexpr int kBlockPairs = 32;
 constexpr int kUnitWidth = 64;
 constexpr int kMaxPairs = 64;

@@ -14,7 +14,7 @@ inline Problem size_problem(const Shape& shape) {
   Problem p{shape};
   p.tokens = p.B * p.S;
   p.ranks = p.R == 3 ? 4 : p.R;
-  p.chunk_tokens = 64 / p.ranks;
+  p.chunk_tokens = kChunkRows / p.ranks;
   p.blocks = ceil_div(p.N, 2 * kBlockPairs);
   p.turned_blocks = std::max(1, ceil_div(p.Na, kBlockPairs));
   p.head_units = ceil_div(p.P, kUnitWidth);

@@ -1,17 +1,73 @@
-// The layout of the slices' sums of dq or dk, which the gradient sweeps write and sum_slices reads.
+// Each slice's sum of dq or dk, in bfloat16, as the gradient sweeps write it and sum_slices reads it.
+//
+// It keeps the order of the registers, where one word holds two tokens. Such a couple has a slot; each sequence
+// starts a new one. Each warp of a sweep has a plane of slots, and a slot holds (block, rank / 2, g, rank % 2, side).
 #pragma once
 
-#include "device/ptx.cuh"
-#include "scan/problem.h"
+#include "scan/stages.h"
+#include "scan/sweeps/layout.cuh"
 
 namespace mamba3 {
 
-// An element is 8 bytes: the first sides of pair 32 block + 8 plane + 2c and the next, then their second sides.
-// Each warp of a sweep has its own plane, and two ranks lie side by side so that a thread moves 16 bytes at once.
-MAMBA3_DEVICE int64_t slice_offset(const Problem& p, int slice, int plane, int token, int block = 0, int r = 0,
-                                   int c = 0) {
-  const int within = p.ranks == 1 ? c : r / 2 * 8 + 2 * c + r % 2;
-  return (((int64_t{slice} * kSweepWarps + plane) * p.tokens + token) * p.blocks + block) * 4 * p.ranks + within;
+// The first slot of a chunk in one plane.
+MAMBA3_DEVICE uint2* slice_plane(const Problem& p, uint2* dkeys, int slice, int plane, const Chunk& chunk) {
+  const int64_t slot = (int64_t{first_token(p, chunk)} + chunk.sequence) / 2;
+  return dkeys + (int64_t{slice} * kSweepWarps + plane) * plane_size(p) + slot * p.blocks * 8 * p.ranks;
 }
+
+// One block of one chunk of a plane. The same thread reads and writes each element.
+template <class C>
+class SliceSum {
+ public:
+  MAMBA3_DEVICE SliceSum(uint2* plane, int block)
+      : first_(in_global(plane) + (lane_column() * kSlot + 8 * C::R * block + kRanks * lane_row())) {}
+
+  // Zeros for the couples from `tokens` on.
+  MAMBA3_DEVICE Packed load(int tokens) const {
+    Packed sum{};
+    each(tokens, [&](const uint2* address, int j) {
+      if constexpr (kRanks == 1) {
+        const uint2 one = load_once(address);
+        sum.at(j, 0) = one.x, sum.at(j, 1) = one.y;
+      } else {
+        const uint4 two = load_once(reinterpret_cast<const uint4*>(address));
+        sum.at(j, 0) = two.x, sum.at(j, 1) = two.y, sum.at(j + C::K, 0) = two.z, sum.at(j + C::K, 1) = two.w;
+      }
+    });
+    return sum;
+  }
+
+  MAMBA3_DEVICE void store(int tokens, const Packed& sum) const {
+    each(tokens, [&](uint2* address, int j) {
+      if constexpr (kRanks == 1) {
+        *address = {sum.at(j, 0), sum.at(j, 1)};
+      } else {
+        *reinterpret_cast<uint4*>(address) = {sum.at(j, 0), sum.at(j, 1), sum.at(j + C::K, 0), sum.at(j + C::K, 1)};
+      }
+    });
+  }
+
+  // Asks L2 for all blocks of a chunk of a plane, one line a lane.
+  static MAMBA3_DEVICE void prefetch(const uint2* plane, int tokens) {
+    if (32 * lane() < tokens * kSlot) prefetch_to_l2(plane + 16 * lane());
+  }
+
+ private:
+  static constexpr int kRanks = C::R == 1 ? 1 : 2;  // that a thread moves at once
+  static constexpr int kSlot = C::kBlocks * 8 * C::R;
+
+  template <class Body>
+  MAMBA3_DEVICE void each(int tokens, Body body) const {
+#pragma unroll
+    for (int k = 0; k < C::K; ++k) {
+#pragma unroll
+      for (int r = 0; r < C::R; r += kRanks) {
+        if (8 * k < tokens - 2 * lane_column()) body(first_ + 4 * k * kSlot + 8 * r, r * C::K + k);
+      }
+    }
+  }
+
+  uint2* first_;
+};
 
 }  // namespace mamba3

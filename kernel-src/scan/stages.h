@@ -67,6 +67,9 @@ struct Slicing {
   int per_group;  // slices
 };
 
+// The 8-byte elements that one warp's share of a slice's sum takes.
+constexpr int64_t plane_size(const Problem& p) { return (int64_t{p.tokens} + p.sequences) / 2 * p.blocks * 8 * p.ranks; }
+
 // Products of the state and its gradient where a stretch begins: one warp's share.
 struct Crossing {
   float turn[kMaxPairs];  // <dS, J S>
@@ -90,7 +93,7 @@ struct GradientSweep {
   const uint4* checkpoints;
   TokenSums sums;
   Rows dvalue;   // dz or dv
-  uint2* dkeys;  // each slice's sum, in bfloat16: see slice_offset
+  uint2* dkeys;  // (slices, 4 warps, plane_size): see slices.cuh
   float* ssm;    // where a sweep leaves a sequence: the final state, or the initial one's gradient; may be null
   float* bias;   // (segments * head_units, H, R, N)
   float* mimo;   // (segments, H, R, P): mimo_o's or mimo_v's; may be null, as may the next two
@@ -101,7 +104,7 @@ struct GradientSweep {
 cudaError_t sweep_gradients(const Problem& p, const GradientSweep& sweep, bool reverse, cudaStream_t stream);
 
 // dq or dk from the slices' sums.
-cudaError_t sum_slices(const Problem& p, const uint2* dkeys, const Slicing& slicing, const Rows& result,
+cudaError_t sum_slices(const Problem& p, uint2* dkeys, const Slicing& slicing, const Rows& result,
                        cudaStream_t stream);
 
 // What a sequence's two states add to the gradients of one head's tokens.

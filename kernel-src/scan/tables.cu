@@ -17,7 +17,7 @@ constexpr int kBatch = 16;  // tokens whose angles are in flight at once
 constexpr float kLowestStep = -128;
 
 MAMBA3_DEVICE Chunk dense_chunk(const Problem& p, int index, bool record) {
-  const unsigned per_row = (p.S + p.chunk_tokens - 1u) * p.ranks / 64, batch = index / per_row;
+  const unsigned per_row = (p.S + p.chunk_tokens - 1u) * p.ranks / kChunkRows, batch = index / per_row;
   const Chunk chunk = describe_chunk(p, batch, batch, 0, p.S, index % per_row * p.chunk_tokens);
   if (record) {
     record_chunk(p, index, chunk);

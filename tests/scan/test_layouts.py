@@ -145,3 +145,12 @@ def test_offsets_past_2_to_the_31():
     wide |= slice_from_rows(rows, {name: wide.pop(name) for name in "zvkq"}, 0)
     y = outputs(BFLOAT16.forward, batch.with_inputs(wide))["y"]
     assert_close({"y": y[-1:, :, -H:]}, {"y": want["y"]}, torch.bfloat16)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2, 3], ids=["batch", "token", "rank", "group"])
+def test_keys_and_values_broadcast_along_an_axis(axis, target):
+    problem = draw(replace(STATEFUL, G=2), target.dtype)
+    views = {name: problem.inputs[name] for name in ("q", "k", "v", "z") if axis < problem.inputs[name].dim() - 1}
+    views = {name: x.narrow(axis, 0, 1).expand_as(x) for name, x in views.items()}
+    copies = {name: x.contiguous() for name, x in views.items()}
+    assert_same_bits(run(target, problem.with_inputs(views)), run(target, problem.with_inputs(copies)))

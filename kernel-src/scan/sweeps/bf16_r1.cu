@@ -1,3 +1,3 @@
 #include "scan/sweeps/launch.cuh"
 
-template mamba3::Sweeps mamba3::compiled_sweeps<mamba3::Dtype::Bfloat16, 1>();
+template mamba3::Sweeps mamba3::compiled_sweeps<mamba3::Bf16, 1>();

@@ -18,6 +18,22 @@ struct CarryShared {
   KeyFetcher<C, 1> fetcher;
 };
 
+MAMBA3_DEVICE float span_decay(const Problem& p, Span span, int head) {
+  float level = 0;
+  for (int index = span.begin + lane(); index < span.end; index += 32) {
+    const Chunk chunk = p.chunks[index];
+    level += p.weights[int64_t{head} * p.tokens + first_token(p, chunk) + count(chunk) - 1].level;
+  }
+  return fast_exp2(sum_lanes(level));
+}
+
+template <class C>
+MAMBA3_DEVICE PerValue<C> scaled(PerValue<C> values, const PerToken<C>& factor) {
+#pragma unroll
+  for (int i = 0; i < 4 * C::K; ++i) values.x[i / 4][i / 2 % 2][i % 2] *= factor.x[i / 4][i % 2];
+  return values;
+}
+
 constexpr int kCarryBlocksPerSm = 3;  // limited by registers
 
 template <class C, bool Reverse>
@@ -36,14 +52,20 @@ __global__ void __launch_bounds__(kThreads, kCarryBlocksPerSm)
     return;
   }
   const Span sequence = sequence_span(p, edge.sequence);
-  auto walk = start_walk<Reverse>(shared.stops, {max(whole.begin, sequence.begin), min(whole.end, sequence.end)},
-                                  [&](Stop& stop, int index) { stop.fill(p, index, unit.afresh(), sweep.upstream.dy); });
+  const Span span = {max(whole.begin, sequence.begin), min(whole.end, sequence.end)};
+  // The walk starts at the edge, so that the decay falls on each chunk's values and not on the larger state.
+  auto walk = start_walk<!Reverse>(shared.stops, span,
+                                   [&](Stop& stop, int index) { stop.fill(p, index, unit.afresh(), sweep.upstream.dy); });
   shared.fetcher.init();
+  shared.bias[0].fill(p, kKey, unit.head);
+  shared.mimo.fill(p, unit);
+  const Chunk far = p.chunks[Reverse ? span.end - 1 : span.begin];
+  const bool fresh = enters_sequence<Reverse>(far);
   __syncthreads();
 
-  const auto fetch_keys = [&](const Stop& stop, int parity) {
-    shared.weights[parity].fetch(stop);
-    shared.fetcher.start(p, stop, unit.group, kKey, shared.fetched, shared.phases[parity]);
+  const auto fetch_keys = [&](const Source& source, int parity) {
+    shared.weights[parity].fetch(source.weights, count(source.chunk));
+    shared.fetcher.start(p, source, unit.group, kKey, shared.fetched, shared.phases[parity]);
   };
   const auto fetch_values = [&](const Stop& stop) {
     if constexpr (Reverse) {
@@ -54,46 +76,52 @@ __global__ void __launch_bounds__(kThreads, kCarryBlocksPerSm)
   };
   fetch_keys(walk.here(), 0);
   auto slabs = fetch_values(walk.here());
-  shared.bias[0].fill(p, kKey, unit.head);
-  shared.mimo.fill(p, unit);
-  const bool fresh = enters_sequence<Reverse>(walk.here().chunk);
   Carried<C> state{};
-  if (fresh) state.template enter<Reverse>(p, sweep.upstream.dssm, walk.here().chunk, unit);
+  if (fresh && (Reverse ? sweep.upstream.dssm : p.in.initial.ssm)) {
+    state.template enter<Reverse>(p, sweep.upstream.dssm, far, unit);
+    const float decay = span_decay(p, span, unit.head);
+    state.each([&](int, Sums& sums) { scale(sums, decay); });
+  }
 
-  float level = 0;
+  float decay = 1;  // between the chunk and the edge
   do {
     const Weights<C>& weights = shared.weights[walk.parity()];
+    const Phases<C>& phases = shared.phases[walk.parity()];
+    const Source next = walk.next();
+    const ValuePrefetch<C> prefetch(p, Reverse ? &sweep.upstream.dy : nullptr, walk.next(), !Reverse, Reverse && p.in.z.data);
+    const int tokens = count(walk.here().chunk);
     shared.fetcher.await(walk.step);
-    const RawKeys<C, 1> raw(p, shared.fetched, count(walk.here().chunk));
-    await_copies();
-    __syncthreads();
-    if (walk.has_next()) fetch_keys(walk.next(), walk.parity() ^ 1);
-    if (Reverse && p.in.z.data) prefetch_values<C>(1, p.in.z, walk.next().z, walk.next().chunk);
-    prefetch_values<C>(2, Reverse ? sweep.upstream.dy : p.in.v, Reverse ? walk.next().y : walk.next().v, walk.next().chunk);
-    raw.prepare(p, shared.bias, shared.phases[walk.parity()], shared.keys);
+    with_form<C>(p, tokens, [&](auto form) {
+      const RawKeys<C, 1, decltype(form)::value> raw(p, shared.fetched, phases, tokens);
+      await_copies();
+      __syncthreads();
+      if (walk.has_next()) fetch_keys(next, walk.parity() ^ 1);
+      prefetch.start();
+      raw.prepare(p, shared.bias, phases, shared.keys);
+    });
 
-    Sums values;
+    PerToken<C> factor = own_tokens<C>(weights.template writing<Reverse>());
+#pragma unroll
+    for (int i = 0; i < 2 * C::K; ++i) factor.x[i / 2][i % 2] *= decay;
+    decay *= walk.here().decay;
+    Packed written;
     if constexpr (Reverse) {
-      values = slabs.gradient(p, sweep.upstream, shared.mimo);
+      written = slabs.with_gradient(p, sweep.upstream, shared.mimo, [&](const Sums& dY) { return pack(scaled(dY, factor)); });
     } else {
       slabs.transpose();
-      values = spread(slabs.numbers(), shared.mimo.v);
+      written = pack(spread(scaled(slabs.numbers(), factor), shared.mimo.v));
     }
-    Packed written = pack(scaled<C>(values, weights.template writing<Reverse>()));
-    const float decay = weights.decay();
-    level += weights.level[C::T - 1];
-    state.each([&](int, Sums& sums) { scale(sums, decay); });
     publish_tiles();
 
+    slabs = fetch_values(walk.next());
     state.begin_products(written);
     state.absorb(written, shared.keys[0]);
     end_products();
-    slabs = fetch_values(walk.next());
     state.template await_products<0>(written);
   } while (walk.advance());
 
   state.store(p, sweep.carry, segment, unit);
-  if (threadIdx.x == 0) link = {fresh ? Link::kFresh : Link::kContinued, fast_exp2(level)};
+  if (threadIdx.x == 0) link = {fresh ? Link::kFresh : Link::kContinued, decay};
 }
 
 }  // namespace mamba3

@@ -35,7 +35,7 @@ class KeyFetcher {
   }
 
   // keys[0] gets `first`, and keys[1] the other one. All threads must be done with the targets.
-  MAMBA3_DEVICE void start(const Problem& p, const Stop& stop, int group, Key first, Keys<C> (&keys)[Count],
+  MAMBA3_DEVICE void start(const Problem& p, const Source& stop, int group, Key first, Keys<C> (&keys)[Count],
                            Phases<C>& phases) {
     constexpr int kRowBytes = 2 * kBlockPairs;
 #ifdef MAMBA3_HOPPER

@@ -63,9 +63,9 @@ struct GradientSweeper {
     shared.bias[kReader].fill(p, kReads, unit.head);
     shared.bias[kWriter].fill(p, kWrites, unit.head);
     shared.mimo.fill(p, unit);
-    const float D = read_or(0, p.in.D, unit.head);
     __syncthreads();
-    shared.weights[0].fetch(walk.here());
+    shared.weights[0].fetch(walk.here().weights, count(walk.here().chunk));
+    shared.fetcher.start(p, walk.here(), unit.group, kReads, shared.keys, shared.phases);
     Slab<C> v = Slab<C>::fetch(p.in.v, walk.here().v, unit.tokens(walk.here().chunk));
     UpstreamSlabs<C> up = UpstreamSlabs<C>::fetch(p, sweep.upstream, walk.here(), unit);
     if (!enters_sequence<Reverse>(walk.here().chunk)) resume(walk.here().chunk);
@@ -74,24 +74,30 @@ struct GradientSweeper {
 
     do {
       const GradientStop& stop = walk.here();
-      const Chunk& chunk = stop.chunk;
       const Weights<C>& weights = shared.weights[walk.parity()];
-      shared.fetcher.start(p, stop, unit.group, kReads, shared.keys, shared.phases);
-      if (enters_sequence<Reverse>(chunk)) state.template enter<Reverse>(p, sweep.upstream.dssm, Chunk{chunk}, unit);
+      const Chunk flags{0, 0, 0, stop.chunk.bits};
+      const int tokens = count(flags);
+      if (MAMBA3_SELDOM(enters_sequence<Reverse>(flags))) {
+        state.template enter<Reverse>(p, sweep.upstream.dssm, Chunk{stop.chunk}, unit);
+      }
 
       // The work on the values hides the wait for the keys.
       v.transpose();
-      const Sums dY = up.gradient(p, sweep.upstream, shared.mimo);
-      Packed written = stage_values(spread(v.numbers(), shared.mimo.v), dY, weights);
-      const float decay = weights.decay();
-      state.each([&](int m, Sums& sums) {
-        store<kPlain>(shared.state[m], pack(sums));
-        scale(sums, decay);
+      Packed written = up.with_gradient(p, sweep.upstream, shared.mimo, [&](const Sums& dY) {
+        return stage_values(spread(v.numbers(), shared.mimo.v), dY, weights);
       });
+      const float decay = stop.decay;
       shared.fetcher.await(fetched + walk.step);
-      const RawKeys<C, 2> raw(p, shared.keys, count(chunk));
-      __syncthreads();
-      raw.prepare(p, shared.bias, shared.phases, shared.keys);
+      with_form<C>(p, tokens, [&](auto form) {
+        const RawKeys<C, 2, decltype(form)::value> raw(p, shared.keys, shared.phases, tokens);
+        state.each([&](int m, Sums& sums) {
+          store<kPlain>(shared.state[m], pack(sums));
+          scale(sums, decay);
+        });
+        __syncthreads();
+        raw.prepare(p, shared.bias, shared.phases, shared.keys);
+      });
+      const Ahead ahead = look_ahead(stop, walk.next());
       publish_tiles();
 
       Sums scores, dscores, out;
@@ -101,27 +107,28 @@ struct GradientSweeper {
       if constexpr (C::kBlocks > 1) multiply<kAdd, kPlain, kTransposed>(scores, readers.block[1], writers.block[1]);
       multiply<kSet, kPlain, kPlain>(dscores, shared.reader_values, shared.writer_values);
       end_products();
-      shared.weights[walk.parity() ^ 1].fetch(walk.next());
-      prefetch(stop, walk.next());
+      shared.weights[walk.parity() ^ 1].fetch(ahead.weights, ahead.tokens);
+      prefetch(ahead, tokens);
       state.template await_products<0>(written, scores, dscores);
 
       begin_products();
       multiply<kSet, kPlain, kTransposed>(out, shared.state[0], readers.block[0]);
       if constexpr (C::kBlocks > 1) multiply<kAdd, kPlain, kTransposed>(out, shared.state[1], readers.block[1]);
       end_products();
-      mask(scores, dscores, weights, D);
+      mask(scores, dscores, weights);
       await_products<0>(out);
       sum_carried(out, v);
       out = scaled<C>(out, weights.template reading<Reverse>());
+      uint2* const plane = stop.dkeys[warp()];
       publish_tiles();
 
       Sums dkeys[C::kBlocks];
       begin_products(out);
       multiply<kAdd, kPlain, kTransposed>(out, shared.writer_values, shared.scores);
       end_products();
+      Packed earlier = SliceSum<C>(plane, 0).load(adds ? tokens : 0);
+      store_token_sums(stop, weights, tokens);
       start_key_gradient(dkeys[0], 0);
-      store_token_sums(stop, weights);
-      Earlier earlier = load_earlier(stop, 0);
       await_products<1>(out);
       if constexpr (Reverse) {
         finish_dv(out, v, stop);
@@ -130,21 +137,27 @@ struct GradientSweeper {
       }
 
       await_products<0>(dkeys[0]);
+      Sums last = through_turn(dkeys[0], 0, stop, tokens);
       if constexpr (C::kBlocks > 1) {
         start_key_gradient(dkeys[1], 1);
-        const Earlier second = load_earlier(stop, 1);
-        finish_key_gradient(dkeys[0], 0, earlier, stop);
+        const Packed second = SliceSum<C>(plane, 1).load(adds ? tokens : 0);
+        add_to_slice(last, 0, earlier, plane, tokens);
         earlier = second;
         await_products<0>(dkeys[1]);
+        last = MAMBA3_SELDOM(is_turned(p, 1)) ? through_turn(dkeys[1], 1, stop, tokens) : dkeys[1];
       }
-      v = Slab<C>::fetch(p.in.v, walk.next().v, unit.tokens(walk.next().chunk));
+      const Source next = walk.next();
+      v = Slab<C>::fetch(p.in.v, walk.next().v, unit.tokens(next.chunk));
       up = UpstreamSlabs<C>::fetch(p, sweep.upstream, walk.next(), unit);
-      finish_key_gradient(dkeys[C::kBlocks - 1], C::kBlocks - 1, earlier, stop);
-
-      if (Reverse && has_checkpoint(chunk)) store_crossing(chunk);
-      if (sweep.ssm && leaves_sequence<Reverse>(chunk)) state.store(p, sweep.ssm, chunk.sequence, unit);
       await_copies();
       __syncthreads();
+      if (walk.has_next()) shared.fetcher.start(p, next, unit.group, kReads, shared.keys, shared.phases);
+      add_to_slice(last, C::kBlocks - 1, earlier, plane, tokens);
+
+      if (MAMBA3_SELDOM(Reverse && has_checkpoint(flags))) store_crossing(stop.chunk);
+      if (MAMBA3_SELDOM(sweep.ssm && leaves_sequence<Reverse>(flags))) {
+        state.store(p, sweep.ssm, stop.chunk.sequence, unit);
+      }
     } while (walk.advance());
     store_parameters();
   }
@@ -156,7 +169,7 @@ struct GradientSweeper {
     const int token = first_token(p, stop.chunk);
     stop.dvalue = stop.locate(sweep.dvalue, own);
 #pragma unroll
-    for (int w = 0; w < kWarps; ++w) stop.dkeys[w] = sweep.dkeys + slice_offset(p, opaque(slice), w, token);
+    for (int w = 0; w < kWarps; ++w) stop.dkeys[w] = slice_plane(p, sweep.dkeys, opaque(slice), w, stop.chunk);
     stop.turn = sweep.sums.turn + pairs_offset(p, own.index, 0, token);
     stop.token = int64_t{own.index} * p.tokens + token;
   }
@@ -174,18 +187,28 @@ struct GradientSweeper {
     return load_checkpoint(sweep.checkpoints + checkpoint_offset<C>(p, chunk, unit, block));
   }
 
+  // What the prefetches need from shared memory, which is slow to answer during a product.
+  struct Ahead {
+    ValuePrefetch<C> values;
+    const Weight* weights;
+    const uint16_t* phases;
+    int tokens;
+    const uint2* plane;  // of this chunk, as is `turn`
+    const float* turn;
+  };
+
+  MAMBA3_DEVICE Ahead look_ahead(const GradientStop& stop, const Stop& next) const {
+    return {{p, &sweep.upstream.dy, next, true, p.in.z.data && !sweep.upstream.by_rank},
+            next.weights, next.phases, count(next.chunk), stop.dkeys[warp()], stop.turn};
+  }
+
   // Brings to L2 what is loaded straight into registers, or just before its use.
-  MAMBA3_DEVICE void prefetch(const GradientStop& stop, const Stop& next) const {
-    if (adds) SliceSum<C>::prefetch(stop.dkeys[warp()], count(stop.chunk));
-    prefetch_values<C>(1, p.in.v, next.v, next.chunk);
-    prefetch_values<C>(2, sweep.upstream.dy, next.y, next.chunk);
-    if (p.in.z.data) prefetch_values<C>(3, p.in.z, next.z, next.chunk);
+  MAMBA3_DEVICE void prefetch(const Ahead& ahead, int tokens) const {
     const int t = threadIdx.x;
-    if (Reverse && t < count(stop.chunk)) prefetch_to_l2(stop.turn + t * kBlockPairs);
-    if (2 * t < count(next.chunk)) prefetch_to_l2(next.phases + 2 * t * kBlockPairs);
-    if (Reverse && has_checkpoint(stop.chunk) && t < 64 * C::kBlocks) {
-      prefetch_to_l2(sweep.checkpoints + checkpoint_offset<C>(p, stop.chunk, unit, 0) + 7 * t);
-    }
+    ahead.values.start();
+    SliceSum<C>::prefetch(ahead.plane, adds ? tokens : 0);
+    if (Reverse && t < tokens) prefetch_to_l2(ahead.turn + t * kBlockPairs);
+    if (2 * t < ahead.tokens) prefetch_to_l2(ahead.phases + 2 * t * kBlockPairs);
   }
 
   // Stores both values for the products, and returns what the writers add to the state.
@@ -203,14 +226,15 @@ struct GradientSweeper {
 
   // Stores A and dA, and each row's sum of scores * dscores under the mask: without the key's weight in reverse,
   // where that weight's gradient is wanted and may not be found by dividing by it.
-  MAMBA3_DEVICE void mask(Sums& scores, Sums& dscores, const Weights<C>& weights, float D) {
+  MAMBA3_DEVICE void mask(Sums& scores, Sums& dscores, const Weights<C>& weights) {
+    const Skip skip(shared.mimo.D);
     float earlier[2] = {}, diagonal[2] = {};
     for_mask<C, Reverse>(weights, [&](int k, int h, int e, const MaskEntry& entry) {
       float product = scores.at(k, h, e) * dscores.at(k, h, e);
 #pragma unroll
       for (int j = k; j < 8; j += C::K) {
         if (j > k) product = fmaf(scores.at(j, h, e), dscores.at(j, h, e), product);
-        scores.at(j, h, e) = masked(scores.at(j, h, e), entry.weight, D, j, h, e);
+        skip.mask(scores, j, h, e, entry.weight);
         dscores.at(j, h, e) *= entry.weight;
       }
       if constexpr (Reverse) {
@@ -258,9 +282,9 @@ struct GradientSweeper {
     }
   }
 
-  MAMBA3_DEVICE void store_token_sums(const GradientStop& stop, const Weights<C>& weights) const {
+  MAMBA3_DEVICE void store_token_sums(const GradientStop& stop, const Weights<C>& weights, int tokens) const {
     const int t = kThreads - 1 - threadIdx.x;  // the first warp fetches the weights
-    if (t >= count(stop.chunk)) return;
+    if (t >= tokens) return;
     float carried = 0, earlier = 0, diagonal = 0;
 #pragma unroll
     for (int w = 0; w < kWarps; ++w) carried += shared.carried[w][t];
@@ -313,31 +337,26 @@ struct GradientSweeper {
     end_products();
   }
 
-  // What the slice's earlier units and the forward sweep have left for one block.
-  struct Earlier {
-    Packed dkeys;
-    PerToken<C> angle;
-  };
-
-  MAMBA3_DEVICE float* angle_sum(const GradientStop& stop, int block) const {
-    return stop.turn + int64_t{block} * p.tokens * kBlockPairs;
-  }
-
-  MAMBA3_DEVICE Earlier load_earlier(const GradientStop& stop, int block) const {
-    const int tokens = count(stop.chunk);
-    return {SliceSum<C>::load(stop.dkeys[warp()], block, adds ? tokens : 0),
-            Reverse && block == 0 ? AngleSum<C>::load(stop.turn, tokens) : PerToken<C>{}};
-  }
-
-  MAMBA3_DEVICE void finish_key_gradient(Sums dkeys, int block, const Earlier& earlier, const GradientStop& stop) {
-    const int tokens = count(stop.chunk);
-    if (is_turned(p, block)) {
-      PerToken<C> angle = Reverse && block > 0 ? AngleSum<C>::load(angle_sum(stop, block), tokens) : earlier.angle;
-      turn_back(dkeys, load<kTransposed>(shared.keys[kReader].block[block]), Turns<C>(shared.phases, block), angle);
-      AngleSum<C>::store(angle_sum(stop, block), tokens, angle);
+  // The gradient of the keys before their turn. The reverse sweep adds the angle's gradient to the forward one's.
+  MAMBA3_DEVICE Sums through_turn(Sums dkeys, int block, const GradientStop& stop, int tokens) const {
+    float* sums = stop.turn + int64_t{block} * p.tokens * kBlockPairs;
+    const PerToken<C> of_queries = Reverse ? AngleSum<C>::load(sums, tokens) : PerToken<C>{};
+    PerToken<C> angle{};
+    turn_back(dkeys, load<kTransposed>(shared.keys[kReader].block[block]), Turns<C>(shared.phases, block), angle);
+    if constexpr (Reverse) {
+#pragma unroll
+      for (int i = 0; i < 2 * C::K; ++i) angle.x[i / 2][i % 2] += of_queries.x[i / 2][i % 2];
     }
+    AngleSum<C>::store(sums, tokens, angle);
+    return dkeys;
+  }
+
+  MAMBA3_DEVICE void add_to_slice(const Sums& dkeys, int block, const Packed& earlier, uint2* plane, int tokens) {
     for_elements<C>(dkeys, [&](int r, int, int h, int, float x) { dbias[block].x[h][r] += x; });
-    SliceSum<C>::store(stop.dkeys[warp()], block, tokens, earlier.dkeys, dkeys);
+    Packed sum = pack(dkeys);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) sum.x[i] = Bf16::add(sum.x[i], earlier.x[i]);
+    SliceSum<C>(plane, block).store(tokens, sum);
   }
 
   // With the state's gradient now at the start of the chunk: what all later tokens add to the sums before it.

@@ -1,66 +1,10 @@
-// From dQ or dK in registers to the gradients of the angle and of q or k.
+// From dQ or dK in registers to the angle's gradient, and back through the turn.
 #pragma once
 
 #include "scan/sweeps/keys.cuh"
 #include "scan/sweeps/weights.cuh"
 
 namespace mamba3 {
-
-// One block of a chunk's running sum over the units of a slice, in the layout of slice_offset. The same thread
-// reads and writes each element.
-template <class C>
-struct SliceSum {
-  static constexpr int kRanks = C::R == 1 ? 1 : 2;  // that one vector holds
-  static constexpr int kTokenElements = C::kBlocks * 4 * C::R;
-  struct alignas(8 * kRanks) Vector {
-    uint32_t x[kRanks][2];
-  };
-
-  // Calls body(vector, k, j) for each of this thread's vectors; it holds j and, if there are two, j + K.
-  template <class Body>
-  static MAMBA3_DEVICE void each(uint2* plane, int block, Body body) {
-    uint2* first = in_global(plane) + (lane_row() * kTokenElements + kRanks * lane_column());
-#pragma unroll
-    for (int k = 0; k < C::K; ++k) {
-#pragma unroll
-      for (int r = 0; r < C::R; r += kRanks) {
-        body(*reinterpret_cast<Vector*>(first + 8 * k * kTokenElements + 4 * (block * C::R + r)), k, r * C::K + k);
-      }
-    }
-  }
-
-  // Zeros for tokens from `tokens` on.
-  static MAMBA3_DEVICE Packed load(uint2* plane, int block, int tokens) {
-    Packed sum{};
-    each(plane, block, [&](const Vector& stored, int k, int j) {
-      if (8 * k + lane_row() >= tokens) return;
-      const Vector vector = stored;
-#pragma unroll
-      for (int i = 0; i < 2 * kRanks; ++i) sum.at(j + i / 2 * C::K, i % 2) = vector.x[i / 2][i % 2];
-    });
-    return sum;
-  }
-
-  static MAMBA3_DEVICE void store(uint2* plane, int block, int tokens, const Packed& before, const Sums& own) {
-    Packed sum = pack(own);
-#pragma unroll
-    for (int i = 0; i < 16; ++i) sum.x[i] = transpose_matrix(sum.x[i]);
-    each(plane, block, [&](Vector& stored, int k, int j) {
-      Vector vector;
-#pragma unroll
-      for (int i = 0; i < 2 * kRanks; ++i) {
-        const int at = 2 * (j + i / 2 * C::K) + i % 2;
-        vector.x[i / 2][i % 2] = Bf16::add(sum.x[at], before.x[at]);
-      }
-      if (8 * k + lane_row() < tokens) stored = vector;
-    });
-  }
-
-  // Asks L2 for this warp's plane of the chunk, one line a lane.
-  static MAMBA3_DEVICE void prefetch(const uint2* plane, int tokens) {
-    if (16 * lane() < tokens * kTokenElements) prefetch_to_l2(plane + 16 * lane());
-  }
-};
 
 // The gradient of one block of a chunk's angles, which the reverse sweep adds to the forward one's.
 template <class C>

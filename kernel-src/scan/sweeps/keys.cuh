@@ -69,18 +69,35 @@ struct Bias {
   }
 };
 
+// The usual chunk is full, uses every column and turns its first block alone. Code for it has no branches, which lets
+// the compiler overlap its loads with other work.
+enum class Form { kUsualHalves, kUsualInterleaved, kAny };
+
+template <class C, class Body>
+MAMBA3_DEVICE void with_form(const Problem& p, int tokens, Body body) {
+  if (MAMBA3_SELDOM(tokens != C::T || p.N != kTile * C::kBlocks || p.turned_blocks != 1)) {
+    body(std::integral_constant<Form, Form::kAny>{});
+  } else if (p.interleaved) {
+    body(std::integral_constant<Form, Form::kUsualInterleaved>{});
+  } else {
+    body(std::integral_constant<Form, Form::kUsualHalves>{});
+  }
+}
+
 // A thread's share of `Count` fetched tensors. Once all threads hold theirs, the tiles may be overwritten.
-template <class C, int Count>
+template <class C, int Count, Form F>
 struct RawKeys {
+  const Turns<C> first_turns;
   Packed block[Count][C::kBlocks];
 
-  MAMBA3_DEVICE RawKeys(const Problem& p, const Keys<C> (&fetched)[Count], int tokens) {
-    if (p.interleaved) {
+  MAMBA3_DEVICE RawKeys(const Problem& p, const Keys<C> (&fetched)[Count], const Phases<C>& phases, int tokens)
+      : first_turns(phases, 0) {
+    if (F == Form::kAny ? p.interleaved : F == Form::kUsualInterleaved) {
       each([&](int i, int m, Packed& raw) { raw = load_interleaved(fetched[i].block[m]); });
     } else {
-      each([&](int i, int m, Packed& raw) { raw = load_halves(p, fetched[i], m); });
+      each([&](int i, int m, Packed& raw) { raw = load_halves(fetched[i], m, F == Form::kAny ? p.N : kTile * C::kBlocks); });
     }
-    if (tokens == C::T && p.N == kTile * C::kBlocks) return;
+    if (F != Form::kAny || (tokens == C::T && p.N == kTile * C::kBlocks)) return;
     each([&](int, int m, Packed& raw) {
       const int remaining = (16 * (4 * m + warp()) < p.N ? tokens : 0) - 2 * lane_column();
 #pragma unroll
@@ -94,12 +111,12 @@ struct RawKeys {
   MAMBA3_DEVICE void prepare(const Problem& p, const Bias<C> (&bias)[Count], const Phases<C>& phases,
                              Keys<C> (&keys)[Count]) const {
 #pragma unroll
-    for (int m = 0; m < C::kBlocks; ++m) {
+    for (int m = C::kBlocks - 1; m >= 0; --m) {
       PerRank<C::R> shifts[Count];
 #pragma unroll
       for (int i = 0; i < Count; ++i) shifts[i] = bias[i].block[m].get();
-      if (is_turned(p, m)) {
-        const Turns<C> turns(phases, m);
+      if (F == Form::kAny ? is_turned(p, m) : m == 0) {
+        const Turns<C> turns = m == 0 ? first_turns : Turns<C>(phases, m);
 #pragma unroll
         for (int i = 0; i < Count; ++i) store<kTransposed>(keys[i].block[m], turned(biased(block[i][m], shifts[i]), turns));
       } else {
@@ -116,8 +133,9 @@ struct RawKeys {
     for (int i = 0; i < Count * C::kBlocks; ++i) body(i % Count, i / Count, block[i % Count][i / Count]);
   }
 
-  static MAMBA3_DEVICE Packed load_halves(const Problem& p, const Keys<C>& keys, int m) {
-    const int piece = 4 * m + warp() + (lane() & 8 ? p.N / 16 : 0);
+  static MAMBA3_DEVICE Packed load_halves(const Keys<C>& keys, int m, int N) {
+    const int thread = F == Form::kAny ? opaque(threadIdx.x) : threadIdx.x;
+    const int piece = 4 * m + thread / 32 + (thread & 8 ? N / 16 : 0);
     const uint32_t first = keys.block[0].address() + piece / 8 * sizeof(Tile) + swizzle(lane() / 16 * 8 + lane() % 8, piece % 8);
     Packed raw;
 #pragma unroll
@@ -135,8 +153,8 @@ struct RawKeys {
         const uint32_t piece = swizzle(2 * lane_column() + e, 2 * warp() + lane_row() / 4);
         pair[e] = load_shared(tile.address() + 1024 * j + piece + lane_row() % 4 * 4);
       }
-      raw.at(j, 0) = __byte_perm(pair[0], pair[1], 0x5410);
-      raw.at(j, 1) = __byte_perm(pair[0], pair[1], 0x7632);
+      raw.at(j, 0) = (pair[0] & 0xffff) | pair[1] << 16;
+      raw.at(j, 1) = pair[0] >> 16 | (pair[1] & 0xffff0000);
     }
     return raw;
   }

@@ -1,16 +1,13 @@
 // Picks the compiled sweeps for a problem.
 #include "scan/sweeps/launch.h"
 
+#include "scan/config.cuh"
+
 namespace mamba3 {
 namespace {
 
-template <Dtype D>
-Sweeps for_ranks(int ranks) {
-  return ranks == 1 ? compiled_sweeps<D, 1>() : ranks == 2 ? compiled_sweeps<D, 2>() : compiled_sweeps<D, 4>();
-}
-
 Sweeps sweeps(const Problem& p) {
-  return p.dtype == Dtype::Bfloat16 ? for_ranks<Dtype::Bfloat16>(p.ranks) : for_ranks<Dtype::Float16>(p.ranks);
+  return with_types(p, [](auto io, auto r) { return compiled_sweeps<decltype(io), decltype(r)::value>(); });
 }
 
 }  // namespace

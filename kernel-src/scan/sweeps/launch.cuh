@@ -15,18 +15,11 @@ cudaError_t launch_sweep(void (*kernel)(Problem, Sweep), int64_t blocks, const P
   return launch(kernel, blocks, kThreads, sizeof(Shared), stream, p, sweep);
 }
 
-// Calls body with the Config for the problem's number of blocks.
-template <Dtype D, int R, class Body>
-cudaError_t with_config(const Problem& p, Body body) {
-  using Io = std::conditional_t<D == Dtype::Bfloat16, Bf16, F16>;
-  return p.blocks == 1 ? body(Config<Io, R, 1>{}) : body(Config<Io, R, 2>{});
-}
-
-template <Dtype D, int R>
+template <class Io, int R>
 Sweeps compiled_sweeps() {
   return {
       [](const Problem& p, const CarrySweep& sweep, bool reverse, cudaStream_t stream) {
-        return with_config<D, R>(p, [&](auto config) {
+        return with_config<Io, R>(p, [&](auto config) {
           using C = decltype(config);
           const int64_t blocks = int64_t{sweep.carry.cut.segments - 1} * p.units;
           return launch_sweep<CarryShared<C>>(reverse ? carry_kernel<C, true> : carry_kernel<C, false>, blocks, p, sweep,
@@ -34,14 +27,14 @@ Sweeps compiled_sweeps() {
         });
       },
       [](const Problem& p, const OutputSweep& sweep, cudaStream_t stream) {
-        return with_config<D, R>(p, [&](auto config) {
+        return with_config<Io, R>(p, [&](auto config) {
           using C = decltype(config);
           const int64_t blocks = int64_t{sweep.carry.cut.segments} * p.units;
           return launch_sweep<OutputShared<C>>(outputs_kernel<C>, blocks, p, sweep, stream);
         });
       },
       [](const Problem& p, const GradientSweep& sweep, bool reverse, cudaStream_t stream) {
-        return with_config<D, R>(p, [&](auto config) {
+        return with_config<Io, R>(p, [&](auto config) {
           using C = decltype(config);
           const int64_t blocks = int64_t{sweep.carry.cut.segments} * p.G * sweep.slicing.per_group;
           return launch_sweep<GradientShared<C>>(reverse ? gradients_kernel<C, true> : gradients_kernel<C, false>, blocks,

@@ -11,7 +11,7 @@ struct Sweeps {
   cudaError_t (*gradients)(const Problem&, const GradientSweep&, bool reverse, cudaStream_t);
 };
 
-template <Dtype D, int R>
+template <class Io, int R>
 Sweeps compiled_sweeps();
 
 }  // namespace mamba3

@@ -9,17 +9,11 @@
 #include "device/tile.cuh"
 #include "device/values.cuh"
 #include "scan/chunks.cuh"
+#include "scan/config.cuh"
 
 namespace mamba3 {
 
-template <class Io_, int R_, int Blocks>
-struct Config {
-  using Io = Io_;  // of q, k, v, z and y; products always run in bfloat16, whose range the state needs
-  static constexpr int R = R_;
-  static constexpr int kBlocks = Blocks;
-  static constexpr int T = kTile / R;  // tokens a chunk
-  static constexpr int K = T / 8;      // a thread's tokens are 8k + 2c + e for k < K, so j = r * K + k
-};
+static_assert(kChunkRows == kTile && kUnitWidth == kTile && kSweepWarps == kWarps);
 
 MAMBA3_DEVICE int lane_row() { return lane() / 4; }     // g
 MAMBA3_DEVICE int lane_column() { return lane() % 4; }  // c

@@ -44,14 +44,13 @@ __global__ void __launch_bounds__(kThreads, kSweepsPerSm)
   shared.bias[kQ].fill(p, kQ, unit.head);
   shared.bias[kK].fill(p, kK, unit.head);
   shared.mimo.fill(p, unit);
-  const float D = read_or(0, p.in.D, unit.head);
   __syncthreads();
 
   const bool gated = p.in.z.data && !sweep.by_rank;
   Slab<C> v, next_z;
-  const auto fetch_keys = [&](const Stop& stop, int parity) {
-    shared.weights[parity].fetch(stop);
-    shared.fetcher.start(p, stop, unit.group, kQ, shared.fetched, shared.phases);
+  const auto fetch_keys = [&](const Source& source, int parity) {
+    shared.weights[parity].fetch(source.weights, count(source.chunk));
+    shared.fetcher.start(p, source, unit.group, kQ, shared.fetched, shared.phases);
   };
   const auto fetch_values = [&](const Stop& stop) {
     v = Slab<C>::fetch(p.in.v, stop.v, unit.tokens(stop.chunk));
@@ -66,64 +65,81 @@ __global__ void __launch_bounds__(kThreads, kSweepsPerSm)
     const Stop& stop = walk.here();
     const Chunk chunk = stop.chunk;
     const Weights<C>& weights = shared.weights[walk.parity()];
-    if (enters_sequence<false>(chunk)) state.open(p, chunk, unit);
+    const float decay = stop.decay;
+    if (MAMBA3_SELDOM(enters_sequence<false>(chunk))) state.open(p, chunk, unit);
     shared.fetcher.await(walk.step);
-    RawKeys<C, 2>(p, shared.fetched, count(chunk)).prepare(p, shared.bias, shared.phases, shared.keys);
     Packed entering[C::kBlocks];
-    state.each([&](int m, Sums& sums) { entering[m] = pack(sums); });
+    with_form<C>(p, count(chunk), [&](auto form) {
+      const RawKeys<C, 2, decltype(form)::value> raw(p, shared.fetched, shared.phases, count(chunk));
+      state.each([&](int m, Sums& sums) {
+        entering[m] = pack(sums);
+        scale(sums, decay);
+      });
+      raw.prepare(p, shared.bias, shared.phases, shared.keys);
+    });
+    const Source next = walk.next();
+    const ValuePrefetch<C> prefetch(p, nullptr, walk.next(), true, gated);
     Slab<C> z = next_z;
     v.transpose(), z.transpose();
+    const Sums values = spread(v.numbers(), shared.mimo.v);
     await_copies();
     publish_tiles();
 
+    // Each product is followed by work that does not need it.
+    const PerToken<C> out = own_tokens<C>(weights.out);
     Sums scores, Y;
-    state.begin_products(entering[0], entering[C::kBlocks - 1]);
+    begin_products();
     multiply<kSet, kPlain, kTransposed>(scores, Q.block[0], K.block[0]);
     if constexpr (C::kBlocks > 1) multiply<kAdd, kPlain, kTransposed>(scores, Q.block[1], K.block[1]);
-    multiply<kSet, kTransposed>(Y, entering[0], Q.block[0]);
-    if constexpr (C::kBlocks > 1) multiply<kAdd, kTransposed>(Y, entering[1], Q.block[1]);
     end_products();
-    if (walk.has_next()) fetch_keys(walk.next(), walk.parity() ^ 1);
-    const Sums values = spread(v.numbers(), shared.mimo.v);
-    Packed X = pack(values), written = pack(scaled<C>(values, weights.out));
-    await_products<0>(scores, Y, entering[0], entering[C::kBlocks - 1]);
-
-    if (sweep.checkpoints && has_checkpoint(chunk)) {
+    if (walk.has_next()) fetch_keys(next, walk.parity() ^ 1);
+    prefetch.start();
+    Packed X = pack(values), written = pack(scaled(values, out));
+    if (MAMBA3_SELDOM(sweep.checkpoints && has_checkpoint(chunk))) {
       state.each([&](int m, Sums&) {
         store_checkpoint(sweep.checkpoints + checkpoint_offset<C>(p, chunk, unit, m), entering[m]);
       });
     }
-    const float decay = weights.decay();
-    state.each([&](int, Sums& sums) { scale(sums, decay); });
+    await_products<0>(scores, X, written);
+
+    begin_products(entering[0], entering[C::kBlocks - 1]);
+    multiply<kSet, kTransposed>(Y, entering[0], Q.block[0]);
+    if constexpr (C::kBlocks > 1) multiply<kAdd, kTransposed>(Y, entering[1], Q.block[1]);
+    end_products();
+    const Skip skip(shared.mimo.D);
+    for_mask<C, false>(weights, [&](int k, int h, int e, const MaskEntry& entry) {
+#pragma unroll
+      for (int j = k; j < 8; j += C::K) skip.mask(scores, j, h, e, entry.weight);
+    });
+    store<kPlain>(shared.scores, pack(scores));
+    const PerToken<C> in = own_tokens<C>(weights.in);
+    await_products<0>(Y, entering[0], entering[C::kBlocks - 1]);
+
     state.begin_products(written);
     state.absorb(written, K);
     end_products();
-    for_mask<C, false>(weights, [&](int k, int h, int e, const MaskEntry& entry) {
-#pragma unroll
-      for (int j = k; j < 8; j += C::K) scores.at(j, h, e) = masked(scores.at(j, h, e), entry.weight, D, j, h, e);
-    });
-    store<kPlain>(shared.scores, pack(scores));
-    Y = scaled<C>(Y, weights.in);
+    Y = scaled(Y, in);
+    Sums gates{};
+    if (gated) {
+      gates = gate(z.numbers(), shared.mimo);
+      settle(gates);
+    }
     state.template await_products<0>(written);
     publish_tiles();
 
+    fetch_values(walk.next());
+    char* const y = stop.y;
     begin_products(Y, X);
     multiply<kAdd, kTransposed>(Y, X, shared.scores);
     end_products();
-    fetch_values(walk.next());
-    if (gated) {
-      const Sums gates = gate(z.numbers(), shared.mimo);
-      await_products<0>(Y, X);
-      multiply_elements(Y, gates);
+    await_products<0>(Y, X);
+    if (MAMBA3_SELDOM(sweep.by_rank)) {
+      store_ranks<C>(p, sweep.y, y, unit.tokens(chunk), Y);
     } else {
-      await_products<0>(Y, X);
+      if (gated) multiply_elements(Y, gates);
+      store_values(sweep.y, y, unit.tokens(chunk), gather<C>(Y, shared.mimo.o));
     }
-    if (sweep.by_rank) {
-      store_ranks<C>(p, sweep.y, stop.y, unit.tokens(chunk), Y);
-    } else {
-      store_values(sweep.y, stop.y, unit.tokens(chunk), gather<C>(Y, shared.mimo.o));
-    }
-    if (sweep.ssm && leaves_sequence<false>(chunk)) state.store(p, sweep.ssm, chunk.sequence, unit);
+    if (MAMBA3_SELDOM(sweep.ssm && leaves_sequence<false>(chunk))) state.store(p, sweep.ssm, chunk.sequence, unit);
   } while (walk.advance());
 }
 

@@ -29,7 +29,7 @@ struct Slab {
 
   static MAMBA3_DEVICE Slab fetch(const Rows& t, char* first, int tokens) {
     Slab slab;
-    for_rows<C>(t, first, tokens, [&](int k, const uint2* address) { slab.x[k] = __ldg(address); });
+    for_rows<C>(t, first, tokens, [&](int k, const uint2* address) { slab.x[k] = load_once(address); });
     return slab;
   }
 
@@ -63,20 +63,36 @@ MAMBA3_DEVICE void store_values(const Rows& t, char* first, int tokens, const Pe
   for_rows<C>(t, first, tokens, [&](int k, uint2* address) { *address = slab.x[k]; });
 }
 
-// Has warp `by` ask L2 for a chunk of a tensor, one line a token.
+// Asks L2 for a chunk's v, dy and z: one warp for each, and one line a token. It is set up ahead of a product, during
+// which shared memory is slow to answer.
 template <class C>
-MAMBA3_DEVICE void prefetch_values(int by, const Rows& t, const char* first, const Chunk& chunk) {
-  if (warp() != by) return;
-#pragma unroll
-  for (int pass = 0; pass < C::T; pass += 32) {
-    if (pass + lane() < count(chunk)) prefetch_to_l2(first + t.token * (pass + lane()));
+class ValuePrefetch {
+ public:
+  MAMBA3_DEVICE ValuePrefetch(const Problem& p, const Rows* dy, const Stop& stop, bool wants_v, bool wants_z) {
+    const int w = warp();
+    stride_ = w == 1 ? p.in.v.token : w == 3 || !dy ? p.in.z.token : dy->token;
+    first_ = (&stop.v)[max(w - 1, 0)];
+    tokens_ = (w == 1 && wants_v) || (w == 2 && dy) || (w == 3 && wants_z) ? count(stop.chunk) : 0;
   }
-}
 
-// mimo_v, mimo_o and half of mimo_z: silu(2x) = x + x tanh(x). Ranks and columns that do not exist are zero.
+  MAMBA3_DEVICE void start() const {
+#pragma unroll
+    for (int pass = 0; pass < C::T; pass += 32) {
+      if (pass + lane() < tokens_) prefetch_to_l2(first_ + stride_ * (pass + lane()));
+    }
+  }
+
+ private:
+  const char* first_;
+  uint32_t stride_;
+  int tokens_;
+};
+
+// D, mimo_v, mimo_o and half of mimo_z: silu(2x) = x + x tanh(x). Ranks and columns that do not exist are zero.
 template <class C>
 struct Mimo {
   RankTable<C::R> v, o, half_z;
+  float D;
 
   MAMBA3_DEVICE void fill(const Problem& p, const Unit& unit) {
     const auto fill_one = [&](RankTable<C::R>& table, const Values& mimo, float factor) {
@@ -86,6 +102,7 @@ struct Mimo {
       });
     };
     fill_one(v, p.in.mimo_v, 1), fill_one(o, p.in.mimo_o, 1), fill_one(half_z, p.in.mimo_z, 0.5f);
+    if (threadIdx.x == 0) D = read_or(0, p.in.D, unit.head);
   }
 };
 
@@ -132,26 +149,29 @@ struct UpstreamSlabs {
     return slabs;
   }
 
-  // dY. Leaves dy[0] and z transposed.
-  MAMBA3_DEVICE Sums gradient(const Problem& p, const Upstream& up, const Mimo<C>& mimo) {
-    Sums dY;
-    dy[0].transpose();
-    if (up.by_rank) {
+  // Returns use(dY), and leaves dy[0] and z transposed. Each branch has its own copy of `use`, whose arithmetic
+  // fills the gaps between the gate's special-function instructions.
+  template <class Use>
+  MAMBA3_DEVICE Packed with_gradient(const Problem& p, const Upstream& up, const Mimo<C>& mimo, Use use) {
+    if (MAMBA3_SELDOM(up.by_rank)) {
       PerValue<C> ranks[C::R];
 #pragma unroll
       for (int r = 0; r < C::R; ++r) {
-        if (r > 0) dy[r].transpose();
+        dy[r].transpose();
         ranks[r] = dy[r].template numbers<Bf16>();
       }
+      Sums dY;
       for_elements<C>(dY, [&](int r, int k, int h, int e, float& x) { x = ranks[r].x[k][h][e]; });
-      return dY;
+      return use(dY);
     }
-    dY = spread(dy[0].numbers(), mimo.o);
-    if (p.in.z.data) {
-      z.transpose();
-      multiply_elements(dY, gate(z.numbers(), mimo));
+    if (!p.in.z.data) {
+      dy[0].transpose();
+      return use(spread(dy[0].numbers(), mimo.o));
     }
-    return dY;
+    z.transpose(), dy[0].transpose();
+    Sums dY = gate(z.numbers(), mimo);
+    multiply_elements(dY, spread(dy[0].numbers(), mimo.o));
+    return use(dY);
   }
 };
 

@@ -7,14 +7,18 @@
 
 namespace mamba3 {
 
-// One chunk of one unit. Pointers are to its first token.
-struct Stop {
+// One chunk of one unit. Pointers are to its first token. These are what is fetched into shared memory...
+struct Source {
   Chunk chunk;
   const Weight* weights;
   const uint16_t* phases;  // of the first block, as are the bases
   const uint32_t* bases;
-  char *v, *z;
-  char* y;  // or its gradient
+};
+
+// ... and these the rest.
+struct Stop : Source {
+  char *v, *y, *z;  // y may be its gradient
+  float decay;      // through the whole chunk
 
   MAMBA3_DEVICE char* locate(const Rows& t, const Unit& unit) const {
     return row(t, chunk.batch, chunk.start, unit.head) + 2 * unit.first_column;
@@ -23,6 +27,7 @@ struct Stop {
   MAMBA3_DEVICE void fill(const Problem& p, int index, const Unit& unit, const Rows& result) {
     chunk = p.chunks[index];
     weights = p.weights + int64_t{unit.head} * p.tokens + first_token(p, chunk);
+    decay = weights[count(chunk) - 1].in;
     phases = token_phases(p, unit.head, 0, first_token(p, chunk));
     bases = chunk_bases(p, unit.head, index);
     v = locate(p.in.v, unit), z = locate(p.in.z, unit), y = locate(result, unit);
@@ -54,7 +59,7 @@ struct Walk {
 
   // Each step must pass a barrier, which keeps the stops being filled apart from those in use.
   MAMBA3_DEVICE bool advance() {
-    if (step % unsigned{kStopsAtOnce} == kStopsAtOnce / 2) fill_from(step + kStopsAtOnce / 2);
+    if (MAMBA3_SELDOM(step % unsigned{kStopsAtOnce} == kStopsAtOnce / 2)) fill_from(step + kStopsAtOnce / 2);
     return ++step < steps;
   }
 

@@ -23,10 +23,14 @@ MAMBA3_DEVICE PerToken<C> own_tokens(const float* tokens) {
 }
 
 template <class C>
-MAMBA3_DEVICE Sums scaled(Sums matrix, const float* tokens) {
-  const PerToken<C> factor = own_tokens<C>(tokens);
+MAMBA3_DEVICE Sums scaled(Sums matrix, const PerToken<C>& factor) {
   for_elements<C>(matrix, [&](int, int k, int, int e, float& x) { x *= factor.x[k][e]; });
   return matrix;
+}
+
+template <class C>
+MAMBA3_DEVICE Sums scaled(const Sums& matrix, const float* tokens) {
+  return scaled(matrix, own_tokens<C>(tokens));
 }
 
 // The fields of Weight. Past a chunk's end the last token repeats; its values are zero there, so it adds nothing.
@@ -34,18 +38,16 @@ template <class C>
 struct alignas(16) Weights {
   float level[C::T], later[C::T], self[C::T], in[C::T], out[C::T];
 
-  MAMBA3_DEVICE void fetch(const Stop& stop) {
+  MAMBA3_DEVICE void fetch(const Weight* first, int tokens) {
     const int t = threadIdx.x;
     if (t >= C::T) return;
-    const Weight& weight = stop.weights[min(t, count(stop.chunk) - 1)];
+    const Weight& weight = first[min(t, tokens - 1)];
     copy_async_4(shared_address(level + t), &weight.level);
     copy_async_4(shared_address(later + t), &weight.later);
     copy_async_4(shared_address(self + t), &weight.self);
     copy_async_4(shared_address(in + t), &weight.in);
     copy_async_4(shared_address(out + t), &weight.out);
   }
-
-  MAMBA3_DEVICE float decay() const { return in[C::T - 1]; }
 
   // What a token takes from the carried state, and what it adds to it, are scaled by these.
   template <bool Reverse>
@@ -86,10 +88,20 @@ MAMBA3_DEVICE void for_mask(const Weights<C>& weights, Body body) {
   }
 }
 
-// A masked score. D joins the diagonal, where the product with the values turns it into D X.
-MAMBA3_DEVICE float masked(float score, float weight, float D, int j, int h, int e) {
-  if (j % 2 != h) return score * weight;
-  return score * weight + (j / 2 == warp() && lane_row() == 2 * lane_column() + e ? D : 0);
-}
+// Masks scores. D joins the diagonal, where the product with the values turns it into D X.
+class Skip {
+ public:
+  MAMBA3_DEVICE explicit Skip(float D)
+      : warp_(opaque(warp())), D_{lane_row() == 2 * lane_column() ? D : 0, lane_row() == 2 * lane_column() + 1 ? D : 0} {}
+
+  MAMBA3_DEVICE void mask(Sums& scores, int j, int h, int e, float weight) const {
+    float& score = scores.at(j, h, e);
+    score = j % 2 != h ? score * weight : fmaf(score, weight, j / 2 == warp_ ? D_[e] : 0);
+  }
+
+ private:
+  int warp_;
+  float D_[2];
+};
 
 }  // namespace mamba3

@@ -78,8 +78,6 @@ template <class Value>
 Value __shfl_up_sync(unsigned, Value x, int step) { return emulator::shuffle(x, int(threadIdx.x % 32) - step); }
 template <class Value>
 Value __shfl_down_sync(unsigned, Value x, int step) { return emulator::shuffle(x, threadIdx.x % 32 + step); }
-template <class Value>
-Value __ldg(const Value* address) { return *address; }
 
 using std::max;
 using std::min;

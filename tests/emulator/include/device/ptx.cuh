@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #define MAMBA3_DEVICE inline
+#define MAMBA3_SELDOM(condition) (condition)
 
 namespace mamba3 {
 
@@ -20,6 +21,8 @@ inline void copy_async_4(uint32_t target, const void* source) { emulator::start_
 inline void await_copies() { emulator::finish_copies(); }
 template <class Value>
 Value* in_global(Value* pointer) { return pointer; }
+template <class Value>
+Value load_once(const Value* address) { return *address; }
 inline void prefetch_to_l2(const void*) {}
 
 // The element of a matrix that half `e` of this lane's register holds.

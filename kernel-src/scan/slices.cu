@@ -1,0 +1,63 @@
+// dq or dk from the slices' sums, added in a fixed order. A thread block takes one chunk of one group.
+#include "scan/rotary.cuh"
+#include "scan/slices.cuh"
+#include "scan/stages.h"
+
+namespace mamba3 {
+namespace {
+
+constexpr int kBatch = 4;  // slices in flight at once
+
+template <class C>
+__global__ void __launch_bounds__(kThreads * C::kBlocks)
+    slices_kernel(const __grid_constant__ Problem p, uint2* dkeys, int per_group, const __grid_constant__ Rows result) {
+  constexpr int kPieces = 8 * C::kBlocks;
+  __shared__ uint4 rows[kTile][kPieces + 1];  // (rank, token) x column, as in the result; padded against conflicts
+  const int index = blockIdx.x / p.G, group = blockIdx.x % p.G;
+  if (p.cu_seqlens && index >= p.first_chunk[p.sequences]) return;
+  const Chunk chunk = p.chunks[index];
+
+  uint2* plane = slice_plane(p, dkeys, group * per_group, warp() % kWarps, chunk);
+  Sums sum{};
+  for (int base = 0; base < per_group; base += kBatch) {
+    Packed parts[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i, plane += kWarps * plane_size(p)) {
+      parts[i] = SliceSum<C>(plane, warp() / kWarps).load(base + i < per_group ? count(chunk) : 0);
+    }
+#pragma unroll
+    for (const Packed& part : parts) {
+      const Sums numbers = unpack(part);
+#pragma unroll
+      for (int i = 0; i < 32; ++i) sum.x[i] += numbers.x[i];
+    }
+  }
+
+  const int pair = threadIdx.x / 4;
+  if (2 * pair < p.N) {
+    for_elements<C>(sum, [&](int r, int k, int side, int e, float x) {
+      uint16_t* own = reinterpret_cast<uint16_t*>(rows[r * C::T + 8 * k + 2 * lane_column() + e]);
+      own[pair_column(p, pair, side)] = static_cast<uint16_t>(C::Io::pack(x, 0));
+    });
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = threadIdx.x / kPieces; i < kTile; i += kThreads / 8) {
+    const int piece = threadIdx.x % kPieces, r = i / C::T, t = i % C::T;
+    if (8 * piece >= p.N || r >= p.R || t >= count(chunk)) continue;
+    reinterpret_cast<uint4*>(row(result, chunk.batch, chunk.start + t, group, r))[piece] = rows[i][piece];
+  }
+}
+
+}  // namespace
+
+cudaError_t sum_slices(const Problem& p, uint2* dkeys, const Slicing& slicing, const Rows& result, cudaStream_t stream) {
+  return with_types(p, [&](auto io, auto r) {
+    return with_config<decltype(io), decltype(r)::value>(p, [&](auto config) {
+      return launch(slices_kernel<decltype(config)>, int64_t{p.max_chunks} * p.G, kThreads * p.blocks, 0, stream, p, dkeys,
+                    slicing.per_group, result);
+    });
+  });
+}
+
+}  // namespace mamba3
