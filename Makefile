@@ -8,6 +8,8 @@ PYTHON := .venv/bin/python
 SETUP := .venv/.installed
 endif
 
+CXX_SOURCES = $(shell find kernel-src torch-ext tests scripts -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
+
 .PHONY: build demo test bench lint clean
 
 build: $(SETUP)
@@ -26,6 +28,8 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	@echo clang-format --dry-run
+	@$(PYTHON) -c 'from clang_format import clang_format; clang_format()' --dry-run --Werror $(CXX_SOURCES)
 
 clean:
 	rm -rf build

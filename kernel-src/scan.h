@@ -10,7 +10,7 @@
 namespace mamba3 {
 
 struct Shape {
-  int B, S, H, G, P, N, R, Na;  // B * S < 2^30; P a multiple of 4 and N of 16, both up to 128; R up to 4
+  int B, S, H, G, P, N, R, Na;  // B * S < 2^29, H < 2^15; P a multiple of 4 and N of 16, both up to 128; R up to 4
   int sequences;                // B, or as many as cu_seqlens packs
   Dtype dtype;                  // of every Rows: Bfloat16 or Float16
   bool interleaved;
@@ -52,7 +52,7 @@ void scan_forward(const Shape& shape, const Operands& in, const Rows& y, const S
                   const Queue& queue);
 
 // Each field of `dfinal` may be absent. `grad` has a tensor wherever `in` has one.
-void scan_backward(const Shape& shape, const Operands& in, const void* checkpoints, const Rows& dy,
-                   const State& dfinal, const Operands& grad, const Queue& queue);
+void scan_backward(const Shape& shape, const Operands& in, const void* checkpoints, const Rows& dy, const State& dfinal,
+                   const Operands& grad, const Queue& queue);
 
 }  // namespace mamba3

@@ -150,15 +150,16 @@ def draw(case, dtype):
     if case.skip:
         inputs["D"] = normal(H)
     if case.norm:
-        # Where a token's q · k cancels by chance its output is tiny, and the norm magnifies the rounding of any
-        # precision without bound. Positive biases and D, which a layer starts with, keep outputs away from zero.
-        inputs |= {"norm_weight": normal(H, P), "q_bias": inputs["q_bias"] + 1.5, "k_bias": inputs["k_bias"] + 1.5}
-        inputs |= {"D": inputs["D"].abs()} if case.skip else {}
+        inputs["norm_weight"] = normal(H, P)
     if case.initial:
         inputs |= state("initial", math.tau * uniform(n, H, Na))
     if case.final:
         cotangents |= state("state", normal(n, H, Na))
     options = {"rotary": case.rotary, "return_state": case.final}
+    if case.norm and not (R >= 4 and case.mimo and case.initial):
+        # While the state has low rank an output can be tiny by chance, and the norm then magnifies the rounding of any
+        # precision without bound. The mean of Y² is about N · R, so this eps limits that to a factor of four.
+        options["norm_eps"] = N * R / 16
     if case.lengths is not None:
         options["cu_seqlens"] = offsets(case.lengths)
     return Problem(inputs, cotangents, options)

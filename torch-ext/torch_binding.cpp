@@ -71,8 +71,8 @@ struct ScanCall {
   Shape shape() const {
     const auto q = inputs.q->sizes(), v = inputs.v->sizes();
     const auto narrow = [](int64_t size) { return static_cast<int>(size); };
-    Shape s{narrow(q[0]), narrow(q[1]), narrow(v[2]), narrow(q[3]), narrow(v[3]), narrow(q[4]), narrow(q[2]),
-            narrow(inputs.angles->size(3))};
+    Shape s{narrow(q[0]), narrow(q[1]), narrow(v[2]), narrow(q[3]),
+            narrow(v[3]), narrow(q[4]), narrow(q[2]), narrow(inputs.angles->size(3))};
     s.sequences = cu_seqlens ? narrow(cu_seqlens->size(0) - 1) : s.B;
     s.dtype = dtype_of(*inputs.v);
     s.interleaved = interleaved;
@@ -121,8 +121,8 @@ void boxed_backward(StableIValue* stack, uint64_t count, uint64_t) {
   const Tensor *checkpoints = scan.call.tensor(), *dy = scan.call.tensor();
   const StateTensors dfinal(scan.call);
   const OperandTensors gradients{scan.call};
-  scan_backward(scan.shape(), scan.inputs.view(), scan.checkpoints(checkpoints), scan.values(dy), dfinal.view(scan.call),
-                gradients.view(), scan.queue());
+  scan_backward(scan.shape(), scan.inputs.view(), scan.checkpoints(checkpoints), scan.values(dy),
+                dfinal.view(scan.call), gradients.view(), scan.queue());
 }
 
 }  // namespace
@@ -131,15 +131,16 @@ void boxed_backward(StableIValue* stack, uint64_t count, uint64_t) {
 // The schemas' lists of tensors: `type` is Tensor or Tensor!, and `prefix` starts each name.
 #define MAMBA3_STATE(type, prefix) \
   type "? " prefix "angle, " type "? " prefix "ssm, " type "? " prefix "k, " type "? " prefix "v"
-#define MAMBA3_OPERANDS(type, prefix)                                                                                \
-  type " " prefix "q, " type " " prefix "k, " type " " prefix "v, " type " " prefix "q_bias, " type " " prefix       \
-       "k_bias, " type "? " prefix "mimo_v, " type "? " prefix "mimo_o, " type " " prefix "angles, " type " " prefix \
-       "adt, " type " " prefix "dt, " type " " prefix "trap, " type "? " prefix "z, " type "? " prefix               \
-       "mimo_z, " type "? " prefix "D, " type "? " prefix "norm_weight, " MAMBA3_STATE(type, prefix "state_")
+#define MAMBA3_OPERANDS(type, prefix)                                                                                  \
+  type " " prefix "q, " type " " prefix "k, " type " " prefix "v, " type " " prefix "q_bias, " type " " prefix         \
+       "k_bias, " type "? " prefix "mimo_v, " type "? " prefix "mimo_o, " type " " prefix "angles, " type " " prefix   \
+       "adt, " type " " prefix "dt, " type " " prefix "trap, " type "? " prefix "z, " type "? " prefix "mimo_z, " type \
+       "? " prefix "D, " type "? " prefix "norm_weight, " MAMBA3_STATE(type, prefix "state_")
 #define MAMBA3_CALL MAMBA3_OPERANDS("Tensor", "") ", Tensor? cu_seqlens, bool interleaved, float norm_eps, "
 
 STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
-  ops.def("cuda_scan_forward(" MAMBA3_CALL "Tensor! y, " MAMBA3_STATE("Tensor!", "final_") ", Tensor!? checkpoints) -> ()");
+  ops.def("cuda_scan_forward(" MAMBA3_CALL
+          "Tensor! y, " MAMBA3_STATE("Tensor!", "final_") ", Tensor!? checkpoints) -> ()");
   ops.def("cuda_scan_backward(" MAMBA3_CALL "Tensor checkpoints, Tensor dy, " MAMBA3_STATE(
       "Tensor", "grad_final_") ", " MAMBA3_OPERANDS("Tensor!", "grad_") ") -> ()");
 }

@@ -23,7 +23,7 @@ if DEVICE.type == "cuda":
 
 
 @functools.cache
-def _package() -> ModuleType:
+def load_package() -> ModuleType:
     from kernels import get_kernel  # imported here so that `start` times it
 
     general = tomllib.loads((ROOT / "build.toml").read_text(encoding="utf-8"))["general"]
@@ -35,7 +35,7 @@ def start() -> dict[str, Any]:
     """What is being measured, and how long it takes to load. The first task of a process."""
     torch.zeros(1, device=DEVICE).item()
     began = time.perf_counter()
-    package = _package()
+    package = load_package()
     return {
         "get_kernel_s": time.perf_counter() - began,
         "on_gpu": DEVICE.type == "cuda",
@@ -49,7 +49,7 @@ def start() -> dict[str, Any]:
 def host(backend: str) -> dict[str, Any]:
     """The host's share of a small call. `first_call_s` holds only if no other task has called `forward`."""
     arguments = make_arguments(HOST_CASE, DEVICE)
-    forward = functools.partial(_package().forward, **arguments, backend=backend)
+    forward = functools.partial(load_package().forward, **arguments, backend=backend)
     operator = functools.partial(torch.add, arguments["v"], arguments["z"])
     with torch.no_grad():
         return {
@@ -60,7 +60,7 @@ def host(backend: str) -> dict[str, Any]:
 
 
 def scan(case: Case, direction: str, backend: str, profile: bool) -> dict[str, Any]:
-    forward = functools.partial(_package().forward, backend=backend)
+    forward = functools.partial(load_package().forward, backend=backend)
     call = make_call(forward, make_arguments(case, DEVICE), direction)
     if not all(result.isfinite().all() for result in call()):
         raise ArithmeticError("a result is not finite")

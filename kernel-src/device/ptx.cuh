@@ -12,14 +12,13 @@ namespace mamba3 {
 
 // ---- Shared memory
 
-template <class Layout>
-MAMBA3_DEVICE Layout& shared_memory() {
-  extern __shared__ __align__(1024) unsigned char bytes[];
-  return *reinterpret_cast<Layout*>(bytes);
-}
-
 MAMBA3_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+MAMBA3_DEVICE unsigned char* dynamic_shared() {
+  extern __shared__ __align__(1024) unsigned char bytes[];
+  return bytes;
 }
 
 MAMBA3_DEVICE uint32_t load_shared(uint32_t address) {
@@ -34,36 +33,58 @@ MAMBA3_DEVICE void copy_async_16(uint32_t target, const void* source, bool valid
                : "memory");
 }
 
-MAMBA3_DEVICE void copy_async_4(uint32_t target, const void* source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
+MAMBA3_DEVICE void copy_async_4_if(bool wanted, uint32_t target, const void* source) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4;}" ::"r"(target),
+               "l"(source), "r"(int{wanted})
+               : "memory");
 }
 
 // Waits for this thread's copies. Other threads see them after the next barrier.
 MAMBA3_DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-MAMBA3_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
-// ---- Global memory
-
-// For a pointer that was kept in shared memory, and so has lost its address space.
-template <class Value>
-MAMBA3_DEVICE Value* in_global(Value* pointer) {
-  __builtin_assume(__isGlobal(pointer));
-  return pointer;
+MAMBA3_DEVICE void prefetch_to_l2_if(bool wanted, const void* address) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p prefetch.global.L2 [%0];}" ::"l"(address), "r"(int{wanted}));
 }
 
-// Loads that leave nothing in L1.
-MAMBA3_DEVICE uint2 load_once(const uint2* address) {
-  uint2 x;
-  asm volatile("ld.global.L1::no_allocate.v2.b32 {%0, %1}, [%2];" : "=r"(x.x), "=r"(x.y) : "l"(address));
+// ---- Global memory, under a predicate: a branch would keep the compiler from overlapping the work around it
+
+MAMBA3_DEVICE void store_if(bool wanted, float* address, float x) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%0], %1;}" ::"l"(address), "f"(x),
+               "r"(int{wanted}));
+}
+
+MAMBA3_DEVICE void store_if(bool wanted, uint2* address, uint2 x) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2};}" ::"l"(address), "r"(x.x),
+               "r"(x.y), "r"(int{wanted}));
+}
+
+MAMBA3_DEVICE void store_if(bool wanted, uint4* address, uint4 x) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4};}" ::"l"(address),
+               "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w), "r"(int{wanted}));
+}
+
+// Zeros if not wanted. These loads leave nothing in L1.
+MAMBA3_DEVICE float load_if(bool wanted, const float* address) {
+  float x = 0;
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.L1::no_allocate.f32 %0, [%1];}"
+               : "+f"(x)
+               : "l"(address), "r"(int{wanted}));
   return x;
 }
 
-MAMBA3_DEVICE uint4 load_once(const uint4* address) {
-  uint4 x;
-  asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
-               : "l"(address));
+MAMBA3_DEVICE uint2 load_if(bool wanted, const uint2* address) {
+  uint2 x{};
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.L1::no_allocate.v2.b32 {%0, %1}, [%2];}"
+               : "+r"(x.x), "+r"(x.y)
+               : "l"(address), "r"(int{wanted}));
+  return x;
+}
+
+MAMBA3_DEVICE uint4 load_if(bool wanted, const uint4* address) {
+  uint4 x{};
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];}"
+               : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)
+               : "l"(address), "r"(int{wanted}));
   return x;
 }
 
@@ -177,6 +198,11 @@ MAMBA3_DEVICE float fast_reciprocal(float x) {
   return x;
 }
 
+MAMBA3_DEVICE float fast_rsqrt(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 MAMBA3_DEVICE float fast_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
@@ -193,8 +219,8 @@ MAMBA3_DEVICE int opaque(int x) {
 template <class... Parameters>
 cudaError_t launch(void (*kernel)(Parameters...), int64_t blocks, int threads, int shared_bytes, cudaStream_t stream,
                    const Parameters&... parameters) {
-  constexpr int kSharedWithoutAsking = 48 * 1024;
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
+  constexpr int kSharedWithoutAsking = 48 * 1024;
   if (shared_bytes > kSharedWithoutAsking) {
     const cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
     if (error != cudaSuccess) return error;

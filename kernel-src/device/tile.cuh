@@ -18,6 +18,15 @@ constexpr int kTile = 64;
 constexpr int kWarps = 4;
 constexpr int kThreads = 32 * kWarps;
 
+// All of a kernel's shared memory.
+template <class Layout>
+MAMBA3_DEVICE Layout& shared_memory() {
+#ifdef MAMBA3_HOPPER
+  wgmma::check_shared_start();
+#endif
+  return *reinterpret_cast<Layout*>(dynamic_shared());
+}
+
 // The byte offset of a row's 16-byte piece. The swizzle keeps rows and columns alike free of bank conflicts.
 MAMBA3_DEVICE uint32_t swizzle(int row, int piece) { return row * 128 + ((piece ^ (row & 7)) << 4); }
 
@@ -113,13 +122,6 @@ MAMBA3_DEVICE void begin_products(Registers&... registers) {
 #endif
 }
 
-// Has the compiler finish these registers here, under the products in flight, and not where they are first used.
-MAMBA3_DEVICE void settle(Sums& sums) {
-#ifdef MAMBA3_HOPPER
-  wgmma::pin(sums.x);
-#endif
-}
-
 MAMBA3_DEVICE void end_products() {
 #ifdef MAMBA3_HOPPER
   wgmma::commit();
@@ -147,7 +149,7 @@ template <Into I, Order B>
 MAMBA3_DEVICE void multiply(Sums& d, const Packed& a, const Tile& b) {
 #ifdef MAMBA3_HOPPER
   constexpr bool kAcrossB = B == kPlain;
-  const uint32_t right = wgmma::locate(b.address());
+  const uint32_t right = wgmma::locate(&b);
   wgmma::multiply<I, kAcrossB>(d.x, a.x, right);
 #pragma unroll
   for (int k = 1; k < 4; ++k) {
@@ -175,7 +177,7 @@ template <Into I, Order A, Order B>
 MAMBA3_DEVICE void multiply(Sums& d, const Tile& a, const Tile& b) {
 #ifdef MAMBA3_HOPPER
   constexpr bool kAcrossA = A == kTransposed, kAcrossB = B == kPlain;
-  const uint32_t left = wgmma::locate(a.address()), right = wgmma::locate(b.address());
+  const uint32_t left = wgmma::locate(&a), right = wgmma::locate(&b);
   wgmma::multiply<I, kAcrossA, kAcrossB>(d.x, left, right);
 #pragma unroll
   for (int k = 1; k < 4; ++k) {

@@ -7,18 +7,29 @@ namespace mamba3::wgmma {
 
 constexpr uint32_t kGroup = 1024 >> 4;  // between groups of 8 rows, in a descriptor's units of 16 bytes
 
-// The low half of the descriptor of the operand at `address`. Adding to it moves the operand.
-MAMBA3_DEVICE uint32_t locate(uint32_t address) { return kGroup << 16 | (address & 0x3ffff) >> 4; }
+// Where dynamic shared memory starts in a kernel that has no other: just past the system's share. The compiler
+// would derive it from the block's rank in a cluster, and then keep every descriptor in a register.
+constexpr uint32_t kSharedStart = 1024;
+
+MAMBA3_DEVICE void check_shared_start() {
+  if (shared_address(dynamic_shared()) != kSharedStart) __trap();
+}
+
+// The low half of an operand's descriptor, a constant. Adding to it moves the operand.
+MAMBA3_DEVICE uint32_t locate(const void* operand) {
+  return kGroup << 16 | (kSharedStart + (shared_address(operand) - shared_address(dynamic_shared()))) >> 4;
+}
 
 MAMBA3_DEVICE uint64_t descriptor(uint32_t low) {
   constexpr uint32_t kSwizzle128 = 1u << 30;
   return uint64_t{kSwizzle128 | kGroup} << 32 | low;
 }
 
-#define MAMBA3_EIGHT(mode, i) \
-  mode(d[i]), mode(d[i + 1]), mode(d[i + 2]), mode(d[i + 3]), mode(d[i + 4]), mode(d[i + 5]), mode(d[i + 6]), mode(d[i + 7])
+#define MAMBA3_EIGHT(mode, i)                                                                                 \
+  mode(d[i]), mode(d[i + 1]), mode(d[i + 2]), mode(d[i + 3]), mode(d[i + 4]), mode(d[i + 5]), mode(d[i + 6]), \
+      mode(d[i + 7])
 #define MAMBA3_SUMS(mode) MAMBA3_EIGHT(mode, 0), MAMBA3_EIGHT(mode, 8), MAMBA3_EIGHT(mode, 16), MAMBA3_EIGHT(mode, 24)
-#define MAMBA3_WGMMA                                                                                             \
+#define MAMBA3_WGMMA                                                                                              \
   "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, " \
   "%13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
 

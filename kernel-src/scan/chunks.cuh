@@ -20,7 +20,7 @@ MAMBA3_DEVICE bool leaves_sequence(const Chunk& chunk) {
   return enters_sequence<!Reverse>(chunk);
 }
 
-// Whether the state that enters this chunk is a checkpoint.
+// Whether the backward pass needs the checkpoint of the state that enters this chunk.
 MAMBA3_DEVICE bool has_checkpoint(const Chunk& chunk) {
   return (chunk.bits & (Chunk::kOpensStretch | Chunk::kOpensSequence)) == Chunk::kOpensStretch;
 }
@@ -43,6 +43,21 @@ MAMBA3_DEVICE void record_chunk(const Problem& p, int index, const Chunk& chunk)
   p.chunks[index] = chunk;
   if (chunk.bits & Chunk::kOpensStretch) p.stretch_chunk[stretch_of(p, chunk)] = index;
   if (first_token(p, chunk) + count(chunk) == p.tokens) p.stretch_chunk[p.stretches] = index + 1;
+}
+
+MAMBA3_DEVICE int dense_chunks(const Problem& p) {
+  return (p.S + p.chunk_tokens - 1u) * p.ranks / kChunkRows;
+}  // a row
+
+// A dense batch has no plan made ahead: one caller for each chunk records it.
+MAMBA3_DEVICE Chunk dense_chunk(const Problem& p, int batch, int nth, bool record) {
+  const Chunk chunk = describe_chunk(p, batch, batch, 0, p.S, nth * p.chunk_tokens);
+  if (!record) return chunk;
+  const int index = batch * dense_chunks(p) + nth;
+  record_chunk(p, index, chunk);
+  if (nth == 0) p.first_chunk[batch] = index;
+  if (index + 1 == p.max_chunks) p.first_chunk[p.sequences] = index + 1;
+  return chunk;
 }
 
 struct Span {

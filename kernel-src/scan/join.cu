@@ -25,7 +25,8 @@ __global__ void __launch_bounds__(kJoinThreads)
       if (base + i < last) links[i] = carry.links[segment(i) * units + unit];
     }
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) handed[i] = links[i].kind == Link::kNothing ? float4{} : states[segment(i) * stride];
+    for (int i = 0; i < kBatch; ++i)
+      handed[i] = links[i].kind == Link::kNothing ? float4{} : states[segment(i) * stride];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       float4 state = handed[i];
@@ -44,8 +45,8 @@ __global__ void __launch_bounds__(kJoinThreads)
 
 cudaError_t join_carry(const Problem& p, const Carry& carry, bool reverse, cudaStream_t stream) {
   const int vectors = state_vectors(p);
-  return launch(join_kernel, int64_t{p.units} * vectors / kJoinThreads, kJoinThreads, 0, stream, carry, p.units, vectors,
-                reverse);
+  return launch(join_kernel, int64_t{p.units} * vectors / kJoinThreads, kJoinThreads, 0, stream, carry, p.units,
+                vectors, reverse);
 }
 
 }  // namespace mamba3

@@ -27,17 +27,18 @@ MAMBA3_DEVICE uint2 pack_four(const Four& four) {
 }
 
 // A thread block takes one head and one part of the tokens; a team of adjacent lanes takes one token at a time.
-template <class Io, int R>
+template <class Io, int R, int Units>
 struct Team {
+  static constexpr int kLanes = Units * kUnitWidth / kWidth;
   const Problem& p;
-  int head, part, lanes, column;
+  int head, part, column;
   float per_column;
-  Four weighted[R], mimo_z[R];  // norm_weight * mimo_o
+  float ungated;                // 1 without z, which then reads as zero
+  Four weighted[R], half_z[R];  // norm_weight * mimo_o, and mimo_z / 2: silu(2x) = x + x tanh(x)
 
-  MAMBA3_DEVICE explicit Team(const Problem& p) : p(p), head(blockIdx.x % p.H), part(blockIdx.x / p.H), lanes(1) {
-    while (lanes * kWidth < p.P) lanes *= 2;
-    column = threadIdx.x % lanes * kWidth;
-    per_column = 1.0f / p.P;
+  MAMBA3_DEVICE explicit Team(const Problem& p) : p(p), head(blockIdx.x % p.H), part(blockIdx.x / p.H) {
+    column = threadIdx.x % kLanes * kWidth;
+    per_column = 1.0f / p.P, ungated = !p.in.z.data;
 #pragma unroll
     for (int r = 0; r < R; ++r) {
 #pragma unroll
@@ -45,7 +46,7 @@ struct Team {
         const bool exists = column < p.P && r < p.R;
         const int at = column + i;
         weighted[r].x[i] = exists ? read(p.in.norm_weight, head, at) * read_or(1, p.in.mimo_o, head, r, at) : 0;
-        mimo_z[r].x[i] = exists ? read_or(1, p.in.mimo_z, head, r, at) : 0;
+        half_z[r].x[i] = exists ? 0.5f * read_or(1, p.in.mimo_z, head, r, at) : 0;
       }
     }
   }
@@ -60,17 +61,14 @@ struct Team {
   // Calls body(token), with the next token's loads in flight. All threads go round together, for the shuffles' sake.
   template <class Body>
   MAMBA3_DEVICE void for_tokens(int parts, const Rows& Y, const Rows* dy, Body body) const {
-    const int teams = kNormThreads / lanes, step = parts * teams, first = part * teams + threadIdx.x / lanes;
+    const int teams = kNormThreads / kLanes, step = parts * teams, first = part * teams + threadIdx.x / kLanes;
     const int batch_step = step / p.S, position_step = step % p.S;
     const auto load = [&](int batch, int position) {
       Token token{batch, position, batch < p.B && column < p.P};
-      if (!token.exists) return token;
 #pragma unroll
-      for (int r = 0; r < R; ++r) {
-        if (r < 3 || r < p.R) token.Y[r] = *at(Y, token, r);
-      }
-      if (p.in.z.data) token.z = *at(p.in.z, token);
-      if (dy) token.dy = *at(*dy, token);
+      for (int r = 0; r < R; ++r) token.Y[r] = load_if(exists(token, r), at(Y, token, r));
+      token.z = load_if(token.exists && p.in.z.data, at(p.in.z, token));
+      if (dy) token.dy = load_if(token.exists, at(*dy, token));
       return token;
     };
     Token next = load(first / p.S, first % p.S);
@@ -92,25 +90,24 @@ struct Team {
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) sum += a.x[i] * b.x[i];
-    return sum_lanes(sum, lanes) * per_column;
+    return sum_lanes(sum, kLanes) * per_column;
   }
 
   // Scales Y to a unit mean square, and returns the factor. Rows that do not exist stay zero whatever norm_eps is.
   MAMBA3_DEVICE float normalize(Four& Y, const Token& token, int r) const {
-    const float square = mean(Y, Y), factor = exists(token, r) ? rsqrtf(square + p.norm_eps) : 0;
+    const float square = mean(Y, Y), root = fast_rsqrt(square + p.norm_eps);
+    const float factor = exists(token, r) ? root : 0;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) Y.x[i] *= factor;
     return factor;
   }
 };
 
-MAMBA3_DEVICE float quick_sigmoid(float x) { return fmaf(0.5f, fast_tanh(0.5f * x), 0.5f); }
-
-template <class Io, int R>
+template <class Io, int R, int Units>
 __global__ void __launch_bounds__(kNormThreads)
     norm_kernel(const __grid_constant__ Problem p, const __grid_constant__ Rows ranks, const __grid_constant__ Rows y,
                 int parts) {
-  const Team<Io, R> team(p);
+  const Team<Io, R, Units> team(p);
   team.for_tokens(parts, ranks, nullptr, [&](const auto& token) {
     const Four z = unpack_four<Io>(token.z);
     Four sum{};
@@ -120,18 +117,18 @@ __global__ void __launch_bounds__(kNormThreads)
       team.normalize(Y, token, r);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        const float x = z.x[i] * team.mimo_z[r].x[i], gate = p.in.z.data ? x * quick_sigmoid(x) : 1;
+        const float half = z.x[i] * team.half_z[r].x[i], gate = fmaf(half, fast_tanh(half), half + team.ungated);
         sum.x[i] += Y.x[i] * team.weighted[r].x[i] * gate;
       }
     }
-    if (token.exists) *team.at(y, token) = pack_four<Io>(sum);
+    store_if(token.exists, team.at(y, token), pack_four<Io>(sum));
   });
 }
 
-template <class Io, int R>
+template <class Io, int R, int Units>
 __global__ void __launch_bounds__(kNormThreads)
     norm_gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ NormGradients g) {
-  const Team<Io, R> team(p);
+  const Team<Io, R, Units> team(p);
   Four dweighted[R] = {}, dmimo_z[R] = {};
   team.for_tokens(g.parts, g.Y, &g.dy, [&](const auto& token) {
     const Four z = unpack_four<Io>(token.z), dy = unpack_four<Io>(token.dy);
@@ -142,19 +139,21 @@ __global__ void __launch_bounds__(kNormThreads)
       const float factor = team.normalize(Y, token, r);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        const float x = z.x[i] * team.mimo_z[r].x[i], open = quick_sigmoid(x), gate = p.in.z.data ? x * open : 1;
-        const float dgated = dy.x[i] * team.weighted[r].x[i], dx = dgated * Y.x[i] * (open + gate * (1 - open));
-        dY.x[i] = dgated * gate;
-        dweighted[r].x[i] += dy.x[i] * gate * Y.x[i];
-        dmimo_z[r].x[i] += dx * z.x[i];
-        dz.x[i] += dx * team.mimo_z[r].x[i];
+        const float half = z.x[i] * team.half_z[r].x[i], tanh = fast_tanh(half);
+        const float dweighed = dy.x[i] * fmaf(half, tanh, half + team.ungated);
+        const float product = dy.x[i] * team.weighted[r].x[i] * Y.x[i], opened = fmaf(product, tanh, product);
+        const float dhalf = fmaf(opened, fmaf(-half, tanh, half), opened);
+        dY.x[i] = dweighed * team.weighted[r].x[i];
+        dweighted[r].x[i] += dweighed * Y.x[i];
+        dmimo_z[r].x[i] += dhalf * z.x[i];
+        dz.x[i] += dhalf * team.half_z[r].x[i];
       }
       const float along = team.mean(dY, Y);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) dY.x[i] = factor * (dY.x[i] - along * Y.x[i]);
-      if (team.exists(token, r)) *team.at(g.Y, token, r) = pack_four<Bf16>(dY);
+      store_if(team.exists(token, r), team.at(g.Y, token, r), pack_four<Bf16>(dY));
     }
-    if (token.exists && g.dz.data) *team.at(g.dz, token) = pack_four<Io>(dz);
+    store_if(token.exists && g.dz.data, team.at(g.dz, token), pack_four<Io>(dz));
   });
 
   __shared__ Four shares[2][R][kNormThreads];
@@ -167,12 +166,12 @@ __global__ void __launch_bounds__(kNormThreads)
   float dnorm_weight = 0;
   for (int r = 0; r < p.R; ++r) {
     float sums[2] = {};
-    for (int thread = column / kWidth; thread < kNormThreads; thread += team.lanes) {
+    for (int thread = column / kWidth; thread < kNormThreads; thread += team.kLanes) {
       for (int i = 0; i < 2; ++i) sums[i] += shares[i][r][thread].x[column % kWidth];
     }
     dnorm_weight += sums[0] * read_or(1, p.in.mimo_o, team.head, r, column);
     if (g.mimo_o) g.mimo_o[(slot * p.R + r) * p.P + column] = sums[0] * read(p.in.norm_weight, team.head, column);
-    if (g.mimo_z) g.mimo_z[(slot * p.R + r) * p.P + column] = sums[1];
+    if (g.mimo_z) g.mimo_z[(slot * p.R + r) * p.P + column] = 0.5f * sums[1];
   }
   g.norm_weight[slot * p.P + column] = dnorm_weight;
 }
@@ -181,15 +180,19 @@ __global__ void __launch_bounds__(kNormThreads)
 
 cudaError_t normalize(const Problem& p, const Rows& Y, const Rows& y, int parts, cudaStream_t stream) {
   return with_types(p, [&](auto io, auto r) {
-    return launch(norm_kernel<decltype(io), decltype(r)::value>, int64_t{parts} * p.H, kNormThreads, 0, stream, p, Y, y,
-                  parts);
+    using Io = decltype(io);
+    constexpr int R = decltype(r)::value;
+    return launch(p.head_units == 1 ? norm_kernel<Io, R, 1> : norm_kernel<Io, R, 2>, int64_t{parts} * p.H, kNormThreads,
+                  0, stream, p, Y, y, parts);
   });
 }
 
 cudaError_t normalize_backward(const Problem& p, const NormGradients& g, cudaStream_t stream) {
   return with_types(p, [&](auto io, auto r) {
-    return launch(norm_gradients_kernel<decltype(io), decltype(r)::value>, int64_t{g.parts} * p.H, kNormThreads, 0, stream,
-                  p, g);
+    using Io = decltype(io);
+    constexpr int R = decltype(r)::value;
+    return launch(p.head_units == 1 ? norm_gradients_kernel<Io, R, 1> : norm_gradients_kernel<Io, R, 2>,
+                  int64_t{g.parts} * p.H, kNormThreads, 0, stream, p, g);
   });
 }
 

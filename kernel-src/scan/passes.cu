@@ -80,8 +80,7 @@ void describe_keys(Problem& p, int device) {
 
 void run_tables(const Problem& p, const State& final, cudaStream_t stream) {
   if (p.cu_seqlens) check(plan_packed(p, stream));
-  check(build_tables(p, stream));
-  check(link_sequences(p, final, stream));
+  check(build_tables(p, final, stream));
 }
 
 void run_carry(const Problem& p, const CarrySweep& sweep, bool reverse, cudaStream_t stream) {
@@ -102,8 +101,8 @@ class Backward {
       : p(size_problem(shape)), grad(grad), device(queue.device), stream(queue.stream), normed(in.norm_weight.data) {
     p.in = in;
     const int slots = sweep_slots(queue.device);
-    sweep.slicing = slice_units(p, slots);
-    sweep.carry.cut = cut_backward(p, sweep.slicing, slots);
+    const BackwardPlan plan = plan_backward(p, slots);
+    sweep.slicing = plan.slicing, sweep.carry.cut = plan.cut;
     sweep.checkpoints = static_cast<const uint4*>(checkpoints);
     sweep.upstream = {dy, normed, dfinal.ssm};
     outputs = {{cut_forward(p, slots)}, {}, true};
@@ -183,7 +182,8 @@ class Backward {
 
   void run_keys() {
     GradientSweep keys = sweep;
-    keys.dvalue = grad.v, keys.ssm = grad.initial.ssm, keys.bias = k_bias.data, keys.mimo = mimo_v.data, keys.D = D.data;
+    keys.dvalue = grad.v, keys.ssm = grad.initial.ssm, keys.bias = k_bias.data, keys.mimo = mimo_v.data,
+    keys.D = D.data;
     run_carry(p, {sweep.carry, sweep.upstream}, true, stream);
     check(sweep_gradients(p, keys, true, stream));
     check(sum_slices(p, sweep.dkeys, sweep.slicing, grad.k, stream));
@@ -228,8 +228,8 @@ void scan_forward(const Shape& shape, const Operands& in, const Rows& y, const S
   if (normed) check(normalize(p, sweep.y, y, norm_parts(p, slots), queue.stream));
 }
 
-void scan_backward(const Shape& shape, const Operands& in, const void* checkpoints, const Rows& dy,
-                   const State& dfinal, const Operands& grad, const Queue& queue) {
+void scan_backward(const Shape& shape, const Operands& in, const void* checkpoints, const Rows& dy, const State& dfinal,
+                   const Operands& grad, const Queue& queue) {
   Backward(shape, in, checkpoints, dy, dfinal, grad, queue).run();
 }
 

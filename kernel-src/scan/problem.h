@@ -71,7 +71,8 @@ struct Cut {
 
 // What a segment hands to its neighbour in the direction of the sweep.
 struct Link {
-  enum Kind : int { kNothing, kFresh, kContinued };  // kContinued: the state also passes through the whole segment
+  // No state; that of a sequence which began in this segment; or one that also passes through all of it.
+  enum Kind : int { kNothing, kFresh, kContinued };
   Kind kind;
   float decay;
 };

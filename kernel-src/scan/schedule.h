@@ -50,28 +50,43 @@ inline Estimate best_length(int items, int grain, int64_t width, int slots, doub
 inline Cut cut_forward(const Problem& p, int slots) {
   constexpr double kSetup = 1.5, kCarryShare = 0.45, kCarryLaunches = 5;  // in chunks of the output sweep
   const Estimate even = best_length(p.max_chunks, 1, p.units, slots, kSetup);
-  const Estimate whole = best_length(p.max_chunks, p.cu_seqlens ? p.max_chunks : p.max_chunks / p.B, p.units, slots, kSetup);
+  const Estimate whole =
+      best_length(p.max_chunks, p.cu_seqlens ? p.max_chunks : p.max_chunks / p.B, p.units, slots, kSetup);
   if (whole.time <= even.time * (1 + kCarryShare) + kCarryLaunches) {
     return {ceil_div(p.max_chunks, whole.length), whole.length, false, true};
   }
   return {ceil_div(p.max_chunks, even.length), p.cu_seqlens ? 0 : even.length, false, false};
 }
 
-// Long slices leave less to sum afterwards, but each unit rounds the running sum to bfloat16 once more, and they
-// need more segments to fill the device, each with a state in the workspace.
-inline Slicing slice_units(const Problem& p, int slots) {
-  constexpr int kLongest = 4, kFewestStretches = 1;  // a segment
-  const int group_units = p.units / p.G;
-  const int64_t affordable = int64_t{p.stretches} * p.units / (kFewestStretches * slots * 0.9);
-  const int per_group = ceil_div(group_units, std::clamp<int64_t>(affordable, 1, kLongest));
-  return {ceil_div(group_units, per_group), per_group};
-}
+struct BackwardPlan {
+  Slicing slicing;
+  Cut cut;
+};
 
-inline Cut cut_backward(const Problem& p, const Slicing& slicing, int slots) {
-  const double setup = 1.0 * p.chunk_tokens / (1 << p.stretch_shift);  // one chunk, in stretches
-  const int length = best_length(p.stretches, 1, int64_t{p.G} * slicing.per_group, slots, setup).length;
-  const int segments = ceil_div(p.stretches, length);
-  return {segments, length, true, segments == 1 || (!p.cu_seqlens && (int64_t{length} << p.stretch_shift) % p.S == 0)};
+// Long slices leave less to sum afterwards, but each unit rounds the running sum to bfloat16 once more, and they need
+// more segments to fill the device, each with a carried state. With R units a slice the sums take 2 N bytes for each
+// token and unit at any rank; a shorter slice is taken where it fills the device better, up to twice that.
+inline BackwardPlan plan_backward(const Problem& p, int slots) {
+  // In the time of both sweeps over one stretch: summing one stretch of a slice, and carrying one segment's state.
+  constexpr double kSumShare = 0.23, kCarryShare = 0.08;
+  const double setup = 1.0 * p.chunk_tokens / (1 << p.stretch_shift);  // one chunk
+  const int group_units = p.units / p.G;
+  const int longest = static_cast<int>(std::clamp(p.stretches * (p.units / (0.9 * slots)), 1.0, 1.0 * p.ranks));
+  BackwardPlan best{};
+  double least = 0;
+  for (int length = longest; 2 * length >= longest; --length) {
+    const int per_group = ceil_div(group_units, length), units = ceil_div(group_units, per_group);
+    const int64_t slices = int64_t{p.G} * per_group;
+    const Estimate cut = best_length(p.stretches, 1, slices, slots, setup);
+    const int segments = ceil_div(p.stretches, cut.length);
+    const double time =
+        cut.time * units + (kSumShare * slices * p.stretches + kCarryShare * segments * p.units) / slots;
+    if (length < longest && time >= least) continue;
+    const bool whole = segments == 1 || (!p.cu_seqlens && (int64_t{cut.length} << p.stretch_shift) % p.S == 0);
+    best = {{units, per_group}, {segments, cut.length, true, whole}};
+    least = length == longest ? 0.95 * time : time;
+  }
+  return best;
 }
 
 // Parts of the tokens for the norm's kernels, whose blocks are small and bound by memory.

@@ -19,7 +19,8 @@ MAMBA3_DEVICE char* last_row(const Rows& t, const Chunk& chunk, int head, int ra
 MAMBA3_DEVICE float2 last_key(const Problem& p, const Chunk& chunk, int head, int r, int pair) {
   const char* k = last_row(p.in.k, chunk, head / (p.H / p.G), r);
   const int a = pair_column(p, pair, 0), b = pair_column(p, pair, 1);
-  return {read_at(k, p.dtype, a) + read(p.in.k_bias, head, r, a), read_at(k, p.dtype, b) + read(p.in.k_bias, head, r, b)};
+  return {read_at(k, p.dtype, a) + read(p.in.k_bias, head, r, a),
+          read_at(k, p.dtype, b) + read(p.in.k_bias, head, r, b)};
 }
 
 template <class Float>

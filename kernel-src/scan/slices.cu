@@ -9,7 +9,7 @@ namespace {
 constexpr int kBatch = 4;  // slices in flight at once
 
 template <class C>
-__global__ void __launch_bounds__(kThreads * C::kBlocks)
+__global__ void __launch_bounds__(kThreads* C::kBlocks)
     slices_kernel(const __grid_constant__ Problem p, uint2* dkeys, int per_group, const __grid_constant__ Rows result) {
   constexpr int kPieces = 8 * C::kBlocks;
   __shared__ uint4 rows[kTile][kPieces + 1];  // (rank, token) x column, as in the result; padded against conflicts
@@ -51,11 +51,12 @@ __global__ void __launch_bounds__(kThreads * C::kBlocks)
 
 }  // namespace
 
-cudaError_t sum_slices(const Problem& p, uint2* dkeys, const Slicing& slicing, const Rows& result, cudaStream_t stream) {
+cudaError_t sum_slices(const Problem& p, uint2* dkeys, const Slicing& slicing, const Rows& result,
+                       cudaStream_t stream) {
   return with_types(p, [&](auto io, auto r) {
     return with_config<decltype(io), decltype(r)::value>(p, [&](auto config) {
-      return launch(slices_kernel<decltype(config)>, int64_t{p.max_chunks} * p.G, kThreads * p.blocks, 0, stream, p, dkeys,
-                    slicing.per_group, result);
+      return launch(slices_kernel<decltype(config)>, int64_t{p.max_chunks} * p.G, kThreads * p.blocks, 0, stream, p,
+                    dkeys, slicing.per_group, result);
     });
   });
 }

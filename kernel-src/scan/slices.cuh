@@ -20,17 +20,17 @@ template <class C>
 class SliceSum {
  public:
   MAMBA3_DEVICE SliceSum(uint2* plane, int block)
-      : first_(in_global(plane) + (lane_column() * kSlot + 8 * C::R * block + kRanks * lane_row())) {}
+      : first_(plane + (lane_column() * kSlot + 8 * C::R * block + kRanks * lane_row())) {}
 
   // Zeros for the couples from `tokens` on.
   MAMBA3_DEVICE Packed load(int tokens) const {
     Packed sum{};
-    each(tokens, [&](const uint2* address, int j) {
+    each(tokens, [&](bool exists, const uint2* address, int j) {
       if constexpr (kRanks == 1) {
-        const uint2 one = load_once(address);
+        const uint2 one = load_if(exists, address);
         sum.at(j, 0) = one.x, sum.at(j, 1) = one.y;
       } else {
-        const uint4 two = load_once(reinterpret_cast<const uint4*>(address));
+        const uint4 two = load_if(exists, reinterpret_cast<const uint4*>(address));
         sum.at(j, 0) = two.x, sum.at(j, 1) = two.y, sum.at(j + C::K, 0) = two.z, sum.at(j + C::K, 1) = two.w;
       }
     });
@@ -38,18 +38,19 @@ class SliceSum {
   }
 
   MAMBA3_DEVICE void store(int tokens, const Packed& sum) const {
-    each(tokens, [&](uint2* address, int j) {
+    each(tokens, [&](bool exists, uint2* address, int j) {
       if constexpr (kRanks == 1) {
-        *address = {sum.at(j, 0), sum.at(j, 1)};
+        store_if(exists, address, {sum.at(j, 0), sum.at(j, 1)});
       } else {
-        *reinterpret_cast<uint4*>(address) = {sum.at(j, 0), sum.at(j, 1), sum.at(j + C::K, 0), sum.at(j + C::K, 1)};
+        store_if(exists, reinterpret_cast<uint4*>(address),
+                 {sum.at(j, 0), sum.at(j, 1), sum.at(j + C::K, 0), sum.at(j + C::K, 1)});
       }
     });
   }
 
   // Asks L2 for all blocks of a chunk of a plane, one line a lane.
   static MAMBA3_DEVICE void prefetch(const uint2* plane, int tokens) {
-    if (32 * lane() < tokens * kSlot) prefetch_to_l2(plane + 16 * lane());
+    prefetch_to_l2_if(32 * lane() < tokens * kSlot, plane + 16 * lane());
   }
 
  private:
@@ -62,7 +63,7 @@ class SliceSum {
     for (int k = 0; k < C::K; ++k) {
 #pragma unroll
       for (int r = 0; r < C::R; r += kRanks) {
-        if (8 * k < tokens - 2 * lane_column()) body(first_ + 4 * k * kSlot + 8 * r, r * C::K + k);
+        body(8 * k < tokens - 2 * lane_column(), first_ + 4 * k * kSlot + 8 * r, r * C::K + k);
       }
     }
   }

@@ -10,11 +10,8 @@ namespace mamba3 {
 // Fills offsets, first_chunk, chunks and stretch_chunk from cu_seqlens. A dense batch gets them from build_tables.
 cudaError_t plan_packed(const Problem& p, cudaStream_t stream);
 
-// Fills weights and phases, and leaves in bases each chunk's own angle.
-cudaError_t build_tables(const Problem& p, cudaStream_t stream);
-
-// Turns bases into running angles, and writes what the sweep does not of a final state, if that is present.
-cudaError_t link_sequences(const Problem& p, const State& final, cudaStream_t stream);
+// Fills weights, phases and bases, and writes what the sweep does not of a final state, if that is present.
+cudaError_t build_tables(const Problem& p, const State& final, cudaStream_t stream);
 
 // The gradient of the sweep's result: y's, or with `by_rank` that of each rank's Y, in bfloat16.
 struct Upstream {
@@ -68,7 +65,9 @@ struct Slicing {
 };
 
 // The 8-byte elements that one warp's share of a slice's sum takes.
-constexpr int64_t plane_size(const Problem& p) { return (int64_t{p.tokens} + p.sequences) / 2 * p.blocks * 8 * p.ranks; }
+constexpr int64_t plane_size(const Problem& p) {
+  return (int64_t{p.tokens} + p.sequences) / 2 * p.blocks * 8 * p.ranks;
+}
 
 // Products of the state and its gradient where a stretch begins: one warp's share.
 struct Crossing {
@@ -81,7 +80,7 @@ struct TokenSums {
   float* level;  // (units, tokens): the gradient of the token's level as a query
   float* later;  // (units, tokens): the gradients of its two weights
   float* self;
-  float* turn;           // (units, turned_blocks, tokens, 32): the gradient of its angle
+  float* turn;          // (units, turned_blocks, tokens, 32): the gradient of its angle
   Crossing* crossings;  // (stretches, units, 4 warps)
 };
 
@@ -104,8 +103,7 @@ struct GradientSweep {
 cudaError_t sweep_gradients(const Problem& p, const GradientSweep& sweep, bool reverse, cudaStream_t stream);
 
 // dq or dk from the slices' sums.
-cudaError_t sum_slices(const Problem& p, uint2* dkeys, const Slicing& slicing, const Rows& result,
-                       cudaStream_t stream);
+cudaError_t sum_slices(const Problem& p, uint2* dkeys, const Slicing& slicing, const Rows& result, cudaStream_t stream);
 
 // What a sequence's two states add to the gradients of one head's tokens.
 struct Ends {

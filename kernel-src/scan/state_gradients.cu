@@ -55,8 +55,10 @@ struct SequenceEnds {
       float at_end = pair < p.Na ? read_or(0, g.dfinal.angle, sequence, head, pair) : 0;
       if (g.dfinal.k.data) {
         const int last = first_token(p, chunk) + count(chunk) - 1;
-        const Turn turn = turn_by(
-            pair < p.Na ? to_radians(chunk_bases(p, head, index)[pair] + (uint32_t{token_phases(p, head, warp(), last)[lane()]} << 16)) : 0);
+        const Turn turn =
+            turn_by(pair < p.Na ? to_radians(chunk_bases(p, head, index)[pair] +
+                                             (uint32_t{token_phases(p, head, warp(), last)[lane()]} << 16))
+                                : 0);
         for (int r = 0; r < p.R; ++r) {
           const float2 key = last_key(p, chunk, head, r, pair);
           const float2 dkey = turn.undo(read(g.dfinal.k, sequence, r, head, a), read(g.dfinal.k, sequence, r, head, b));
@@ -65,9 +67,9 @@ struct SequenceEnds {
           dbias[a] = dkey.x, dbias[b] = dkey.y;
         }
       }
-      const Products products =
-          g.dfinal.ssm ? multiply(head_ssm(p, g.dfinal.ssm, sequence, head), head_ssm(p, g.final_ssm, sequence, head), a, b)
-                       : Products{};
+      const Products products = g.dfinal.ssm ? multiply(head_ssm(p, g.dfinal.ssm, sequence, head),
+                                                        head_ssm(p, g.final_ssm, sequence, head), a, b)
+                                             : Products{};
       level = products.level;
       g.ends[slot()].turn_at_end[pair] = at_end;
       g.ends[slot()].turn_inside[pair] = at_end + products.turn;

@@ -1,112 +1,130 @@
-// Each token's weights and phases, by one warp for each chunk and head.
+// The tables that the sweeps read: each chunk's own, then the running angle along each sequence. What a final state
+// holds besides `ssm` is written here too.
+#include <algorithm>
+
 #include "device/values.cuh"
 #include "device/warp.cuh"
-#include "scan/chunks.cuh"
-#include "scan/rotary.cuh"
+#include "scan/sequences.cuh"
 #include "scan/stages.h"
+#include "scan/tables.cuh"
 
 namespace mamba3 {
 namespace {
 
-constexpr int kTableWarps = 4;
-constexpr int kTableBlocksPerSm = 8;  // enough loads in flight for the memory's rate
-constexpr uint32_t kHalfStep = 0x8000;  // rounds a phase to 16 bits
-constexpr int kBatch = 16;  // tokens whose angles are in flight at once
+constexpr int kMaxWarps = 32;
+constexpr int kBatch = 8;  // chunks whose angles are in flight at once
 
-// A step of this level decays to exactly zero. Limiting steps to it keeps differences of levels accurate.
-constexpr float kLowestStep = -128;
-
-MAMBA3_DEVICE Chunk dense_chunk(const Problem& p, int index, bool record) {
-  const unsigned per_row = (p.S + p.chunk_tokens - 1u) * p.ranks / kChunkRows, batch = index / per_row;
-  const Chunk chunk = describe_chunk(p, batch, batch, 0, p.S, index % per_row * p.chunk_tokens);
-  if (record) {
-    record_chunk(p, index, chunk);
-    if (enters_sequence<false>(chunk)) p.first_chunk[batch] = index;
-    if (index + 1 == p.max_chunks) p.first_chunk[p.sequences] = index + 1;
-  }
-  return chunk;
+MAMBA3_DEVICE uint32_t initial_phase(const Problem& p, int sequence, int head, int pair) {
+  if (pair >= p.Na || !p.in.initial.angle.data) return 0;
+  const double turns = read(p.in.initial.angle, sequence, head, pair) * 0.15915494309189535;
+  return to_phase(static_cast<float>(turns - rint(turns)));
 }
 
-// kBatch tokens of one angle. Past the chunk's end, or past Na, a value that exists is repeated.
-template <Dtype D>
-struct AngleBatch {
-  Element<D> raw[kBatch] = {};
+// Replaces each chunk's own angle by the one it starts from, and returns the last. Each warp takes a run of chunks.
+MAMBA3_DEVICE uint32_t accumulate_phases(const Problem& p, int sequence, int head, int pair, Span span) {
+  __shared__ uint32_t totals[kMaxWarps][kBlockPairs];
+  const int warps = blockDim.x / 32, run = (span.end - span.begin + warps - 1) / warps;
+  const int begin = span.begin + warp() * run, end = min(begin + run, span.end);
+  uint32_t own = 0;
+#pragma unroll kBatch
+  for (int index = begin; index < end; ++index) own += chunk_bases(p, head, index)[pair];
+  __syncthreads();
+  totals[warp()][lane()] = own;
+  __syncthreads();
 
-  MAMBA3_DEVICE AngleBatch(const Problem& p, const Chunk& chunk, int head, int block, int base) {
-    if (p.Na == 0) return;
-    const Values& angles = p.in.angles;
-    const int pair = min(kBlockPairs * block + lane(), p.Na - 1);
-    load_tokens(raw, static_cast<const Element<D>*>(angles.data) + offset(angles, chunk.batch, chunk.start + base, head, pair),
-                angles.stride[1], count(chunk) - base);
+  uint32_t phase = 0, last = initial_phase(p, sequence, head, pair);
+  for (int w = 0; w < warps; ++w) {
+    if (w == warp()) phase = last;
+    last += totals[w][lane()];
   }
-};
-
-template <Dtype D>
-__global__ void __launch_bounds__(32 * kTableWarps, kTableBlocksPerSm) tables_kernel(const __grid_constant__ Problem p) {
-  const unsigned head_groups = (p.H + kTableWarps - 1) / kTableWarps;
-  const int index = blockIdx.x / head_groups, head = blockIdx.x % head_groups * kTableWarps + warp();
-  if (head >= p.H || (p.cu_seqlens && index >= p.first_chunk[p.sequences])) return;
-  const Chunk chunk = p.cu_seqlens ? p.chunks[index] : dense_chunk(p, index, head == 0 && lane() == 0);
-  const int last = count(chunk) - 1;
-  AngleBatch<D> angles(p, chunk, head, 0, 0);
-
-  // Lane l takes tokens l and l + 32.
-  float dt[2] = {}, level[2] = {}, self[2] = {}, later[2] = {};
+  for (int base = begin; base < end; base += kBatch) {
+    uint32_t steps[kBatch];
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const int t = lane() + 32 * i, at = chunk.start + t;
-    if (t > last) continue;
-    const bool followed = t < last || !leaves_sequence<false>(chunk);
-    dt[i] = read(p.in.dt, chunk.batch, head, at);
-    const float step = kLog2e * read(p.in.adt, chunk.batch, head, at);
-    const float owed =
-        sigmoid(-read(p.in.trap, chunk.batch, head, at + followed)) * read(p.in.dt, chunk.batch, head, at + followed);
-    level[i] = step < kLowestStep ? kLowestStep : step;  // not fmaxf, which would drop a NaN
-    self[i] = sigmoid(read(p.in.trap, chunk.batch, head, at)) * dt[i];
-    later[i] = self[i] + (followed ? owed : 0);
-  }
-
-  float poison = 0;  // NaN once an angle is not finite, which an integer phase cannot express
-  for (int block = 0; block < p.turned_blocks; ++block) {
-    const int pair = kBlockPairs * block + lane();
-    const float half = pair < p.Na ? 0.5f : 0.0f;
-    if (pair < p.Na && enters_sequence<false>(chunk)) poison += 0 * read_or(0, p.in.initial.angle, chunk.sequence, head, pair);
-    uint32_t phase = kHalfStep;
-    for (int base = 0; base <= last; base += kBatch) {
-      if (block > 0 || base > 0) angles = AngleBatch<D>(p, chunk, head, block, base);
-      uint16_t* target = token_phases(p, head, block, first_token(p, chunk) + base) + lane();
-      const float own_dt = base < 32 ? dt[0] : dt[1];
+    for (int i = 0; i < kBatch; ++i) steps[i] = base + i < end ? chunk_bases(p, head, base + i)[pair] : 0;
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const float step = precise_tanh(angles.raw[i].get()) * half * __shfl_sync(kAllLanes, own_dt, base + i);
-        poison += 0 * step;
-        phase += to_phase(step);
-        if (i <= last - base) target[i * kBlockPairs] = static_cast<uint16_t>(phase >> 16);
-      }
+    for (int i = 0; i < kBatch; ++i) {
+      if (base + i < end) chunk_bases(p, head, base + i)[pair] = phase;
+      phase += steps[i];
     }
-    chunk_bases(p, head, index)[pair] = phase - kHalfStep;
   }
-  poison = sum_lanes(poison);
+  return last;
+}
 
-  level[0] = scan_lanes(level[0], Plus{});
-  if (last >= 32) level[1] = scan_lanes(level[1], Plus{}) + __shfl_sync(kAllLanes, level[0], 31);
-  const float last_level = __shfl_sync(kAllLanes, last < 32 ? level[0] : level[1], last);
-  Weight* weights = p.weights + int64_t{head} * p.tokens + first_token(p, chunk);
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const int t = lane() + 32 * i;
-    if (t > last) continue;
-    const float weight = later[i] + poison;
-    weights[t] = {level[i], weight, self[i] + poison, fast_exp2(level[i]), weight * fast_exp2(last_level - level[i])};
+// One thread block's work on one sequence of one head. `last_chunk()` is called if there is one.
+template <class LastChunk>
+MAMBA3_DEVICE void link_sequence(const Problem& p, const State& final, int sequence, int head, Span span,
+                                 LastChunk last_chunk) {
+  __shared__ float radians[kMaxPairs];
+  for (int pair = lane(); pair < turned_pairs(p); pair += kBlockPairs) {
+    const uint32_t last = accumulate_phases(p, sequence, head, pair, span);
+    if (warp() == 0) radians[pair] = to_radians(last);
   }
+  if (!final.ssm) return;
+  if (span.begin == span.end) return copy_state(p, p.in.initial, final, sequence, head);
+  __syncthreads();
+
+  const Chunk chunk = last_chunk();
+  for (int pair = threadIdx.x; pair < p.Na; pair += blockDim.x) write(radians[pair], final.angle, sequence, head, pair);
+  for (int i = threadIdx.x; i < p.R * p.N / 2; i += blockDim.x) {
+    const int r = i / (p.N / 2), pair = i % (p.N / 2);
+    const float2 biased = last_key(p, chunk, head, r, pair);
+    const float2 key = turn_by(pair < p.Na ? radians[pair] : 0).apply(biased.x, biased.y);
+    write(key.x, final.k, sequence, r, head, pair_column(p, pair, 0));
+    write(key.y, final.k, sequence, r, head, pair_column(p, pair, 1));
+  }
+  for (int i = threadIdx.x; i < p.P; i += blockDim.x) {
+    write(read_at(last_row(p.in.v, chunk, head), p.dtype, i), final.v, sequence, head, i);
+  }
+}
+
+constexpr int kChunkWarps = 4;
+
+template <Dtype D>
+__global__ void __launch_bounds__(32 * kChunkWarps, kMaxWarps / kChunkWarps)
+    chunks_kernel(const __grid_constant__ Problem p) {
+  const unsigned head_groups = (p.H + kChunkWarps - 1) / kChunkWarps, index = blockIdx.x / head_groups;
+  const int head = blockIdx.x % head_groups * kChunkWarps + warp();
+  if (head >= p.H || (p.cu_seqlens && static_cast<int>(index) >= p.first_chunk[p.sequences])) return;
+  const Chunk chunk = p.cu_seqlens
+                          ? p.chunks[index]
+                          : dense_chunk(p, index / dense_chunks(p), index % dense_chunks(p), head == 0 && lane() == 0);
+  write_tables<D>(p, chunk, index, head);
+}
+
+__global__ void __launch_bounds__(32 * kMaxWarps)
+    sequences_kernel(const __grid_constant__ Problem p, const __grid_constant__ State final) {
+  const int sequence = blockIdx.x / p.H;
+  const Span span = sequence_span(p, sequence);
+  link_sequence(p, final, sequence, blockIdx.x % p.H, span, [&] { return p.chunks[span.end - 1]; });
+}
+
+// Both in one, for dense rows so short that a block has a warp for each chunk. There a launch costs more than the work.
+template <Dtype D>
+__global__ void __launch_bounds__(32 * kMaxWarps)
+    short_rows_kernel(const __grid_constant__ Problem p, const __grid_constant__ State final) {
+  const int batch = blockIdx.x / p.H, head = blockIdx.x % p.H, chunks = dense_chunks(p), first = batch * chunks;
+  if (warp() < chunks)
+    write_tables<D>(p, dense_chunk(p, batch, warp(), head == 0 && lane() == 0), first + warp(), head);
+  __syncthreads();
+  link_sequence(p, final, batch, head, {first, first + chunks},
+                [&] { return dense_chunk(p, batch, chunks - 1, false); });
 }
 
 }  // namespace
 
-cudaError_t build_tables(const Problem& p, cudaStream_t stream) {
-  const int64_t head_groups = (p.H + kTableWarps - 1) / kTableWarps;
-  const auto kernel = pick_dtype(p.in.angles.dtype, [](auto d) { return tables_kernel<decltype(d)::value>; });
-  return launch(kernel, p.max_chunks * head_groups, 32 * kTableWarps, 0, stream, p);
+cudaError_t build_tables(const Problem& p, const State& final, cudaStream_t stream) {
+  constexpr int kShortRow = 16;  // chunks
+  const int chunks = p.max_chunks / p.sequences;
+  const int64_t sequences = int64_t{p.sequences} * p.H, head_groups = (p.H + kChunkWarps - 1) / kChunkWarps;
+  const auto threads = [&](int warps) { return 32 * std::clamp(warps, final.ssm ? 4 : 1, kMaxWarps); };
+  return pick_dtype(p.in.angles.dtype, [&](auto dtype) {
+    constexpr Dtype D = decltype(dtype)::value;
+    if (!p.cu_seqlens && chunks <= kShortRow)
+      return launch(short_rows_kernel<D>, sequences, threads(chunks), 0, stream, p, final);
+    const cudaError_t error = launch(chunks_kernel<D>, p.max_chunks * head_groups, 32 * kChunkWarps, 0, stream, p);
+    if (error != cudaSuccess) return error;
+    return launch(sequences_kernel, sequences, threads((chunks + kBatch - 1) / kBatch), 0, stream, p, final);
+  });
 }
 
 }  // namespace mamba3

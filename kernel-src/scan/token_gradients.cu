@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kTokenWarps = 4;
 constexpr int kTokenBlocksPerSm = 4;  // limited by registers
-constexpr int kBatch = 16;  // tokens at a time; lanes 2i and 2i + 1 take token i's numbers
+constexpr int kBatch = 16;            // tokens at a time; lanes 2i and 2i + 1 take token i's numbers
 
 // The tokens that one sequence has in one stretch, for one head.
 template <Dtype D>
@@ -103,9 +103,10 @@ struct Piece {
     };
     Angles batch;
     if (p.Na > 0) {
-      load_tokens(batch.raw,
-                  static_cast<const Element<D>*>(angles.data) + offset(angles, first.batch, first.start + base, head, pair),
-                  angles.stride[1], tokens - base);
+      load_tokens(
+          batch.raw,
+          static_cast<const Element<D>*>(angles.data) + offset(angles, first.batch, first.start + base, head, pair),
+          angles.stride[1], tokens - base);
     }
     load_tokens(batch.dturn, dturn(0), kBlockPairs, tokens - base);
     if (p.head_units > 1) {
@@ -117,8 +118,18 @@ struct Piece {
     return batch;
   }
 
+  // One line a lane, of the first block.
+  MAMBA3_DEVICE void prefetch_angles(int base) const {
+    const Values& angles = p.in.angles;
+    const int t = base + lane() % kBatch;
+    const void* raw = static_cast<const Element<D>*>(angles.data) + offset(angles, first.batch, first.start + t, head);
+    const void* dturn = g.sums.turn + pairs_offset(p, head * p.head_units, 0, first_token(p, first) + t);
+    prefetch_to_l2_if(p.Na > 0, lane() < kBatch ? raw : dturn);
+  }
+
   MAMBA3_DEVICE void step(int base) {
     const Angles angles = load_angles(base, 0);
+    if (base > 0) prefetch_angles(base - kBatch);
     const bool live = base + lane() / 2 < tokens;
     const int t = min(base + lane() / 2, tokens - 1), position = first.start + t;
     const bool preceded = t > 0 || !opens;
@@ -149,7 +160,8 @@ struct Piece {
   // Writes the gradients of the angles, and returns what they add to that of this lane's dt.
   MAMBA3_DEVICE float step_angles(const Angles& angles, int base, int block, float dt, float& sum) const {
     const int pair = kBlockPairs * block + lane(), live = pair < p.Na ? tokens - base : 0;
-    auto* target = static_cast<Element<D>*>(g.angles.data) + offset(g.angles, first.batch, first.start + base + kBatch, head, pair);
+    auto* target = static_cast<Element<D>*>(g.angles.data) +
+                   offset(g.angles, first.batch, first.start + base + kBatch, head, pair);
     float ddt[kBatch];
 #pragma unroll
     for (int i = kBatch - 1; i >= 0; --i) {
@@ -185,7 +197,8 @@ __global__ void __launch_bounds__(32 * kTokenWarps, kTokenBlocksPerSm)
 
 cudaError_t token_gradients(const Problem& p, const TokenGradients& g, cudaStream_t stream) {
   const auto kernel = pick_dtype(p.in.angles.dtype, [](auto d) { return token_gradients_kernel<decltype(d)::value>; });
-  return launch(kernel, (int64_t{p.stretches} * p.H + kTokenWarps - 1) / kTokenWarps, 32 * kTokenWarps, 0, stream, p, g);
+  return launch(kernel, (int64_t{p.stretches} * p.H + kTokenWarps - 1) / kTokenWarps, 32 * kTokenWarps, 0, stream, p,
+                g);
 }
 
 }  // namespace mamba3

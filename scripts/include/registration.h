@@ -9,8 +9,8 @@
 
 // An empty Python module: importing it loads the library, whose static initialisers register the operators.
 #define REGISTER_EXTENSION(name) MAMBA3_EMPTY_MODULE(name)
-#define MAMBA3_EMPTY_MODULE(name)                                       \
-  PyMODINIT_FUNC PyInit_##name() {                                      \
-    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, #name};     \
-    return PyModule_Create(&definition);                                \
+#define MAMBA3_EMPTY_MODULE(name)                                   \
+  PyMODINIT_FUNC PyInit_##name() {                                  \
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, #name}; \
+    return PyModule_Create(&definition);                            \
   }

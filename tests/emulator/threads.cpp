@@ -98,7 +98,8 @@ void run_grid(int64_t blocks, int size, int shared_bytes, const std::function<vo
   }
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
     std::memset(shared, 0xff, shared_bytes);
-    for (int i = 0; i < size; ++i) threads[i].status = Status::kReady, threads[i].exchanges = 0, threads[i].copies.clear();
+    for (int i = 0; i < size; ++i)
+      threads[i].status = Status::kReady, threads[i].exchanges = 0, threads[i].copies.clear();
     do {
       for (int first = 0; first < size; first += 32) run_warp(blockIdx.x % 2 ? size - 32 - first : first);
     } while (count(0, size, Status::kAtBarrier));

@@ -15,7 +15,7 @@ struct CarryShared {
   Bias<C> bias[1];
   Mimo<C> mimo;
   Stops<Stop> stops;
-  KeyFetcher<C, 1> fetcher;
+  uint64_t arrivals;
 };
 
 MAMBA3_DEVICE float span_decay(const Problem& p, Span span, int head) {
@@ -54,9 +54,9 @@ __global__ void __launch_bounds__(kThreads, kCarryBlocksPerSm)
   const Span sequence = sequence_span(p, edge.sequence);
   const Span span = {max(whole.begin, sequence.begin), min(whole.end, sequence.end)};
   // The walk starts at the edge, so that the decay falls on each chunk's values and not on the larger state.
-  auto walk = start_walk<!Reverse>(shared.stops, span,
-                                   [&](Stop& stop, int index) { stop.fill(p, index, unit.afresh(), sweep.upstream.dy); });
-  shared.fetcher.init();
+  auto walk = start_walk<!Reverse>(
+      p, shared.stops, span, [&](Stop& stop, int index) { stop.fill(p, index, unit.afresh(), sweep.upstream.dy); });
+  KeyFetcher<C, 1> fetcher(shared.arrivals);
   shared.bias[0].fill(p, kKey, unit.head);
   shared.mimo.fill(p, unit);
   const Chunk far = p.chunks[Reverse ? span.end - 1 : span.begin];
@@ -64,17 +64,17 @@ __global__ void __launch_bounds__(kThreads, kCarryBlocksPerSm)
   __syncthreads();
 
   const auto fetch_keys = [&](const Source& source, int parity) {
-    shared.weights[parity].fetch(source.weights, count(source.chunk));
-    shared.fetcher.start(p, source, unit.group, kKey, shared.fetched, shared.phases[parity]);
+    shared.weights[parity].fetch(source);
+    fetcher.start(p, source, unit.group, kKey, shared.fetched, shared.phases[parity]);
   };
   const auto fetch_values = [&](const Stop& stop) {
     if constexpr (Reverse) {
-      return UpstreamSlabs<C>::fetch(p, sweep.upstream, stop, unit);
+      return UpstreamSlabs<C>::fetch(p, sweep.upstream, stop, unit.tokens(stop.chunk));
     } else {
-      return Slab<C>::fetch(p.in.v, stop.v, unit.tokens(stop.chunk));
+      return Slab<C>::fetch(p.in.v, stop.v(), unit.tokens(stop.chunk));
     }
   };
-  fetch_keys(walk.here(), 0);
+  fetch_keys(Source(walk.here()), 0);
   auto slabs = fetch_values(walk.here());
   Carried<C> state{};
   if (fresh && (Reverse ? sweep.upstream.dssm : p.in.initial.ssm)) {
@@ -83,30 +83,35 @@ __global__ void __launch_bounds__(kThreads, kCarryBlocksPerSm)
     state.each([&](int, Sums& sums) { scale(sums, decay); });
   }
 
+  const Forms<C> forms(p);
+  const Rows* const z = Reverse && !sweep.upstream.by_rank ? &p.in.z : nullptr;
+  const ValuePrefetch<C> prefetch(Reverse ? nullptr : &p.in.v, Reverse ? &sweep.upstream.dy : nullptr, z);
   float decay = 1;  // between the chunk and the edge
+  int tokens = count(walk.here().chunk);
   do {
     const Weights<C>& weights = shared.weights[walk.parity()];
     const Phases<C>& phases = shared.phases[walk.parity()];
-    const Source next = walk.next();
-    const ValuePrefetch<C> prefetch(p, Reverse ? &sweep.upstream.dy : nullptr, walk.next(), !Reverse, Reverse && p.in.z.data);
-    const int tokens = count(walk.here().chunk);
-    shared.fetcher.await(walk.step);
-    with_form<C>(p, tokens, [&](auto form) {
+    fetcher.await();
+    forms.with(tokens, [&](auto form) {
+      const Source next(walk.next());
+      const char* const ahead = prefetch.first(walk.next());
       const RawKeys<C, 1, decltype(form)::value> raw(p, shared.fetched, phases, tokens);
       await_copies();
       __syncthreads();
-      if (walk.has_next()) fetch_keys(next, walk.parity() ^ 1);
-      prefetch.start();
+      fetch_keys(next, walk.parity() ^ 1);
+      tokens = count(next.chunk);
+      prefetch.start(ahead, tokens);
       raw.prepare(p, shared.bias, phases, shared.keys);
     });
 
     PerToken<C> factor = own_tokens<C>(weights.template writing<Reverse>());
 #pragma unroll
     for (int i = 0; i < 2 * C::K; ++i) factor.x[i / 2][i % 2] *= decay;
-    decay *= walk.here().decay;
+    decay *= weights.decay();
     Packed written;
     if constexpr (Reverse) {
-      written = slabs.with_gradient(p, sweep.upstream, shared.mimo, [&](const Sums& dY) { return pack(scaled(dY, factor)); });
+      written = slabs.with_gradient(p, sweep.upstream, walk.here(), walk.next(), unit, shared.mimo,
+                                    [&](const Sums& dY) { return pack(scaled(dY, factor)); });
     } else {
       slabs.transpose();
       written = pack(spread(scaled(slabs.numbers(), factor), shared.mimo.v));
@@ -119,6 +124,8 @@ __global__ void __launch_bounds__(kThreads, kCarryBlocksPerSm)
     end_products();
     state.template await_products<0>(written);
   } while (walk.advance());
+  fetcher.await();
+  await_copies();
 
   state.store(p, sweep.carry, segment, unit);
   if (threadIdx.x == 0) link = {fresh ? Link::kFresh : Link::kContinued, decay};

@@ -23,61 +23,63 @@ struct alignas(16) Phases {
 
 enum Key : int { kQ, kK };
 
-// Fetches `Count` of q and k, one chunk at a time.
+// What one warp needs to fetch a chunk. It is read ahead of a product, during which shared memory is slow to answer.
+struct Source {
+  Chunk chunk;
+  const Weight* weights;
+  const void* table;  // warps 0 to 2 take one each
+
+  MAMBA3_DEVICE explicit Source(const Stop& stop)
+      : chunk(stop.chunk), weights(stop.weights), table(stop.tables[min(warp(), 2)]) {}
+};
+
+// Fetches `Count` of q and k, one chunk at a time. The last fetch too must be awaited.
 template <class C, int Count>
 class KeyFetcher {
  public:
   // A barrier must follow.
-  MAMBA3_DEVICE void init() {
+  MAMBA3_DEVICE explicit KeyFetcher(uint64_t& barrier)
+      : barrier_(shared_address(&barrier)), warp_(__shfl_sync(kAllLanes, warp(), 0)) {
 #ifdef MAMBA3_HOPPER
-    if (threadIdx.x == 0) bulk::init(shared_address(&barrier_), Count + 1);
+    if (threadIdx.x == 0) bulk::init(barrier_, kWarps);
 #endif
   }
 
   // keys[0] gets `first`, and keys[1] the other one. All threads must be done with the targets.
-  MAMBA3_DEVICE void start(const Problem& p, const Source& stop, int group, Key first, Keys<C> (&keys)[Count],
-                           Phases<C>& phases) {
-    constexpr int kRowBytes = 2 * kBlockPairs;
+  MAMBA3_DEVICE void start(const Problem& p, const Source& source, int group, Key first, Keys<C> (&keys)[Count],
+                           Phases<C>& phases) const {
+    const uint32_t table = warp_ == 0
+                               ? shared_address(phases.base)
+                               : shared_address(phases.since_start) + (warp_ - 1) * sizeof(phases.since_start[0]);
+    const int bytes = warp_ == 0                 ? 4 * turned_pairs(p)
+                      : warp_ <= p.turned_blocks ? count(source.chunk) * 2 * kBlockPairs
+                                                 : 0;
 #ifdef MAMBA3_HOPPER
-    // One warp for each tensor and one for the phases; the first warp has the weights to fetch.
-    const int job = __shfl_sync(kAllLanes, kWarps - 1 - warp(), 0);
-    if (job > Count || !bulk::elect()) return;
-    const uint32_t barrier = shared_address(&barrier_);
-    const Chunk chunk = stop.chunk;
-    if (job < Count) {
-      bulk::expect(barrier, sizeof(Keys<C>));
-#pragma unroll
-      for (int m = 0; m < C::kBlocks; ++m) {
-        bulk::copy_box(keys[job].block[m].address(), p.key_maps[first ^ job], kTile * m, chunk.start, group, chunk.batch,
-                       barrier);
-      }
-      return;
+    // Each warp also takes one tile, from the last warp down.
+    const int tile = kWarps - 1 - warp_;
+    const bool has_tile = Count * C::kBlocks == kWarps || tile < Count * C::kBlocks;
+    if (!bulk::elect()) return;
+    bulk::expect(barrier_, bytes + (has_tile ? sizeof(Tile) : 0));
+    if (has_tile) {
+      bulk::copy_box(keys[0].block[0].address() + tile * sizeof(Tile), p.key_maps[first ^ tile / unsigned{C::kBlocks}],
+                     tile % unsigned{C::kBlocks} * kTile, source.chunk.start, group, source.chunk.batch, barrier_);
     }
-    const int bytes = count(chunk) * kRowBytes, base_bytes = 4 * turned_pairs(p);
-    bulk::expect(barrier, bytes * p.turned_blocks + base_bytes);
-    bulk::copy(shared_address(phases.base), stop.bases, base_bytes, barrier);
-    bulk::copy(shared_address(phases.since_start), stop.phases, bytes, barrier);
-    if (p.turned_blocks > 1) {
-      bulk::copy(shared_address(phases.since_start + 1), stop.phases + int64_t{p.tokens} * kBlockPairs, bytes, barrier);
-    }
+    if (bytes) bulk::copy(table, source.table, bytes, barrier_);
 #else
     const int thread = opaque(threadIdx.x);
 #pragma unroll
-    for (int i = 0; i < Count; ++i) copy_keys(p, (first ^ i) == kQ ? p.in.q : p.in.k, stop.chunk, group, keys[i], thread);
-    for (int m = 0; m < p.turned_blocks; ++m) {
-      const uint16_t* source = stop.phases + int64_t{m} * p.tokens * kBlockPairs;
-      for (int piece = thread; piece < count(stop.chunk) * kRowBytes / 16; piece += kThreads) {
-        copy_async_16(shared_address(phases.since_start + m) + 16 * piece, source + 8 * piece, true);
-      }
+    for (int i = 0; i < Count; ++i)
+      copy_keys(p, (first ^ i) == kQ ? p.in.q : p.in.k, source.chunk, group, keys[i], thread);
+    for (int at = 16 * lane(); at < bytes; at += 16 * 32) {
+      copy_async_16(table + at, static_cast<const char*>(source.table) + at, true);
     }
-    if (4 * thread < turned_pairs(p)) copy_async_16(shared_address(phases.base + 4 * thread), stop.bases + 4 * thread, true);
 #endif
   }
 
-  // `fetched` counts the fetches that were awaited before this one.
-  MAMBA3_DEVICE void await(int fetched) {
+  MAMBA3_DEVICE void await() {
 #ifdef MAMBA3_HOPPER
-    bulk::wait(shared_address(&barrier_), fetched & 1);
+    bulk::wait(barrier_, parity_);
+    parity_ ^= 1;
 #else
     await_copies();
     __syncthreads();
@@ -102,7 +104,9 @@ class KeyFetcher {
     }
   }
 
-  uint64_t barrier_;
+  const uint32_t barrier_;
+  const int warp_;  // known to the compiler to be the same in all lanes
+  int parity_ = 0;
 };
 
 }  // namespace mamba3

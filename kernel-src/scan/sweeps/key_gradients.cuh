@@ -1,4 +1,4 @@
-// From dQ or dK in registers to the angle's gradient, and back through the turn.
+// From dQ or dK in registers to the gradients of the angle and of the bias.
 #pragma once
 
 #include "scan/sweeps/keys.cuh"
@@ -11,23 +11,50 @@ template <class C>
 struct AngleSum {
   template <class Body>
   static MAMBA3_DEVICE void each(float* block, int tokens, Body body) {
-    float* first = in_global(block) + (2 * lane_column() * kBlockPairs + threadIdx.x / 4);
+    float* first = block + (2 * lane_column() * kBlockPairs + threadIdx.x / 4);
     const int remaining = tokens - 2 * lane_column();
 #pragma unroll
     for (int i = 0; i < 2 * C::K; ++i) {
       const int t = i / 2 * 8 + i % 2;
-      if (t < remaining) body(first[t * kBlockPairs], i / 2, i % 2);
+      body(t < remaining, first + t * kBlockPairs, i / 2, i % 2);
     }
   }
 
   static MAMBA3_DEVICE PerToken<C> load(float* block, int tokens) {
     PerToken<C> sum{};
-    each(block, tokens, [&](float& stored, int k, int e) { sum.x[k][e] = stored; });
+    each(block, tokens,
+         [&](bool exists, const float* address, int k, int e) { sum.x[k][e] = load_if(exists, address); });
     return sum;
   }
 
   static MAMBA3_DEVICE void store(float* block, int tokens, const PerToken<C>& sum) {
-    each(block, tokens, [&](float& stored, int k, int e) { stored = sum.x[k][e]; });
+    each(block, tokens, [&](bool exists, float* address, int k, int e) { store_if(exists, address, sum.x[k][e]); });
+  }
+};
+
+// The gradient of a bias: the sum over tokens, for each pair, side and rank. A product with a matrix of ones and zeros
+// takes the sum, and leaves each block and rank in a column of its own, so that it all fits in four registers.
+template <class C>
+struct BiasSum {
+  float x[4] = {};  // (side, e) of column 2c + e = block * R + r
+
+  MAMBA3_DEVICE void add(const Packed& dkeys, int block) {
+    constexpr uint32_t kOnes = 0x3f803f80;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t picks = opaque(lane_row()) == block * C::R + i * C::R / 4 ? kOnes : 0, both[] = {picks, picks};
+      warp_mma(x, dkeys.x + 4 * i, both);
+    }
+  }
+
+  // `target` is one head's (R, N).
+  MAMBA3_DEVICE void store(const Problem& p, float* target) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int column = 2 * lane_column() + i % 2, r = column % C::R,
+                pair = column / C::R * kBlockPairs + threadIdx.x / 4;
+      if (2 * pair < p.N && r < p.R) target[r * p.N + pair_column(p, pair, i / 2)] = x[i];
+    }
   }
 };
 

@@ -73,16 +73,28 @@ struct Bias {
 // the compiler overlap its loads with other work.
 enum class Form { kUsualHalves, kUsualInterleaved, kAny };
 
-template <class C, class Body>
-MAMBA3_DEVICE void with_form(const Problem& p, int tokens, Body body) {
-  if (MAMBA3_SELDOM(tokens != C::T || p.N != kTile * C::kBlocks || p.turned_blocks != 1)) {
-    body(std::integral_constant<Form, Form::kAny>{});
-  } else if (p.interleaved) {
-    body(std::integral_constant<Form, Form::kUsualInterleaved>{});
-  } else {
-    body(std::integral_constant<Form, Form::kUsualHalves>{});
+template <class C>
+class Forms {
+ public:
+  MAMBA3_DEVICE explicit Forms(const Problem& p)
+      : usual_(__shfl_sync(kAllLanes,
+                           p.N == kTile * C::kBlocks && p.turned_blocks == 1 ? C::T + p.interleaved * kMark : 0, 0)) {}
+
+  template <class Body>
+  MAMBA3_DEVICE void with(int tokens, Body body) const {
+    if (usual_ == tokens) {
+      body(std::integral_constant<Form, Form::kUsualHalves>{});
+    } else if (MAMBA3_SELDOM(usual_ != tokens + kMark)) {
+      body(std::integral_constant<Form, Form::kAny>{});
+    } else {
+      body(std::integral_constant<Form, Form::kUsualInterleaved>{});
+    }
   }
-}
+
+ private:
+  static constexpr int kMark = 256;  // above any count
+  const int usual_;  // the count of a usual chunk, marked if interleaved; through a shuffle, so that it is kept
+};
 
 // A thread's share of `Count` fetched tensors. Once all threads hold theirs, the tiles may be overwritten.
 template <class C, int Count, Form F>
@@ -95,7 +107,9 @@ struct RawKeys {
     if (F == Form::kAny ? p.interleaved : F == Form::kUsualInterleaved) {
       each([&](int i, int m, Packed& raw) { raw = load_interleaved(fetched[i].block[m]); });
     } else {
-      each([&](int i, int m, Packed& raw) { raw = load_halves(fetched[i], m, F == Form::kAny ? p.N : kTile * C::kBlocks); });
+      each([&](int i, int m, Packed& raw) {
+        raw = load_halves(fetched[i], m, F == Form::kAny ? p.N : kTile * C::kBlocks);
+      });
     }
     if (F != Form::kAny || (tokens == C::T && p.N == kTile * C::kBlocks)) return;
     each([&](int, int m, Packed& raw) {
@@ -118,7 +132,8 @@ struct RawKeys {
       if (F == Form::kAny ? is_turned(p, m) : m == 0) {
         const Turns<C> turns = m == 0 ? first_turns : Turns<C>(phases, m);
 #pragma unroll
-        for (int i = 0; i < Count; ++i) store<kTransposed>(keys[i].block[m], turned(biased(block[i][m], shifts[i]), turns));
+        for (int i = 0; i < Count; ++i)
+          store<kTransposed>(keys[i].block[m], turned(biased(block[i][m], shifts[i]), turns));
       } else {
 #pragma unroll
         for (int i = 0; i < Count; ++i) store<kTransposed>(keys[i].block[m], unturned(block[i][m], shifts[i]));
@@ -136,7 +151,8 @@ struct RawKeys {
   static MAMBA3_DEVICE Packed load_halves(const Keys<C>& keys, int m, int N) {
     const int thread = F == Form::kAny ? opaque(threadIdx.x) : threadIdx.x;
     const int piece = 4 * m + thread / 32 + (thread & 8 ? N / 16 : 0);
-    const uint32_t first = keys.block[0].address() + piece / 8 * sizeof(Tile) + swizzle(lane() / 16 * 8 + lane() % 8, piece % 8);
+    const uint32_t first =
+        keys.block[0].address() + piece / 8 * sizeof(Tile) + swizzle(lane() / 16 * 8 + lane() % 8, piece % 8);
     Packed raw;
 #pragma unroll
     for (int i = 0; i < 4; ++i) load_matrices<true>(raw.x + 4 * i, first + 2048 * i);
@@ -176,10 +192,13 @@ struct RawKeys {
   }
 
   static MAMBA3_DEVICE Packed unturned(Packed raw, const PerRank<C::R>& bias) {
-    if constexpr (!Bias<C>::kFactored) return pack(biased(raw, bias));
+    if constexpr (Bias<C>::kFactored) {
 #pragma unroll
-    for (int i = 0; i < 16; ++i) raw.x[i] = Bf16::add_product(raw.x[i], __float_as_uint(bias.x[i % 2][i / 2 / C::K]));
-    return raw;
+      for (int i = 0; i < 16; ++i) raw.x[i] = Bf16::add_product(raw.x[i], __float_as_uint(bias.x[i % 2][i / 2 / C::K]));
+      return raw;
+    } else {
+      return pack(biased(raw, bias));
+    }
   }
 };
 

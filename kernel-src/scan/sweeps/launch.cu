@@ -1,7 +1,6 @@
 // Picks the compiled sweeps for a problem.
-#include "scan/sweeps/launch.h"
-
 #include "scan/config.cuh"
+#include "scan/sweeps/launch.h"
 
 namespace mamba3 {
 namespace {

@@ -22,8 +22,8 @@ Sweeps compiled_sweeps() {
         return with_config<Io, R>(p, [&](auto config) {
           using C = decltype(config);
           const int64_t blocks = int64_t{sweep.carry.cut.segments - 1} * p.units;
-          return launch_sweep<CarryShared<C>>(reverse ? carry_kernel<C, true> : carry_kernel<C, false>, blocks, p, sweep,
-                                              stream);
+          return launch_sweep<CarryShared<C>>(reverse ? carry_kernel<C, true> : carry_kernel<C, false>, blocks, p,
+                                              sweep, stream);
         });
       },
       [](const Problem& p, const OutputSweep& sweep, cudaStream_t stream) {
@@ -37,8 +37,8 @@ Sweeps compiled_sweeps() {
         return with_config<Io, R>(p, [&](auto config) {
           using C = decltype(config);
           const int64_t blocks = int64_t{sweep.carry.cut.segments} * p.G * sweep.slicing.per_group;
-          return launch_sweep<GradientShared<C>>(reverse ? gradients_kernel<C, true> : gradients_kernel<C, false>, blocks,
-                                                 p, sweep, stream);
+          return launch_sweep<GradientShared<C>>(reverse ? gradients_kernel<C, true> : gradients_kernel<C, false>,
+                                                 blocks, p, sweep, stream);
         });
       },
   };

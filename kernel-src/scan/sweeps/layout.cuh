@@ -37,6 +37,11 @@ struct Unit {
     return copy;
   }
 
+  // Where a segment's partial sum goes, of a gradient to which all of a head's units add.
+  MAMBA3_DEVICE int64_t part(const Problem& p, int segment) const {
+    return int64_t{segment} * p.head_units + first_column / kUnitWidth;
+  }
+
   // The tokens whose values this lane moves.
   MAMBA3_DEVICE int tokens(const Chunk& chunk) const { return count(chunk) & moves; }
 

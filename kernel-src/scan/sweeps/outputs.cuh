@@ -18,7 +18,7 @@ struct OutputShared {
   Bias<C> bias[2];
   Mimo<C> mimo;
   Stops<Stop> stops;
-  KeyFetcher<C, 2> fetcher;
+  uint64_t arrivals;
 };
 
 template <class C>
@@ -38,70 +38,69 @@ __global__ void __launch_bounds__(kThreads, kSweepsPerSm)
   const int segment = blockIdx.x / p.units;
   const Span span = segment_span(p, sweep.carry.cut, segment);
   if (span.begin == span.end) return;
-  auto walk =
-      start_walk<false>(shared.stops, span, [&](Stop& stop, int index) { stop.fill(p, index, unit.afresh(), sweep.y); });
-  shared.fetcher.init();
+  auto walk = start_walk<false>(p, shared.stops, span,
+                                [&](Stop& stop, int index) { stop.fill(p, index, unit.afresh(), sweep.y); });
+  KeyFetcher<C, 2> fetcher(shared.arrivals);
   shared.bias[kQ].fill(p, kQ, unit.head);
   shared.bias[kK].fill(p, kK, unit.head);
   shared.mimo.fill(p, unit);
   __syncthreads();
 
   const bool gated = p.in.z.data && !sweep.by_rank;
-  Slab<C> v, next_z;
   const auto fetch_keys = [&](const Source& source, int parity) {
-    shared.weights[parity].fetch(source.weights, count(source.chunk));
-    shared.fetcher.start(p, source, unit.group, kQ, shared.fetched, shared.phases);
+    shared.weights[parity].fetch(source);
+    fetcher.start(p, source, unit.group, kQ, shared.fetched, shared.phases);
   };
-  const auto fetch_values = [&](const Stop& stop) {
-    v = Slab<C>::fetch(p.in.v, stop.v, unit.tokens(stop.chunk));
-    next_z = Slab<C>::fetch(p.in.z, stop.z, gated ? unit.tokens(stop.chunk) : 0);
-  };
-  fetch_keys(walk.here(), 0);
-  fetch_values(walk.here());
+  const auto fetch_v = [&](const Stop& stop) { return Slab<C>::fetch(p.in.v, stop.v(), unit.tokens(stop.chunk)); };
+  fetch_keys(Source(walk.here()), 0);
+  Slab<C> v = fetch_v(walk.here());
   Carried<C> state{};
+  const auto enter = [&](const Chunk& chunk) {
+    if (enters_sequence<false>(chunk)) state.open(p, chunk, unit);
+    // Also at a sequence's start, where none is needed, so that every byte of the checkpoints is defined.
+    if (!sweep.checkpoints || !(chunk.bits & Chunk::kOpensStretch)) return;
+    state.each([&](int m, const Sums& sums) {
+      store_checkpoint(sweep.checkpoints + checkpoint_offset<C>(p, chunk, unit), m, pack(sums));
+    });
+  };
   if (!enters_sequence<false>(walk.here().chunk)) state.load(p, sweep.carry, segment - 1, unit);
 
-  do {
-    const Stop& stop = walk.here();
-    const Chunk chunk = stop.chunk;
+  const Forms<C> forms(p);
+  const ValuePrefetch<C> prefetch(&p.in.v, nullptr, gated ? &p.in.z : nullptr);
+  const int events = Chunk::kOpensSequence | (sweep.checkpoints ? Chunk::kOpensStretch : 0);
+  // Sweeps one chunk, and returns the next one's bits.
+  const auto sweep_chunk = [&](int tokens) {
     const Weights<C>& weights = shared.weights[walk.parity()];
-    const float decay = stop.decay;
-    if (MAMBA3_SELDOM(enters_sequence<false>(chunk))) state.open(p, chunk, unit);
-    shared.fetcher.await(walk.step);
+    fetcher.await();
     Packed entering[C::kBlocks];
-    with_form<C>(p, count(chunk), [&](auto form) {
-      const RawKeys<C, 2, decltype(form)::value> raw(p, shared.fetched, shared.phases, count(chunk));
-      state.each([&](int m, Sums& sums) {
-        entering[m] = pack(sums);
-        scale(sums, decay);
-      });
+    forms.with(tokens, [&](auto form) {
+      const RawKeys<C, 2, decltype(form)::value> raw(p, shared.fetched, shared.phases, tokens);
+      state.each([&](int m, const Sums& sums) { entering[m] = pack(sums); });
       raw.prepare(p, shared.bias, shared.phases, shared.keys);
     });
-    const Source next = walk.next();
-    const ValuePrefetch<C> prefetch(p, nullptr, walk.next(), true, gated);
-    Slab<C> z = next_z;
-    v.transpose(), z.transpose();
-    const Sums values = spread(v.numbers(), shared.mimo.v);
+    const Source next(walk.next());
+    const char* const ahead = prefetch.first(walk.next());
+    const PerRank<C::R> mimo_v = shared.mimo.v.get();
+    char* const z_first = walk.here().z();
+    v.transpose();
     await_copies();
     publish_tiles();
 
     // Each product is followed by work that does not need it.
     const PerToken<C> out = own_tokens<C>(weights.out);
+    const float decay = weights.decay();
     Sums scores, Y;
     begin_products();
     multiply<kSet, kPlain, kTransposed>(scores, Q.block[0], K.block[0]);
     if constexpr (C::kBlocks > 1) multiply<kAdd, kPlain, kTransposed>(scores, Q.block[1], K.block[1]);
     end_products();
-    if (walk.has_next()) fetch_keys(next, walk.parity() ^ 1);
-    prefetch.start();
+    fetch_keys(next, walk.parity() ^ 1);
+    prefetch.start(ahead, count(next.chunk));
+    const Sums values = spread<C>(v.numbers(), mimo_v);
     Packed X = pack(values), written = pack(scaled(values, out));
-    if (MAMBA3_SELDOM(sweep.checkpoints && has_checkpoint(chunk))) {
-      state.each([&](int m, Sums&) {
-        store_checkpoint(sweep.checkpoints + checkpoint_offset<C>(p, chunk, unit, m), entering[m]);
-      });
-    }
     await_products<0>(scores, X, written);
 
+    state.each([&](int, Sums& sums) { scale(sums, decay); });
     begin_products(entering[0], entering[C::kBlocks - 1]);
     multiply<kSet, kTransposed>(Y, entering[0], Q.block[0]);
     if constexpr (C::kBlocks > 1) multiply<kAdd, kTransposed>(Y, entering[1], Q.block[1]);
@@ -111,36 +110,51 @@ __global__ void __launch_bounds__(kThreads, kSweepsPerSm)
 #pragma unroll
       for (int j = k; j < 8; j += C::K) skip.mask(scores, j, h, e, entry.weight);
     });
-    store<kPlain>(shared.scores, pack(scores));
-    const PerToken<C> in = own_tokens<C>(weights.in);
+    Slab<C> z = Slab<C>::fetch(p.in.z, z_first, gated ? tokens & unit.moves : 0);
     await_products<0>(Y, entering[0], entering[C::kBlocks - 1]);
 
     state.begin_products(written);
     state.absorb(written, K);
     end_products();
-    Y = scaled(Y, in);
-    Sums gates{};
-    if (gated) {
-      gates = gate(z.numbers(), shared.mimo);
-      settle(gates);
-    }
+    store<kPlain>(shared.scores, pack(scores));
+    Y = scaled<C>(Y, weights.in);
     state.template await_products<0>(written);
     publish_tiles();
 
-    fetch_values(walk.next());
-    char* const y = stop.y;
     begin_products(Y, X);
     multiply<kAdd, kTransposed>(Y, X, shared.scores);
     end_products();
-    await_products<0>(Y, X);
-    if (MAMBA3_SELDOM(sweep.by_rank)) {
-      store_ranks<C>(p, sweep.y, y, unit.tokens(chunk), Y);
+    char* const y = walk.here().y();
+    if (gated) {
+      z.transpose();
+      v = fetch_v(walk.next());
+      Sums gates = gate(z.numbers(), shared.mimo);
+      await_products<0>(Y, X);
+      multiply_elements(Y, gates);
+      store_values(sweep.y, y, tokens & unit.moves, gather<C>(Y, shared.mimo.o));
     } else {
-      if (gated) multiply_elements(Y, gates);
-      store_values(sweep.y, y, unit.tokens(chunk), gather<C>(Y, shared.mimo.o));
+      v = fetch_v(walk.next());
+      await_products<0>(Y, X);
+      if (sweep.by_rank) {
+        store_ranks<C>(p, sweep.y, y, tokens & unit.moves, Y);
+      } else {
+        store_values(sweep.y, y, tokens & unit.moves, gather<C>(Y, shared.mimo.o));
+      }
     }
-    if (MAMBA3_SELDOM(sweep.ssm && leaves_sequence<false>(chunk))) state.store(p, sweep.ssm, chunk.sequence, unit);
+    return next.chunk.bits;
+  };
+
+  do {
+    enter(Chunk{walk.here().chunk});
+    for (int bits = walk.here().chunk.bits;; ++walk.step) {
+      bits = sweep_chunk(bits & Chunk::kCount);
+      if (MAMBA3_SELDOM(!walk.quiet(bits & events))) break;
+    }
+    const Chunk chunk = walk.here().chunk;
+    if (sweep.ssm && leaves_sequence<false>(chunk)) state.store(p, sweep.ssm, chunk.sequence, unit);
   } while (walk.advance());
+  fetcher.await();
+  await_copies();
 }
 
 }  // namespace mamba3

@@ -45,10 +45,11 @@ struct Carried {
   }
 
   MAMBA3_DEVICE void store(const Problem& p, float* ssm, int sequence, const Unit& unit) {
-    for_quads(p, head_ssm(p, ssm, sequence, opaque(unit.head)), unit, [&](float* a, float* b, float2* first, float2* second) {
-      *first = {a[0], p.interleaved ? b[0] : a[1]};
-      *second = {p.interleaved ? a[1] : b[0], b[1]};
-    });
+    for_quads(p, head_ssm(p, ssm, sequence, opaque(unit.head)), unit,
+              [&](float* a, float* b, float2* first, float2* second) {
+                *first = {a[0], p.interleaved ? b[0] : a[1]};
+                *second = {p.interleaved ? a[1] : b[0], b[1]};
+              });
   }
 
   // The state that enters a sequence: the initial one, and the share of the first step that its key is still owed.
@@ -145,26 +146,26 @@ struct Carried {
 // ---- Checkpoints: bfloat16, in register order
 
 template <class C>
-MAMBA3_DEVICE int64_t checkpoint_offset(const Problem& p, const Chunk& chunk, const Unit& unit, int block) {
-  const int64_t slot = int64_t{stretch_of(p, chunk)} * p.units + opaque(unit.index);
-  return (slot * C::kBlocks + block) * 4 * kThreads + threadIdx.x;
+MAMBA3_DEVICE int64_t checkpoint_offset(const Problem& p, const Chunk& chunk, const Unit& unit) {
+  return (int64_t{stretch_of(p, chunk)} * p.units + opaque(unit.index)) * C::kBlocks * 4 * kThreads;
 }
 
-MAMBA3_DEVICE void store_checkpoint(uint4* target, const Packed& state) {
+MAMBA3_DEVICE void store_checkpoint(uint4* checkpoint, int block, const Packed& state) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    target[i * kThreads] = {state.x[4 * i], state.x[4 * i + 1], state.x[4 * i + 2], state.x[4 * i + 3]};
+    const uint32_t* x = state.x + 4 * i;
+    checkpoint[(4 * block + i) * kThreads + threadIdx.x] = {x[0], x[1], x[2], x[3]};
   }
 }
 
-MAMBA3_DEVICE Sums load_checkpoint(const uint4* source) {
+MAMBA3_DEVICE Packed load_checkpoint(const uint4* checkpoint, int block) {
   Packed state;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const uint4 four = source[i * kThreads];
+    const uint4 four = checkpoint[(4 * block + i) * kThreads + threadIdx.x];
     state.x[4 * i] = four.x, state.x[4 * i + 1] = four.y, state.x[4 * i + 2] = four.z, state.x[4 * i + 3] = four.w;
   }
-  return unpack(state);
+  return state;
 }
 
 }  // namespace mamba3

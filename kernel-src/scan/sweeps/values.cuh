@@ -12,13 +12,13 @@ struct PerValue {
   float x[C::K][2][2];  // (k, h, e)
 };
 
-// Calls body(k, address) for the 8 bytes that this lane moves of each token 8k + g below `tokens`.
+// Calls body(exists, k, address) for the 8 bytes that this lane moves of each token 8k + g.
 template <class C, class Body>
 MAMBA3_DEVICE void for_rows(const Rows& t, char* first, int tokens, Body body) {
-  char* own = in_global(first) + (t.token * lane_row() + 32 * warp() + 8 * lane_column());
+  char* own = first + (t.token * lane_row() + 32 * warp() + 8 * lane_column());
 #pragma unroll
   for (int k = 0; k < C::K; ++k) {
-    if (8 * k < tokens - lane_row()) body(k, reinterpret_cast<uint2*>(own + t.token * (8 * k)));
+    body(8 * k < tokens - lane_row(), k, reinterpret_cast<uint2*>(own + t.token * (8 * k)));
   }
 }
 
@@ -29,7 +29,8 @@ struct Slab {
 
   static MAMBA3_DEVICE Slab fetch(const Rows& t, char* first, int tokens) {
     Slab slab;
-    for_rows<C>(t, first, tokens, [&](int k, const uint2* address) { slab.x[k] = load_once(address); });
+    for_rows<C>(t, first, tokens,
+                [&](bool exists, int k, const uint2* address) { slab.x[k] = load_if(exists, address); });
     return slab;
   }
 
@@ -60,59 +61,63 @@ MAMBA3_DEVICE void store_values(const Rows& t, char* first, int tokens, const Pe
     slab.x[k] = {Type::pack(x[0][0], x[0][1]), Type::pack(x[1][0], x[1][1])};
   }
   slab.transpose();
-  for_rows<C>(t, first, tokens, [&](int k, uint2* address) { *address = slab.x[k]; });
+  for_rows<C>(t, first, tokens, [&](bool exists, int k, uint2* address) { store_if(exists, address, slab.x[k]); });
 }
 
-// Asks L2 for a chunk's v, dy and z: one warp for each, and one line a token. It is set up ahead of a product, during
-// which shared memory is slow to answer.
+// Asks L2 for a chunk's v, dy and z, of those that are given: one warp for each, and one line a token.
 template <class C>
 class ValuePrefetch {
  public:
-  MAMBA3_DEVICE ValuePrefetch(const Problem& p, const Rows* dy, const Stop& stop, bool wants_v, bool wants_z) {
+  MAMBA3_DEVICE ValuePrefetch(const Rows* v, const Rows* dy, const Rows* z) {
     const int w = warp();
-    stride_ = w == 1 ? p.in.v.token : w == 3 || !dy ? p.in.z.token : dy->token;
-    first_ = (&stop.v)[max(w - 1, 0)];
-    tokens_ = (w == 1 && wants_v) || (w == 2 && dy) || (w == 3 && wants_z) ? count(stop.chunk) : 0;
+    const Rows* own = w == 0 ? v : w == 1 ? dy : w == 2 ? z : nullptr;
+    stride_ = own && own->data ? own->token : 0;
   }
 
-  MAMBA3_DEVICE void start() const {
+  // Read ahead of a product, as a Source is.
+  static MAMBA3_DEVICE const char* first(const Stop& stop) { return stop.values[min(warp(), 2)]; }
+
+  MAMBA3_DEVICE void start(const char* first, int tokens) const {
 #pragma unroll
     for (int pass = 0; pass < C::T; pass += 32) {
-      if (pass + lane() < tokens_) prefetch_to_l2(first_ + stride_ * (pass + lane()));
+      prefetch_to_l2_if(stride_ != 0 && pass + lane() < tokens, first + stride_ * (pass + lane()));
     }
   }
 
  private:
-  const char* first_;
   uint32_t stride_;
-  int tokens_;
 };
 
 // D, mimo_v, mimo_o and half of mimo_z: silu(2x) = x + x tanh(x). Ranks and columns that do not exist are zero.
 template <class C>
 struct Mimo {
-  RankTable<C::R> v, o, half_z;
+  RankTable<C::R> v, o, half_z, o_half_z;
   float D;
 
   MAMBA3_DEVICE void fill(const Problem& p, const Unit& unit) {
-    const auto fill_one = [&](RankTable<C::R>& table, const Values& mimo, float factor) {
-      table.fill([&](int h, int r) {
-        const float x = read_or(1, mimo, unit.head, min(r, p.R - 1), min(unit.column(h), p.P - 1));
-        return unit.column(h) < p.P && r < p.R ? factor * x : 0.0f;
-      });
+    const auto entry = [&](const Values& mimo, int h, int r) {
+      const float x = read_or(1, mimo, unit.head, min(r, p.R - 1), min(unit.column(h), p.P - 1));
+      return unit.column(h) < p.P && r < p.R ? x : 0.0f;
     };
-    fill_one(v, p.in.mimo_v, 1), fill_one(o, p.in.mimo_o, 1), fill_one(half_z, p.in.mimo_z, 0.5f);
+    v.fill([&](int h, int r) { return entry(p.in.mimo_v, h, r); });
+    o.fill([&](int h, int r) { return entry(p.in.mimo_o, h, r); });
+    half_z.fill([&](int h, int r) { return 0.5f * entry(p.in.mimo_z, h, r); });
+    o_half_z.fill([&](int h, int r) { return 0.5f * entry(p.in.mimo_z, h, r) * entry(p.in.mimo_o, h, r); });
     if (threadIdx.x == 0) D = read_or(0, p.in.D, unit.head);
   }
 };
 
 // Each rank's copy of the values, times its row of the table.
 template <class C>
-MAMBA3_DEVICE Sums spread(const PerValue<C>& values, const RankTable<C::R>& table) {
-  const PerRank<C::R> factor = table.get();
+MAMBA3_DEVICE Sums spread(const PerValue<C>& values, const PerRank<C::R>& factor) {
   Sums result;
   for_elements<C>(result, [&](int r, int k, int h, int e, float& x) { x = values.x[k][h][e] * factor.x[h][r]; });
   return result;
+}
+
+template <class C>
+MAMBA3_DEVICE Sums spread(const PerValue<C>& values, const RankTable<C::R>& table) {
+  return spread(values, table.get());
 }
 
 // The transpose of spread.
@@ -135,42 +140,43 @@ MAMBA3_DEVICE Sums gate(const PerValue<C>& z, const Mimo<C>& mimo) {
 // One chunk of the gradient that reaches the scan from above.
 template <class C>
 struct UpstreamSlabs {
-  Slab<C> dy[C::R], z;
+  Slab<C> dy, z;  // by rank, dy is the first rank's
 
-  static MAMBA3_DEVICE UpstreamSlabs fetch(const Problem& p, const Upstream& up, const Stop& stop, const Unit& unit) {
-    const int tokens = unit.tokens(stop.chunk);
-    UpstreamSlabs slabs;
-    slabs.dy[0] = Slab<C>::fetch(up.dy, stop.y, tokens);
-    slabs.z = Slab<C>::fetch(p.in.z, stop.z, p.in.z.data && !up.by_rank ? tokens : 0);
-    if (up.by_rank) {
-#pragma unroll
-      for (int r = 1; r < C::R; ++r) slabs.dy[r] = Slab<C>::fetch(up.dy, stop.y + r * up.dy.rank, r < p.R ? tokens : 0);
-    }
-    return slabs;
+  static MAMBA3_DEVICE UpstreamSlabs fetch(const Problem& p, const Upstream& up, const Stop& stop, int tokens) {
+    return {Slab<C>::fetch(up.dy, stop.y(), tokens),
+            Slab<C>::fetch(p.in.z, stop.z(), p.in.z.data && !up.by_rank ? tokens : 0)};
   }
 
-  // Returns use(dY), and leaves dy[0] and z transposed. Each branch has its own copy of `use`, whose arithmetic
-  // fills the gaps between the gate's special-function instructions.
+  // Returns use(dY), and leaves dy and z transposed. Each branch has its own copy of `use`, whose arithmetic fills
+  // the gaps between the gate's special-function instructions.
   template <class Use>
-  MAMBA3_DEVICE Packed with_gradient(const Problem& p, const Upstream& up, const Mimo<C>& mimo, Use use) {
-    if (MAMBA3_SELDOM(up.by_rank)) {
-      PerValue<C> ranks[C::R];
-#pragma unroll
-      for (int r = 0; r < C::R; ++r) {
-        dy[r].transpose();
-        ranks[r] = dy[r].template numbers<Bf16>();
-      }
-      Sums dY;
-      for_elements<C>(dY, [&](int r, int k, int h, int e, float& x) { x = ranks[r].x[k][h][e]; });
+  MAMBA3_DEVICE Packed with_gradient(const Problem& p, const Upstream& up, const Stop& stop, const Stop& next,
+                                     const Unit& unit, const Mimo<C>& mimo, Use use) {
+    if (p.in.z.data && !up.by_rank) {
+      z.transpose(), dy.transpose();
+      Sums dY = gate(z.numbers(), mimo);
+      multiply_elements(dY, spread(dy.numbers(), mimo.o));
       return use(dY);
     }
-    if (!p.in.z.data) {
-      dy[0].transpose();
-      return use(spread(dy[0].numbers(), mimo.o));
+    if (!up.by_rank) {
+      dy.transpose();
+      return use(spread(dy.numbers(), mimo.o));
     }
-    z.transpose(), dy[0].transpose();
-    Sums dY = gate(z.numbers(), mimo);
-    multiply_elements(dY, spread(dy[0].numbers(), mimo.o));
+    Slab<C> slabs[C::R] = {dy};
+#pragma unroll
+    for (int r = 1; r < C::R; ++r) {
+      slabs[r] = Slab<C>::fetch(up.dy, stop.y() + r * up.dy.rank, r < p.R ? unit.tokens(stop.chunk) : 0);
+    }
+    const int thread = opaque(threadIdx.x), t = thread % C::T, r = thread / C::T;
+    prefetch_to_l2_if(r < p.R && t < count(next.chunk), next.y() + (t * up.dy.token + r * up.dy.rank));
+    PerValue<C> ranks[C::R];
+#pragma unroll
+    for (int r = 0; r < C::R; ++r) {
+      slabs[r].transpose();
+      ranks[r] = slabs[r].template numbers<Bf16>();
+    }
+    Sums dY;
+    for_elements<C>(dY, [&](int r, int k, int h, int e, float& x) { x = ranks[r].x[k][h][e]; });
     return use(dY);
   }
 };

@@ -7,75 +7,100 @@
 
 namespace mamba3 {
 
-// One chunk of one unit. Pointers are to its first token. These are what is fetched into shared memory...
-struct Source {
+// One chunk of one unit. Pointers are to its first token.
+struct Stop {
   Chunk chunk;
   const Weight* weights;
-  const uint16_t* phases;  // of the first block, as are the bases
-  const uint32_t* bases;
-};
+  const void* tables[3];  // the bases, and the phases of each block
+  char* values[3];
 
-// ... and these the rest.
-struct Stop : Source {
-  char *v, *y, *z;  // y may be its gradient
-  float decay;      // through the whole chunk
+  MAMBA3_DEVICE char* v() const { return values[0]; }
+  MAMBA3_DEVICE char* y() const { return values[1]; }  // or its gradient
+  MAMBA3_DEVICE char* z() const { return values[2]; }
 
   MAMBA3_DEVICE char* locate(const Rows& t, const Unit& unit) const {
     return row(t, chunk.batch, chunk.start, unit.head) + 2 * unit.first_column;
   }
 
+  // All but `chunk`.
   MAMBA3_DEVICE void fill(const Problem& p, int index, const Unit& unit, const Rows& result) {
-    chunk = p.chunks[index];
-    weights = p.weights + int64_t{unit.head} * p.tokens + first_token(p, chunk);
-    decay = weights[count(chunk) - 1].in;
-    phases = token_phases(p, unit.head, 0, first_token(p, chunk));
-    bases = chunk_bases(p, unit.head, index);
-    v = locate(p.in.v, unit), z = locate(p.in.z, unit), y = locate(result, unit);
+    const int token = first_token(p, chunk);
+    weights = p.weights + int64_t{unit.head} * p.tokens + token;
+    tables[0] = chunk_bases(p, unit.head, index);
+    tables[1] = token_phases(p, unit.head, 0, token), tables[2] = token_phases(p, unit.head, 1, token);
+    values[0] = locate(p.in.v, unit), values[1] = locate(result, unit), values[2] = locate(p.in.z, unit);
   }
 };
 
 constexpr int kStopsAtOnce = 8;
 
 template <class S>
-using Stops = S[2 * kStopsAtOnce];
+struct Stops {
+  S ring[2 * kStopsAtOnce];
+  Chunk upcoming[kStopsAtOnce];
+};
 
-// `fill(stop, chunk index)` fills one stop. The span is not empty, and a barrier follows the constructor.
+// `fill(stop, chunk index)` completes one stop. The span is not empty, and a barrier follows the constructor. Each
+// step must await its copies and pass a barrier, which keeps the stops being filled apart from those in use.
+//
+// With only two warps a scheduler, a branch and the test before it cost as much as twenty multiply-adds. So a sweep
+// tests once a step, in `quiet`, for everything that seldom happens.
 template <bool Reverse, class S, class Fill>
-struct Walk {
-  Stops<S>& stops;
-  const Fill fill;
-  const int first, steps;
+class Walk {
+ public:
   int step = 0;
 
-  MAMBA3_DEVICE Walk(Stops<S>& stops, Span span, Fill fill)
-      : stops(stops), fill(fill), first(Reverse ? span.end - 1 : span.begin), steps(span.end - span.begin) {
-    fill_from(0);
+  MAMBA3_DEVICE Walk(const Problem& p, Stops<S>& stops, Span span, Fill fill)
+      : p_(p),
+        stops_(stops),
+        fill_(fill),
+        first_(Reverse ? span.end - 1 : span.begin),
+        last_step_(span.end - span.begin - 1) {
+    if (threadIdx.x < kStopsAtOnce) fill_stop(threadIdx.x, p.chunks[index_of(threadIdx.x)]);
   }
 
-  MAMBA3_DEVICE const S& here() const { return stops[step % (2u * kStopsAtOnce)]; }
-  MAMBA3_DEVICE const S& next() const { return stops[(step + 1) % (2u * kStopsAtOnce)]; }  // the last one repeats
-  MAMBA3_DEVICE bool has_next() const { return step + 1 < steps; }
+  MAMBA3_DEVICE const S& here() const { return stops_.ring[step % (2u * kStopsAtOnce)]; }
+  MAMBA3_DEVICE const S& next() const { return stops_.ring[(step + 1) % (2u * kStopsAtOnce)]; }  // the last repeats
   MAMBA3_DEVICE int parity() const { return step & 1; }
 
-  // Each step must pass a barrier, which keeps the stops being filled apart from those in use.
+  // Whether ++step is all that the next step needs: nothing here to do, and no `event` of the caller's.
+  MAMBA3_DEVICE bool quiet(int event) const { return !(event | refills() | (step == last_step_)); }
+
+  // Otherwise. False at the end.
   MAMBA3_DEVICE bool advance() {
-    if (MAMBA3_SELDOM(step % unsigned{kStopsAtOnce} == kStopsAtOnce / 2)) fill_from(step + kStopsAtOnce / 2);
-    return ++step < steps;
+    if (step == last_step_) return false;
+    if (refills() && threadIdx.x < kStopsAtOnce) {
+      const int thread = opaque(threadIdx.x);
+      fill_stop(step + kLead + thread, stops_.upcoming[thread]);
+    }
+    ++step;
+    return true;
   }
 
  private:
-  MAMBA3_DEVICE void fill_from(int start) {
-    const int own = start + opaque(threadIdx.x);
-    if (threadIdx.x >= kStopsAtOnce || own > steps) return;
+  static constexpr int kLead = 3;  // how many steps before it is reached the first of a batch of stops is filled
+
+  MAMBA3_DEVICE bool refills() const { return (step + kLead) % unsigned{kStopsAtOnce} == 0; }
+  MAMBA3_DEVICE int index_of(int own) const { return first_ + (Reverse ? -1 : 1) * min(own, last_step_); }
+
+  MAMBA3_DEVICE void fill_stop(int own, Chunk chunk) {
     S stop;
-    fill(stop, first + (Reverse ? -1 : 1) * min(own, steps - 1));
-    stops[own % (2u * kStopsAtOnce)] = stop;
+    stop.chunk = chunk;
+    fill_(stop, index_of(own));
+    stops_.ring[own % (2u * kStopsAtOnce)] = stop;
+    copy_async_16(shared_address(stops_.upcoming + own % unsigned{kStopsAtOnce}),
+                  p_.chunks + index_of(own + kStopsAtOnce), true);
   }
+
+  const Problem& p_;
+  Stops<S>& stops_;
+  const Fill fill_;
+  const int first_, last_step_;
 };
 
 template <bool Reverse, class S, class Fill>
-MAMBA3_DEVICE Walk<Reverse, S, Fill> start_walk(Stops<S>& stops, Span span, Fill fill) {
-  return {stops, span, fill};
+MAMBA3_DEVICE Walk<Reverse, S, Fill> start_walk(const Problem& p, Stops<S>& stops, Span span, Fill fill) {
+  return {p, stops, span, fill};
 }
 
 }  // namespace mamba3

@@ -1,7 +1,7 @@
 // A chunk's weights in shared memory, and the causal mask that they make.
 #pragma once
 
-#include "scan/sweeps/walk.cuh"
+#include "scan/sweeps/fetch.cuh"
 
 namespace mamba3 {
 
@@ -33,21 +33,24 @@ MAMBA3_DEVICE Sums scaled(const Sums& matrix, const float* tokens) {
   return scaled(matrix, own_tokens<C>(tokens));
 }
 
-// The fields of Weight. Past a chunk's end the last token repeats; its values are zero there, so it adds nothing.
+// The fields of Weight, in its order. Past a chunk's end the last token repeats; its values are zero there, so it adds
+// nothing.
 template <class C>
 struct alignas(16) Weights {
   float level[C::T], later[C::T], self[C::T], in[C::T], out[C::T];
 
-  MAMBA3_DEVICE void fetch(const Weight* first, int tokens) {
-    const int t = threadIdx.x;
-    if (t >= C::T) return;
-    const Weight& weight = first[min(t, tokens - 1)];
-    copy_async_4(shared_address(level + t), &weight.level);
-    copy_async_4(shared_address(later + t), &weight.later);
-    copy_async_4(shared_address(self + t), &weight.self);
-    copy_async_4(shared_address(in + t), &weight.in);
-    copy_async_4(shared_address(out + t), &weight.out);
+  MAMBA3_DEVICE void fetch(const Source& source) {
+    constexpr int kFields = sizeof(Weight) / sizeof(float);
+    const Weight* own = source.weights + min(static_cast<int>(threadIdx.x % C::T), count(source.chunk) - 1);
+#pragma unroll
+    for (int pass = 0; pass < kFields; pass += kThreads / C::T) {
+      const int field = pass + threadIdx.x / C::T;
+      copy_async_4_if(field < kFields, shared_address(this) + 4 * (pass * C::T + threadIdx.x),
+                      reinterpret_cast<const float*>(own) + field);
+    }
   }
+
+  MAMBA3_DEVICE float decay() const { return in[C::T - 1]; }
 
   // What a token takes from the carried state, and what it adds to it, are scaled by these.
   template <bool Reverse>
@@ -92,7 +95,8 @@ MAMBA3_DEVICE void for_mask(const Weights<C>& weights, Body body) {
 class Skip {
  public:
   MAMBA3_DEVICE explicit Skip(float D)
-      : warp_(opaque(warp())), D_{lane_row() == 2 * lane_column() ? D : 0, lane_row() == 2 * lane_column() + 1 ? D : 0} {}
+      : warp_(opaque(warp())),
+        D_{lane_row() == 2 * lane_column() ? D : 0, lane_row() == 2 * lane_column() + 1 ? D : 0} {}
 
   MAMBA3_DEVICE void mask(Sums& scores, int j, int h, int e, float weight) const {
     float& score = scores.at(j, h, e);

@@ -30,11 +30,21 @@ inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, 
   return cudaSuccess;
 }
 
-struct alignas(8) float2 { float x, y; };
-struct alignas(16) float4 { float x, y, z, w; };
-struct alignas(8) uint2 { uint32_t x, y; };
-struct alignas(16) uint4 { uint32_t x, y, z, w; };
-struct Index { unsigned x; };
+struct alignas(8) float2 {
+  float x, y;
+};
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+struct alignas(8) uint2 {
+  uint32_t x, y;
+};
+struct alignas(16) uint4 {
+  uint32_t x, y, z, w;
+};
+struct Index {
+  unsigned x;
+};
 extern Index threadIdx, blockIdx, blockDim;
 
 namespace emulator {
@@ -71,19 +81,26 @@ void __syncthreads();
 inline void __syncwarp() { emulator::exchange(nullptr, 0); }
 
 template <class Value>
-Value __shfl_sync(unsigned, Value x, int lane) { return emulator::shuffle(x, lane & 31); }
+Value __shfl_sync(unsigned, Value x, int lane) {
+  return emulator::shuffle(x, lane & 31);
+}
 template <class Value>
-Value __shfl_xor_sync(unsigned, Value x, int mask) { return emulator::shuffle(x, threadIdx.x % 32 ^ mask); }
+Value __shfl_xor_sync(unsigned, Value x, int mask) {
+  return emulator::shuffle(x, threadIdx.x % 32 ^ mask);
+}
 template <class Value>
-Value __shfl_up_sync(unsigned, Value x, int step) { return emulator::shuffle(x, int(threadIdx.x % 32) - step); }
+Value __shfl_up_sync(unsigned, Value x, int step) {
+  return emulator::shuffle(x, int(threadIdx.x % 32) - step);
+}
 template <class Value>
-Value __shfl_down_sync(unsigned, Value x, int step) { return emulator::shuffle(x, threadIdx.x % 32 + step); }
+Value __shfl_down_sync(unsigned, Value x, int step) {
+  return emulator::shuffle(x, threadIdx.x % 32 + step);
+}
 
 using std::max;
 using std::min;
 inline float __uint_as_float(uint32_t x) { return emulator::bits<float>(x); }
 inline uint32_t __float_as_uint(float x) { return emulator::bits<uint32_t>(x); }
-inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 #define __cosf cosf
 #define __sinf sinf
 

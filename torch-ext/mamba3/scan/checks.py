@@ -28,7 +28,7 @@ _AXES = {
     "initial_state.v": "n, H, P",
 }
 _REQUIRED = frozenset(("q", "k", "v", "q_bias", "k_bias", "angles", "adt", "dt", "trap"))
-_FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
+_FLOATS = frozenset((torch.bfloat16, torch.float32, torch.float16, torch.float64))
 _NO_STATE = (None, None, None, None)
 
 

@@ -16,7 +16,9 @@ COMPILED_OPS: tuple[str, ...] = tuple(
 
 _CALL = ScanArgs._fields.index("chunk_size")  # the kernels choose their own chunks
 _NO_STATE = (None, None, None, None)
-_MAX_TOKENS = 2**30  # so that the kernels can count tokens in 32 bits
+# So that tokens, and offsets within a chunk, fit in 32 bits.
+_MAX_TOKENS = 2**29
+_MAX_HEADS = 2**15
 _NARROW = tuple(ScanArgs._fields.index(name) for name in ("q", "k", "z"))
 _SSM = ScanArgs._fields.index("state_ssm")
 
@@ -31,15 +33,15 @@ def refusal(args: ScanArgs) -> str | None:
     if v.dtype is not torch.bfloat16 and v.dtype is not torch.float16:
         return f"the CUDA kernels need v in bfloat16 or float16, got {v.dtype}"
     B, S, R, _, N = args.q.shape
-    P = v.shape[3]
+    _, _, H, P = v.shape
     if R > 4:
         return f"the CUDA kernels need R ≤ 4, got R = {R}"
     if P > 128 or P % 4 != 0:
         return f"the CUDA kernels need P ≤ 128 and a multiple of 4, got P = {P}"
     if N > 128 or N % 16 != 0:
         return f"the CUDA kernels need N ≤ 128 and a multiple of 16, got N = {N}"
-    if B * S >= _MAX_TOKENS:
-        return "the CUDA kernels need B · S < 2³⁰"
+    if B * S >= _MAX_TOKENS or H >= _MAX_HEADS:
+        return "the CUDA kernels need B · S < 2²⁹ and H < 2¹⁵"
     return None
 
 
@@ -92,3 +94,5 @@ def _fake(*arguments: object) -> None:
 
 for _name in COMPILED_OPS:
     torch.library.register_fake(add_op_namespace_prefix(_name), _fake)
+    # They are called below autograd only, whose generic fallback would cost the host microseconds.
+    torch.library.impl(add_op_namespace_prefix(_name), "Autograd", torch.library.fallthrough_kernel)

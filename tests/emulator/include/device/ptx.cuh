@@ -8,22 +8,28 @@
 
 namespace mamba3 {
 
-template <class Layout>
-Layout& shared_memory() { return *reinterpret_cast<Layout*>(emulator::shared); }
-
+inline unsigned char* dynamic_shared() { return emulator::shared; }
 inline uint32_t shared_address(const void* p) { return static_cast<const unsigned char*>(p) - emulator::shared; }
 inline uint32_t load_shared(uint32_t address) { return *reinterpret_cast<uint32_t*>(emulator::shared_at(address, 4)); }
 
 inline void copy_async_16(uint32_t target, const void* source, bool valid) {
   emulator::start_copy(target, valid ? source : nullptr, 16);
 }
-inline void copy_async_4(uint32_t target, const void* source) { emulator::start_copy(target, source, 4); }
+inline void copy_async_4_if(bool wanted, uint32_t target, const void* source) {
+  if (wanted) emulator::start_copy(target, source, 4);
+}
 inline void await_copies() { emulator::finish_copies(); }
+inline void prefetch_to_l2_if(bool, const void*) {}
+
 template <class Value>
-Value* in_global(Value* pointer) { return pointer; }
+Value load_if(bool wanted, const Value* address) {
+  return wanted ? *address : Value{};
+}
+
 template <class Value>
-Value load_once(const Value* address) { return *address; }
-inline void prefetch_to_l2(const void*) {}
+void store_if(bool wanted, Value* address, Value x) {
+  if (wanted) *address = x;
+}
 
 // The element of a matrix that half `e` of this lane's register holds.
 template <bool Transposed>
@@ -43,7 +49,8 @@ inline uint32_t transpose_matrix(uint32_t matrix) {
 template <bool Transposed>
 void load_matrices(uint32_t* m, uint32_t row) {
   const emulator::Words* rows = emulator::exchange(&row, 1);
-  for (int i = 0; i < 4; ++i) m[i] = matrix_element<Transposed>(rows, i, 0) | uint32_t{matrix_element<Transposed>(rows, i, 1)} << 16;
+  for (int i = 0; i < 4; ++i)
+    m[i] = matrix_element<Transposed>(rows, i, 0) | uint32_t{matrix_element<Transposed>(rows, i, 1)} << 16;
 }
 
 template <bool Transposed>
@@ -90,6 +97,7 @@ inline void warp_mma(float* d, const uint32_t* a, const uint32_t* b) {
 inline float flushed(float x) { return std::fabs(x) < 0x1p-126f ? 0 : x; }
 inline float fast_exp2(float x) { return flushed(std::exp2(x)); }
 inline float fast_reciprocal(float x) { return flushed(1 / x); }
+inline float fast_rsqrt(float x) { return 1 / std::sqrt(x); }
 inline float fast_tanh(float x) { return std::tanh(x); }
 inline int opaque(int x) { return x; }
 

@@ -8,6 +8,8 @@ namespace mamba3 {
 struct TensorMap {};
 
 template <class... Arguments>
-cudaError_t encode_tensor_map(Arguments&&...) { std::abort(); }
+cudaError_t encode_tensor_map(Arguments&&...) {
+  std::abort();
+}
 
 }  // namespace mamba3

@@ -1,0 +1,128 @@
+// The sums of M = scores * dscores * mask along a token's row, from which the gradients of its weights follow.
+// In reverse they leave out the token's own weight, whose gradient is wanted and may not be found by dividing by it.
+#pragma once
+
+#include "scan/sweeps/state.cuh"
+#include "scan/sweeps/weights.cuh"
+
+namespace mamba3 {
+
+template <int Count>
+struct alignas(4 * Count) Shares {
+  float x[Count];
+
+  MAMBA3_DEVICE float sum() const {
+    const Shares copy = *this;
+    float total = copy.x[0];
+#pragma unroll
+    for (int i = 1; i < Count; ++i) total += copy.x[i];
+    return total;
+  }
+};
+
+// One chunk's, in shared memory. A barrier lies between the two ways of adding and `store`.
+template <class C>
+struct TokenShares {
+  Shares<kWarps> carried[C::T];                // through the carried state, by warp
+  Shares<C::R> earlier[C::T], diagonal[C::T];  // inside the chunk, by rank
+
+  // Takes the sums inside the chunk while it turns the two matrices into A and dA.
+  template <bool Reverse>
+  MAMBA3_DEVICE void mask_and_add(Sums& scores, Sums& dscores, const Weights<C>& weights, float D) {
+    const Skip skip(D);
+    float off[2] = {}, on[2] = {};
+    for_mask<C, Reverse>(weights, [&](int k, int h, int e, const MaskEntry& entry) {
+      float product = scores.at(k, h, e) * dscores.at(k, h, e);
+#pragma unroll
+      for (int j = k; j < 8; j += C::K) {
+        if (j > k) product = fmaf(scores.at(j, h, e), dscores.at(j, h, e), product);
+        skip.mask(scores, j, h, e, entry.weight);
+        dscores.at(j, h, e) *= entry.weight;
+      }
+      if constexpr (Reverse) {
+        off[h] = fmaf(product, entry.decay, off[h]);
+        if (entry.diagonal) on[h] = product;
+      } else if (!entry.diagonal) {
+        off[h] = fmaf(product, entry.weight, off[h]);
+      }
+    });
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const int own = 16 * warp() + 8 * h + lane_row();
+      off[h] = sum_lanes(off[h], 4);
+      if constexpr (Reverse) on[h] = sum_lanes(on[h], 4);
+      if (lane_column() == 0) earlier[own % C::T].x[own / C::T] = off[h];
+      if (Reverse && lane_column() == 0) diagonal[own % C::T].x[own / C::T] = on[h];
+    }
+  }
+
+  // <S Q^T, in * dY>
+  MAMBA3_DEVICE void add_carried(const Sums& read, const Sums& scaled_dY) {
+    float sums[2 * C::K] = {};
+    for_elements<C>(read, [&](int r, int k, int h, int e, float x) {
+      sums[2 * k + e] = fmaf(x, scaled_dY.at(r * C::K + k, h, e), sums[2 * k + e]);
+    });
+    put_carried(sums);
+  }
+
+  // <dS K^T, X>, with the first already gathered over the ranks by mimo_v.
+  MAMBA3_DEVICE void add_carried(const PerValue<C>& read, const PerValue<C>& v) {
+    float sums[2 * C::K] = {};
+#pragma unroll
+    for (int i = 0; i < 4 * C::K; ++i) {
+      const int k = i / 4, h = i / 2 % 2, e = i % 2;
+      sums[2 * k + e] = fmaf(read.x[k][h][e], v.x[k][h][e], sums[2 * k + e]);
+    }
+    put_carried(sums);
+  }
+
+  template <bool Reverse>
+  MAMBA3_DEVICE void store(const TokenSums& sums, int64_t first, const Weights<C>& weights, int tokens) const {
+    constexpr int kShare = C::T / kWarps;
+    const int t = kShare * warp() + lane() % kShare;
+    const bool own = lane() < kShare && t < tokens;
+    if constexpr (Reverse) {
+      const float decay = fast_exp2(weights.level[C::T - 1] - weights.level[t]);
+      store_if(own, sums.later + first + t, fmaf(carried[t].sum(), decay, earlier[t].sum()));
+      store_if(own, sums.self + first + t, diagonal[t].sum());
+    } else {
+      store_if(own, sums.level + first + t, carried[t].sum() + earlier[t].sum());
+    }
+  }
+
+ private:
+  MAMBA3_DEVICE void put_carried(float (&sums)[2 * C::K]) {
+    sum_and_deal<2 * C::K, 4>(sums);
+#pragma unroll
+    for (int i = 0; i < (C::K + 3) / 4; ++i) {
+      const int dealt = lane_row() * C::K / 4 + i, t = dealt / 2 * 8 + 2 * lane_column() + dealt % 2;
+      if (C::K >= 4 || lane_row() % 2 == 0) carried[t].x[warp()] = sums[i];
+    }
+  }
+};
+
+// What all tokens from a checkpoint on add to the sums of those before it: this warp's share.
+template <class C>
+MAMBA3_DEVICE void store_crossing(const Problem& p, Carried<C>& gradient, const uint4* checkpoint, Crossing& crossing) {
+  Packed kept[C::kBlocks];
+  gradient.each([&](int m, const Sums&) { kept[m] = load_checkpoint(checkpoint, m); });
+  float level = 0;
+  gradient.each([&](int m, const Sums& dS) {
+    const Sums S = unpack(kept[m]);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) level = fmaf(dS.x[i], S.x[i], level);
+    if (!is_turned(p, m)) return;
+    float turn[8] = {};
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int a = i / 4 * 2, h = i / 2 % 2, e = i % 2;
+      turn[a + e] += torque(dS.at(a, h, e), dS.at(a + 1, h, e), S.at(a, h, e), S.at(a + 1, h, e));
+    }
+    sum_and_deal<8, 4>(turn);
+    crossing.turn[kBlockPairs * m + lane_row() / 2 * 8 + 2 * lane_column() + lane_row() % 2] = turn[0];
+  });
+  level = sum_lanes(level);
+  if (lane() == 0) crossing.level = level;
+}
+
+}  // namespace mamba3

@@ -1,0 +1,89 @@
+// One warp's work on one chunk of one head: each token's weights and phases, and the chunk's own angle.
+#pragma once
+
+#include "device/values.cuh"
+#include "device/warp.cuh"
+#include "scan/chunks.cuh"
+#include "scan/rotary.cuh"
+
+namespace mamba3 {
+
+constexpr uint32_t kHalfStep = 0x8000;  // rounds a phase to 16 bits
+constexpr int kTokenBatch = 16;         // tokens whose angles are in flight at once
+
+// A step of this level decays to exactly zero. Limiting steps to it keeps differences of levels accurate.
+constexpr float kLowestStep = -128;
+
+// kTokenBatch tokens of one angle. Past the chunk's end, or past Na, a value that exists is repeated.
+template <Dtype D>
+struct AngleBatch {
+  Element<D> raw[kTokenBatch] = {};
+
+  MAMBA3_DEVICE AngleBatch(const Problem& p, const Chunk& chunk, int head, int block, int base) {
+    if (p.Na == 0) return;
+    const Values& angles = p.in.angles;
+    const int pair = min(kBlockPairs * block + lane(), p.Na - 1);
+    load_tokens(
+        raw, static_cast<const Element<D>*>(angles.data) + offset(angles, chunk.batch, chunk.start + base, head, pair),
+        angles.stride[1], count(chunk) - base);
+  }
+};
+
+template <Dtype D>
+MAMBA3_DEVICE void write_tables(const Problem& p, const Chunk& chunk, int index, int head) {
+  const int last = count(chunk) - 1;
+  AngleBatch<D> angles(p, chunk, head, 0, 0);
+
+  // Lane l takes tokens l and l + 32.
+  float dt[2] = {}, level[2] = {}, self[2] = {}, later[2] = {};
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int t = lane() + 32 * i, at = chunk.start + t;
+    if (t > last) continue;
+    const bool followed = t < last || !leaves_sequence<false>(chunk);
+    dt[i] = read(p.in.dt, chunk.batch, head, at);
+    const float step = kLog2e * read(p.in.adt, chunk.batch, head, at);
+    const float owed =
+        sigmoid(-read(p.in.trap, chunk.batch, head, at + followed)) * read(p.in.dt, chunk.batch, head, at + followed);
+    level[i] = step < kLowestStep ? kLowestStep : step;  // not fmaxf, which would drop a NaN
+    self[i] = sigmoid(read(p.in.trap, chunk.batch, head, at)) * dt[i];
+    later[i] = self[i] + (followed ? owed : 0);
+  }
+
+  float poison = 0;  // NaN once an angle is not finite, which an integer phase cannot express
+  for (int block = 0; block < p.turned_blocks; ++block) {
+    const int pair = kBlockPairs * block + lane();
+    const float half = pair < p.Na ? 0.5f : 0.0f;
+    if (pair < p.Na && enters_sequence<false>(chunk))
+      poison += 0 * read_or(0, p.in.initial.angle, chunk.sequence, head, pair);
+    uint32_t phase = kHalfStep;
+    for (int base = 0; base <= last; base += kTokenBatch) {
+      if (block > 0 || base > 0) angles = AngleBatch<D>(p, chunk, head, block, base);
+      uint16_t* target = token_phases(p, head, block, first_token(p, chunk) + base) + lane();
+      const float own_dt = base < 32 ? dt[0] : dt[1];
+#pragma unroll
+      for (int i = 0; i < kTokenBatch; ++i) {
+        const float step = precise_tanh(angles.raw[i].get()) * half * __shfl_sync(kAllLanes, own_dt, base + i);
+        poison += 0 * step;
+        phase += to_phase(step);
+        if (i <= last - base) target[i * kBlockPairs] = static_cast<uint16_t>(phase >> 16);
+      }
+    }
+    chunk_bases(p, head, index)[pair] = phase - kHalfStep;
+  }
+  poison = sum_lanes(poison);
+
+  level[0] = scan_lanes(level[0], Plus{});
+  if (last >= 32) level[1] = scan_lanes(level[1], Plus{}) + __shfl_sync(kAllLanes, level[0], 31);
+  const float last_level = __shfl_sync(kAllLanes, last < 32 ? level[0] : level[1], last);
+  Weight* weights = p.weights + int64_t{head} * p.tokens + first_token(p, chunk);
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int t = lane() + 32 * i;
+    if (t > last) continue;
+    const float weight = later[i] + poison;
+    weights[t] = {level[i], weight, self[i] + poison, fast_exp2(level[i]), weight * fast_exp2(last_level - level[i])};
+  }
+}
+
+}  // namespace mamba3
