@@ -29,7 +29,7 @@ def draw_panel(axes: Axes, key: str, records: list[Record]) -> None:
         axes.set_yscale("log")
         axes.minorticks_off()
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+        axes.xaxis.set_major_formatter(lambda S, _: f"{S / 1024:g}K" if S >= 1024 else f"{S:g}")
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.grid(alpha=0.3)
     axes.legend()

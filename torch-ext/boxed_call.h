@@ -13,30 +13,32 @@
 
 namespace mamba3 {
 
-using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using MaybeTensor = std::optional<Tensor>;
 
-inline Dtype dtype_of(const Tensor& t) {
-  switch (t.scalar_type()) {
-    case ScalarType::Float:
-      return Dtype::Float32;
-    case ScalarType::BFloat16:
-      return Dtype::Bfloat16;
-    default:
-      STD_TORCH_CHECK(t.scalar_type() == ScalarType::Half, "mamba3: the CUDA kernels read floats of 16 or 32 bits");
-      return Dtype::Float16;
-  }
+// Dtypes go by the C interface's codes: Tensor::scalar_type makes up to a dozen calls into torch to translate one.
+inline int32_t code_of(const Tensor& t) {
+  int32_t code;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(t.get(), &code));
+  return code;
 }
 
-inline Tensor empty(torch::headeronly::IntHeaderOnlyArrayRef sizes, ScalarType dtype, const Tensor& beside) {
+inline const int32_t kFloat32 = aoti_torch_dtype_float32(), kBfloat16 = aoti_torch_dtype_bfloat16(),
+                     kFloat16 = aoti_torch_dtype_float16(), kFloat64 = aoti_torch_dtype_float64();
+
+inline Dtype dtype_of(int32_t code) {
+  if (code == kFloat32) return Dtype::Float32;
+  STD_TORCH_CHECK(code == kBfloat16 || code == kFloat16, "mamba3: the CUDA kernels read floats of 16 or 32 bits");
+  return code == kBfloat16 ? Dtype::Bfloat16 : Dtype::Float16;
+}
+
+inline Tensor empty(torch::headeronly::IntHeaderOnlyArrayRef sizes, int32_t dtype, const Tensor& beside) {
   std::vector<int64_t> strides(sizes.size(), 1);
   for (size_t i = sizes.size() - 1; i > 0; --i) strides[i - 1] = strides[i] * sizes[i];
   int32_t device_type;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(beside.get(), &device_type));
-  const auto shim_dtype = torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));
   AtenTensorHandle handle;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), shim_dtype, device_type,
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, device_type,
                                                   beside.get_device_index(), &handle));
   return Tensor(handle);
 }
@@ -64,8 +66,9 @@ class BoxedCall {
 
   Values values(const Tensor* t) {
     if (!t) return {};
-    if (t->scalar_type() == ScalarType::Double) t = copy(*t, ScalarType::Float);
-    Values result{t->data_ptr(), {}, dtype_of(*t)};
+    const int32_t code = code_of(*t);
+    if (code == kFloat64) return values(copy(*t, kFloat32));
+    Values result{t->data_ptr(), {}, dtype_of(code)};
     const auto strides = t->strides();
     STD_TORCH_CHECK(strides.size() <= 4, "mamba3: a tensor has too many axes");
     std::copy(strides.begin(), strides.end(), result.stride);
@@ -73,7 +76,7 @@ class BoxedCall {
   }
 
   // (B, S, H, P) or (B, S, R, G, N), copied first if it has another dtype or its rows are not aligned.
-  Rows rows(const Tensor* t, ScalarType dtype, int alignment) {
+  Rows rows(const Tensor* t, int32_t dtype, int alignment) {
     if (!t) return {};
     const auto sizes = t->sizes(), strides = t->strides();
     const size_t last = sizes.size() - 1;
@@ -83,7 +86,7 @@ class BoxedCall {
                       static_cast<uint32_t>(rank)};
     const int64_t offsets = reinterpret_cast<intptr_t>(result.data) | result.batch | result.head | token | rank;
     const bool fits = strides[last] == 1 && offsets % alignment == 0 && (token | rank) < kMaxStride;
-    if (fits && t->scalar_type() == dtype) return result;
+    if (fits && code_of(*t) == dtype) return result;
     STD_TORCH_CHECK(t != copied_, "mamba3: one token's row is too wide for the CUDA kernels");
     return rows(copy(*t, dtype), dtype, alignment);
   }
@@ -91,13 +94,13 @@ class BoxedCall {
   // Contiguous float32 that can be moved in pairs, copied first if need be.
   float* floats(const Tensor* t) {
     if (!t) return nullptr;
-    const bool fits = t->scalar_type() == ScalarType::Float && t->is_contiguous() &&
-                      reinterpret_cast<uintptr_t>(t->data_ptr()) % 8 == 0;
-    return static_cast<float*>((fits ? t : copy(*t, ScalarType::Float))->data_ptr());
+    const bool fits =
+        code_of(*t) == kFloat32 && t->is_contiguous() && reinterpret_cast<uintptr_t>(t->data_ptr()) % 8 == 0;
+    return static_cast<float*>((fits ? t : copy(*t, kFloat32))->data_ptr());
   }
 
  private:
-  const Tensor* copy(const Tensor& t, ScalarType dtype) {
+  const Tensor* copy(const Tensor& t, int32_t dtype) {
     Tensor result = empty(t.sizes(), dtype, t);
     torch::stable::copy_(result, t);
     return copied_ = hold(std::move(result));

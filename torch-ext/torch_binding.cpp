@@ -37,7 +37,7 @@ struct OperandTensors {
   const StateTensors state{call};
 
   Operands view() const {
-    const ScalarType dtype = v->scalar_type();
+    const int32_t dtype = code_of(*v);
     return {call.rows(q, dtype, kKeyAlignment),
             call.rows(k, dtype, kKeyAlignment),
             call.rows(v, dtype, kValueAlignment),
@@ -74,18 +74,18 @@ struct ScanCall {
     Shape s{narrow(q[0]), narrow(q[1]), narrow(v[2]), narrow(q[3]),
             narrow(v[3]), narrow(q[4]), narrow(q[2]), narrow(inputs.angles->size(3))};
     s.sequences = cu_seqlens ? narrow(cu_seqlens->size(0) - 1) : s.B;
-    s.dtype = dtype_of(*inputs.v);
+    s.dtype = dtype_of(code_of(*inputs.v));
     s.interleaved = interleaved;
     s.norm_eps = static_cast<float>(norm_eps);
     if (cu_seqlens) {
       s.cu_seqlens = cu_seqlens->data_ptr();
       s.cu_seqlens_stride = cu_seqlens->stride(0);
-      s.cu_seqlens_wide = cu_seqlens->scalar_type() == ScalarType::Long;
+      s.cu_seqlens_wide = code_of(*cu_seqlens) == aoti_torch_dtype_int64();
     }
     return s;
   }
 
-  Rows values(const Tensor* t) { return call.rows(t, inputs.v->scalar_type(), kValueAlignment); }
+  Rows values(const Tensor* t) { return call.rows(t, code_of(*inputs.v), kValueAlignment); }
 
   void* checkpoints(const Tensor* t) const {
     if (!t) return nullptr;
@@ -101,7 +101,7 @@ struct ScanCall {
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
     const auto allocate = [](void* context, size_t bytes) {
       ScanCall& self = *static_cast<ScanCall*>(context);
-      return self.call.hold(empty({static_cast<int64_t>(bytes)}, ScalarType::Byte, *self.inputs.v))->data_ptr();
+      return self.call.hold(empty({static_cast<int64_t>(bytes)}, aoti_torch_dtype_uint8(), *self.inputs.v))->data_ptr();
     };
     return {device, static_cast<cudaStream_t>(stream), allocate, this};
   }

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <atomic>
 #include <cstdint>
 
 #define MAMBA3_DEVICE __device__ __forceinline__
@@ -216,15 +217,24 @@ MAMBA3_DEVICE int opaque(int x) {
 
 // ---- Launching
 
+// Past 48 KB a kernel must ask for its shared memory. Asking costs the host a microsecond, so it is done once a device.
+template <auto Kernel>
+cudaError_t allow_shared(int bytes) {
+  static std::atomic<uint64_t> allowed;  // a bit a device; any past the 64th asks every time
+  int device;
+  cudaError_t error = cudaGetDevice(&device);
+  if (error != cudaSuccess) return error;
+  const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
+  if (allowed & bit) return cudaSuccess;
+  error = cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
+  if (error == cudaSuccess) allowed |= bit;
+  return error;
+}
+
 template <class... Parameters>
 cudaError_t launch(void (*kernel)(Parameters...), int64_t blocks, int threads, int shared_bytes, cudaStream_t stream,
                    const Parameters&... parameters) {
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
-  constexpr int kSharedWithoutAsking = 48 * 1024;
-  if (shared_bytes > kSharedWithoutAsking) {
-    const cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
-    if (error != cudaSuccess) return error;
-  }
   void* pointers[] = {const_cast<Parameters*>(&parameters)...};
   return cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(threads), pointers, shared_bytes, stream);
 }

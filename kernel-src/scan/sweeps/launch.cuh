@@ -8,11 +8,11 @@
 
 namespace mamba3 {
 
-template <class Shared, class Sweep>
-cudaError_t launch_sweep(void (*kernel)(Problem, Sweep), int64_t blocks, const Problem& p, const Sweep& sweep,
-                         cudaStream_t stream) {
+template <auto Kernel, class Shared, class Sweep>
+cudaError_t launch_sweep(int64_t blocks, const Problem& p, const Sweep& sweep, cudaStream_t stream) {
   static_assert(sizeof(Shared) <= kSweepSharedBytes);
-  return launch(kernel, blocks, kThreads, sizeof(Shared), stream, p, sweep);
+  const cudaError_t error = allow_shared<Kernel>(sizeof(Shared));
+  return error != cudaSuccess ? error : launch(Kernel, blocks, kThreads, sizeof(Shared), stream, p, sweep);
 }
 
 template <class Io, int R>
@@ -22,23 +22,23 @@ Sweeps compiled_sweeps() {
         return with_config<Io, R>(p, [&](auto config) {
           using C = decltype(config);
           const int64_t blocks = int64_t{sweep.carry.cut.segments - 1} * p.units;
-          return launch_sweep<CarryShared<C>>(reverse ? carry_kernel<C, true> : carry_kernel<C, false>, blocks, p,
-                                              sweep, stream);
+          return reverse ? launch_sweep<carry_kernel<C, true>, CarryShared<C>>(blocks, p, sweep, stream)
+                         : launch_sweep<carry_kernel<C, false>, CarryShared<C>>(blocks, p, sweep, stream);
         });
       },
       [](const Problem& p, const OutputSweep& sweep, cudaStream_t stream) {
         return with_config<Io, R>(p, [&](auto config) {
           using C = decltype(config);
           const int64_t blocks = int64_t{sweep.carry.cut.segments} * p.units;
-          return launch_sweep<OutputShared<C>>(outputs_kernel<C>, blocks, p, sweep, stream);
+          return launch_sweep<outputs_kernel<C>, OutputShared<C>>(blocks, p, sweep, stream);
         });
       },
       [](const Problem& p, const GradientSweep& sweep, bool reverse, cudaStream_t stream) {
         return with_config<Io, R>(p, [&](auto config) {
           using C = decltype(config);
           const int64_t blocks = int64_t{sweep.carry.cut.segments} * p.G * sweep.slicing.per_group;
-          return launch_sweep<GradientShared<C>>(reverse ? gradients_kernel<C, true> : gradients_kernel<C, false>,
-                                                 blocks, p, sweep, stream);
+          return reverse ? launch_sweep<gradients_kernel<C, true>, GradientShared<C>>(blocks, p, sweep, stream)
+                         : launch_sweep<gradients_kernel<C, false>, GradientShared<C>>(blocks, p, sweep, stream);
         });
       },
   };

@@ -101,6 +101,11 @@ inline float fast_rsqrt(float x) { return 1 / std::sqrt(x); }
 inline float fast_tanh(float x) { return std::tanh(x); }
 inline int opaque(int x) { return x; }
 
+template <auto Kernel>
+cudaError_t allow_shared(int) {
+  return cudaSuccess;
+}
+
 template <class... Parameters>
 cudaError_t launch(void (*kernel)(Parameters...), int64_t blocks, int threads, int shared_bytes, cudaStream_t,
                    const Parameters&... parameters) {
