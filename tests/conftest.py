@@ -1,10 +1,12 @@
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 
-os.environ.setdefault("LOCAL_KERNELS", f"org/mamba3={Path(__file__).resolve().parents[1]}")
+ROOT = Path(__file__).resolve().parents[1]
+os.environ.setdefault("LOCAL_KERNELS", f"org/mamba3={ROOT}")
 pytest.register_assert_rewrite("harness")
 
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
@@ -26,3 +28,22 @@ def release_gpu_memory():
     yield
     if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**31:
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(scope="session")
+def emulated_ops():
+    command = ["make", "-s", f"-j{os.cpu_count()}", "-f", "tests/emulator/Makefile"]
+    subprocess.run([*command, f"TORCH={Path(torch.__file__).parent}"], cwd=ROOT, check=True)
+    torch.ops.load_library(ROOT / "build/.objects/emulated/library.so")
+    return torch.ops._mamba3_emulated
+
+
+@pytest.fixture
+def emulator(emulated_ops, monkeypatch):
+    """backend="cuda" runs the CUDA sources on CPU tensors."""
+    from harness import mamba3
+
+    cuda = mamba3.scan.cuda
+    monkeypatch.setattr(cuda, "ops", emulated_ops)
+    monkeypatch.setattr(cuda, "unavailable", lambda device: None)
+    monkeypatch.setenv("EMULATED_PROCESSORS", "1")

@@ -3,38 +3,17 @@
 This covers the mma.sync path with the device's roundings. It says nothing of wgmma, of the compiler or of speed.
 """
 
-import os
-import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 
 from harness import GPU, STATEFUL, Case, Target, assert_same_bits, check, draw, mamba3, run
 
-pytestmark = pytest.mark.skipif(GPU, reason="the real kernels run here")
+pytestmark = [pytest.mark.skipif(GPU, reason="the real kernels run here"), pytest.mark.usefixtures("emulator")]
 
-ROOT = Path(__file__).resolve().parents[1]
 TARGETS = [Target("cuda", torch.bfloat16), Target("cuda", torch.float16)]
 SMALL = replace(STATEFUL, B=1, H=2)
-
-
-@pytest.fixture(scope="module")
-def emulated_ops():
-    command = ["make", "-s", f"-j{os.cpu_count()}", "-f", "tests/emulator/Makefile"]
-    subprocess.run([*command, f"TORCH={Path(torch.__file__).parent}"], cwd=ROOT, check=True)
-    torch.ops.load_library(ROOT / "build/.objects/emulated/library.so")
-    return torch.ops._mamba3_emulated
-
-
-@pytest.fixture(autouse=True)
-def emulate(emulated_ops, monkeypatch):
-    cuda = mamba3.scan.cuda
-    monkeypatch.setattr(cuda, "ops", emulated_ops)
-    monkeypatch.setattr(cuda, "COMPILED_OPS", ("cuda_scan_forward", "cuda_scan_backward"))
-    monkeypatch.setattr(cuda, "_device_refusal", lambda device: None)
-    monkeypatch.setenv("EMULATED_PROCESSORS", "1")
 
 
 SIZES = [

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.kernels_ci
 
 
 def test_public_names():
-    assert sorted(mamba3.__all__) == ["FAKE_OPS", "State", "forward", "reference"]
+    assert sorted(mamba3.__all__) == ["FAKE_OPS", "State", "forward", "reference", "step"]
     assert mamba3.State._fields == ("angle", "ssm", "k", "v")
 
 

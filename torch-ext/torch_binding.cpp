@@ -1,4 +1,4 @@
-// Registers the compiled operators. They trust their arguments, which scan/checks.py and scan/cuda.py have checked,
+// Registers the compiled operators. They trust their arguments, which the Python package has checked,
 // and write into contiguous results that the caller allocates.
 #include <torch/csrc/stable/library.h>
 
@@ -10,11 +10,20 @@
 
 #include "boxed_call.h"
 #include "scan.h"
+#include "step.h"
 
 namespace mamba3 {
 namespace {
 
 constexpr int kKeyAlignment = 16, kValueAlignment = 8;
+
+cudaStream_t current_stream(int device) {
+  void* stream;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
+  return static_cast<cudaStream_t>(stream);
+}
+
+int narrow(int64_t size) { return static_cast<int>(size); }
 
 struct StateTensors {
   const Tensor *angle, *ssm, *k, *v;
@@ -57,7 +66,7 @@ struct OperandTensors {
   }
 };
 
-// What both operators start with.
+// What both of the scan's operators start with.
 struct ScanCall {
   BoxedCall call;
   const OperandTensors inputs{call};
@@ -70,7 +79,6 @@ struct ScanCall {
 
   Shape shape() const {
     const auto q = inputs.q->sizes(), v = inputs.v->sizes();
-    const auto narrow = [](int64_t size) { return static_cast<int>(size); };
     Shape s{narrow(q[0]), narrow(q[1]), narrow(v[2]), narrow(q[3]),
             narrow(v[3]), narrow(q[4]), narrow(q[2]), narrow(inputs.angles->size(3))};
     s.sequences = cu_seqlens ? narrow(cu_seqlens->size(0) - 1) : s.B;
@@ -97,13 +105,11 @@ struct ScanCall {
 
   Queue queue() {
     const int device = inputs.v->get_device_index();
-    void* stream;
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
     const auto allocate = [](void* context, size_t bytes) {
       ScanCall& self = *static_cast<ScanCall*>(context);
       return self.call.hold(empty({static_cast<int64_t>(bytes)}, aoti_torch_dtype_uint8(), *self.inputs.v))->data_ptr();
     };
-    return {device, static_cast<cudaStream_t>(stream), allocate, this};
+    return {device, current_stream(device), allocate, this};
   }
 };
 
@@ -125,17 +131,48 @@ void boxed_backward(StableIValue* stack, uint64_t count, uint64_t) {
                 dfinal.view(scan.call), gradients.view(), scan.queue());
 }
 
+void boxed_step(StableIValue* stack, uint64_t count, uint64_t) {
+  BoxedCall call(stack, count);
+  const OperandTensors in{call};
+  const Tensor* indices = call.maybe_tensor();
+  const bool interleaved = call.scalar<bool>();
+  const auto norm_eps = static_cast<float>(call.scalar<double>());
+  const Tensor* y = call.tensor();
+  const int device = in.v->get_device_index();
+  const torch::stable::accelerator::DeviceGuard guard{device};
+
+  const auto q = in.q->sizes(), v = in.v->sizes();
+  Step s{narrow(q[0]), narrow(v[1]), narrow(q[2]), narrow(v[2]), narrow(q[3]), narrow(q[1]), narrow(in.angles->size(2)),
+         interleaved,  norm_eps};
+  s.q = call.values(in.q), s.k = call.values(in.k), s.v = call.values(in.v), s.z = call.values(in.z);
+  s.q_bias = call.values(in.q_bias), s.k_bias = call.values(in.k_bias), s.angles = call.values(in.angles);
+  s.mimo_v = call.values(in.mimo_v), s.mimo_o = call.values(in.mimo_o), s.mimo_z = call.values(in.mimo_z);
+  s.adt = call.values(in.adt), s.dt = call.values(in.dt), s.trap = call.values(in.trap);
+  s.D = call.values(in.D), s.norm_weight = call.values(in.norm_weight), s.y = call.values(y);
+  s.angle = call.values(in.state.angle), s.ssm = call.values(in.state.ssm);
+  s.last_k = call.values(in.state.k), s.last_v = call.values(in.state.v);
+  s.slots = in.state.ssm->size(0);
+  if (indices) {
+    s.indices = indices->data_ptr();
+    s.indices_stride = indices->stride(0);
+    s.indices_wide = code_of(*indices) == aoti_torch_dtype_int64();
+  }
+  const cudaError_t error = step(s, current_stream(device));
+  STD_TORCH_CHECK(error == cudaSuccess, "mamba3: CUDA error: ", cudaGetErrorString(error));
+}
+
 }  // namespace
 }  // namespace mamba3
 
 // The schemas' lists of tensors: `type` is Tensor or Tensor!, and `prefix` starts each name.
 #define MAMBA3_STATE(type, prefix) \
   type "? " prefix "angle, " type "? " prefix "ssm, " type "? " prefix "k, " type "? " prefix "v"
-#define MAMBA3_OPERANDS(type, prefix)                                                                                  \
+#define MAMBA3_TOKENS(type, prefix)                                                                                    \
   type " " prefix "q, " type " " prefix "k, " type " " prefix "v, " type " " prefix "q_bias, " type " " prefix         \
        "k_bias, " type "? " prefix "mimo_v, " type "? " prefix "mimo_o, " type " " prefix "angles, " type " " prefix   \
        "adt, " type " " prefix "dt, " type " " prefix "trap, " type "? " prefix "z, " type "? " prefix "mimo_z, " type \
-       "? " prefix "D, " type "? " prefix "norm_weight, " MAMBA3_STATE(type, prefix "state_")
+       "? " prefix "D, " type "? " prefix "norm_weight, "
+#define MAMBA3_OPERANDS(type, prefix) MAMBA3_TOKENS(type, prefix) MAMBA3_STATE(type, prefix "state_")
 #define MAMBA3_CALL MAMBA3_OPERANDS("Tensor", "") ", Tensor? cu_seqlens, bool interleaved, float norm_eps, "
 
 STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
@@ -143,11 +180,14 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
           "Tensor! y, " MAMBA3_STATE("Tensor!", "final_") ", Tensor!? checkpoints) -> ()");
   ops.def("cuda_scan_backward(" MAMBA3_CALL "Tensor checkpoints, Tensor dy, " MAMBA3_STATE(
       "Tensor", "grad_final_") ", " MAMBA3_OPERANDS("Tensor!", "grad_") ") -> ()");
+  ops.def("cuda_step(" MAMBA3_TOKENS("Tensor", "") MAMBA3_STATE(
+      "Tensor!", "state_") ", Tensor? state_indices, bool interleaved, float norm_eps, Tensor! y) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, ops) {
   ops.impl("cuda_scan_forward", &mamba3::boxed_forward);
   ops.impl("cuda_scan_backward", &mamba3::boxed_backward);
+  ops.impl("cuda_step", &mamba3::boxed_step);
 }
 
 #endif  // CUDA_KERNEL

@@ -1,4 +1,5 @@
 // The table of chunks of a packed batch, built on the device so that the host never reads cu_seqlens.
+#include "device/values.cuh"
 #include "device/warp.cuh"
 #include "scan/chunks.cuh"
 #include "scan/stages.h"
@@ -30,9 +31,7 @@ MAMBA3_DEVICE int scan_block(int x, int& running, Combine combine) {
 // Offsets that are out of order or out of range become a valid division of the tokens.
 MAMBA3_DEVICE int clamped_offset(const Problem& p, int i) {
   if (i >= p.sequences) return p.S;
-  const int64_t at = i * p.cu_seqlens_stride;
-  const int64_t given =
-      p.cu_seqlens_wide ? static_cast<const int64_t*>(p.cu_seqlens)[at] : static_cast<const int*>(p.cu_seqlens)[at];
+  const int64_t given = read_index(p.cu_seqlens, p.cu_seqlens_wide, i * p.cu_seqlens_stride);
   return given < 0 ? 0 : given > p.S ? p.S : static_cast<int>(given);
 }
 

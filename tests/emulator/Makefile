@@ -1,4 +1,4 @@
-# Compiles the CUDA sources for the CPU. test_emulated.py runs this from the repository's root, with TORCH set to
+# Compiles the CUDA sources for the CPU. conftest.py runs this from the repository's root, with TORCH set to
 # torch's folder. The headers under include/ come first, and so replace CUDA's and the PTX primitives.
 HERE := tests/emulator
 OUT := build/.objects/emulated

@@ -1,8 +1,10 @@
 """Mamba-3 on precompiled CUDA kernels, with a PyTorch form for every other device."""
 
-from .scan import reference
+from .scan import operators, reference
 from .scan.api import forward
-from .scan.operators import FAKE_OPS
+from .scan.decode.api import STEP_OP, step
 from .scan.state import State
 
-__all__ = ["FAKE_OPS", "State", "forward", "reference"]
+FAKE_OPS: tuple[str, ...] = (*operators.FAKE_OPS, STEP_OP)
+
+__all__ = ["FAKE_OPS", "State", "forward", "reference", "step"]

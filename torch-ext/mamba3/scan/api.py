@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .checks import checked
+from .checks import check_backend, checked
 from .operators import run
 from .state import State
 
@@ -62,8 +62,7 @@ def forward(
     Returns:
         y, (B, S, H, P) in `v`'s dtype, or (y, State) with `return_state`.
     """
-    if backend not in ("auto", "cuda", "portable"):
-        raise ValueError(f"backend must be 'auto', 'cuda' or 'portable', got {backend!r}")
+    check_backend(backend)
     tensors = (q, k, v, q_bias, k_bias, mimo_v, mimo_o, angles, adt, dt, trap, z, mimo_z, D, norm_weight)
     y, state = run(
         checked(tensors, initial_state, cu_seqlens, rotary, norm_eps, chunk_size), backend, bool(return_state)

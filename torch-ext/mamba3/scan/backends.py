@@ -20,13 +20,18 @@ def uses_cuda(args: ScanArgs, backend: str, warn: bool = False) -> bool:
     if backend == "portable" or v.numel() == 0:
         return False
     reason = cuda.refusal(args)
-    if reason is None:
+    return reason is None or accepts(reason, backend, warn and v.is_cuda and v.dtype in (torch.bfloat16, torch.float16))
+
+
+def accepts(refusal: str | None, backend: str, warn: bool) -> bool:
+    """Whether there is no refusal. If there is, backend "cuda" raises, and with `warn` its first time is told."""
+    if refusal is None:
         return True
     if backend == "cuda":
-        raise RuntimeError(f"backend='cuda' cannot serve this call: {reason}")
-    if warn and v.is_cuda and v.dtype in (torch.bfloat16, torch.float16) and reason not in _warned:
-        _warned.add(reason)
-        warnings.warn(f"mamba3 falls back to its slower portable backend: {reason}", stacklevel=2)
+        raise RuntimeError(f"backend='cuda' cannot serve this call: {refusal}")
+    if warn and refusal not in _warned:
+        _warned.add(refusal)
+        warnings.warn(f"mamba3 falls back to its slower portable backend: {refusal}", stacklevel=2)
     return False
 
 

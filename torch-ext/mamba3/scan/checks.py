@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .args import DIFFERENTIABLE, ScanArgs
 
-_NAMES = tuple(name.replace("state_", "initial_state.") for name in ScanArgs._fields[:DIFFERENTIABLE])
+NAMES = tuple(name.replace("state_", "initial_state.") for name in ScanArgs._fields[:DIFFERENTIABLE])
 _AXES = {
     **dict.fromkeys(("q", "k"), "B, S, R, G, N"),
     **dict.fromkeys(("v", "z"), "B, S, H, P"),
@@ -22,11 +22,8 @@ _AXES = {
     "angles": "B, S, H, Na",
     "D": "H,",
     "norm_weight": "H, P",
-    "initial_state.angle": "n, H, Na",
-    "initial_state.ssm": "n, H, P, N",
-    "initial_state.k": "n, R, H, N",
-    "initial_state.v": "n, H, P",
 }
+_STATE_AXES = {"angle": "n, H, Na", "ssm": "n, H, P, N", "k": "n, R, H, N", "v": "n, H, P"}
 _REQUIRED = frozenset(("q", "k", "v", "q_bias", "k_bias", "angles", "adt", "dt", "trap"))
 _FLOATS = frozenset((torch.bfloat16, torch.float32, torch.float16, torch.float64))
 _NO_STATE = (None, None, None, None)
@@ -41,17 +38,26 @@ def checked(
     chunk_size: int | None,
 ) -> ScanArgs:
     """Make the record of a call, or raise ValueError or TypeError. `tensors` are ScanArgs' fields up to the state."""
+    check_options(rotary, norm_eps)
+    hint = 0 if chunk_size is None else _hint(chunk_size)
+    state = _NO_STATE if initial_state is None else state_fields("initial_state", initial_state)
+    args = ScanArgs(*tensors, *state, cu_seqlens, rotary == "interleaved", float(norm_eps), hint)  # type: ignore[call-arg]
+    _check_tensors(args)
+    return args
+
+
+def check_backend(backend: str) -> None:
+    if backend not in ("auto", "cuda", "portable"):
+        raise ValueError(f"backend must be 'auto', 'cuda' or 'portable', got {backend!r}")
+
+
+def check_options(rotary: str, norm_eps: float) -> None:
     if rotary != "half" and rotary != "interleaved":
         raise ValueError(f"rotary must be 'half' or 'interleaved', got {rotary!r}")
     if not isinstance(norm_eps, (float, int)):
         raise TypeError(f"norm_eps must be a number, got {type(norm_eps).__name__}")
     if not norm_eps >= 0:
         raise ValueError(f"norm_eps must be at least 0, got {norm_eps}")
-    hint = 0 if chunk_size is None else _hint(chunk_size)
-    state = _NO_STATE if initial_state is None else _fields(initial_state)
-    args = ScanArgs(*tensors, *state, cu_seqlens, rotary == "interleaved", float(norm_eps), hint)  # type: ignore[call-arg]
-    _check_tensors(args)
-    return args
 
 
 def check_offsets(cu_seqlens: Tensor, S: int) -> None:
@@ -72,14 +78,14 @@ def _hint(chunk_size: int) -> int:
     return min(chunk_size, 2**31 - 1)  # so that it fits any backend's integers
 
 
-def _fields(state: Sequence[Tensor]) -> Sequence[Tensor]:
+def state_fields(name: str, state: Sequence[Tensor]) -> Sequence[Tensor]:
     if not isinstance(state, (tuple, list)):
-        raise TypeError(f"initial_state must be a State (angle, ssm, k, v), got {type(state).__name__}")
+        raise TypeError(f"{name} must be a State (angle, ssm, k, v), got {type(state).__name__}")
     if len(state) != 4:
-        raise ValueError(f"initial_state must have 4 fields (angle, ssm, k, v), got {len(state)}")
-    for name, field in zip(_NAMES[-4:], state, strict=True):
-        if field is None:
-            raise TypeError(f"{name} must be a tensor, got None")
+        raise ValueError(f"{name} must have 4 fields (angle, ssm, k, v), got {len(state)}")
+    for field, x in zip(_STATE_AXES, state, strict=True):
+        if x is None:
+            raise TypeError(f"{name}.{field} must be a tensor, got None")
     return state
 
 
@@ -101,41 +107,71 @@ def _check_tensors(args: ScanArgs) -> None:
         shapes += (n, H, Na), (n, H, P, N), (n, R, H, N), (n, H, P)
     if not isinstance(args.v, Tensor):  # an array has a shape and a device too, but they say nothing of the others
         _check_ranks(args)
-    for x, shape, name in zip(args, shapes, _NAMES):  # noqa: B905 (it ends with the shapes)
+    check_each(args, shapes, NAMES, device)
+    check_sizes(qk, vz, Na, args.z, args.mimo_z)
+
+
+def check_each(
+    tensors: Sequence[Any],
+    shapes: Sequence[tuple[int, ...]],
+    names: Sequence[str],
+    device: torch.device,
+    tokens: bool = True,
+) -> None:
+    """The floating tensors, up to the end of `shapes`. Without `tokens` the messages leave out the S axis."""
+    for x, shape, name in zip(tensors, shapes, names):  # noqa: B905
         if isinstance(x, Tensor):
             if x.shape != shape or x.dtype not in _FLOATS or x.device != device:
-                _refuse(name, x, shape, device)
+                _refuse(name, x, shape, device, tokens)
         elif x is not None or name in _REQUIRED:
-            _refuse(name, x, shape, device)
+            _refuse(name, x, shape, device, tokens)
 
+
+def check_sizes(qk: tuple[int, ...], vz: tuple[int, ...], Na: int, z: Tensor | None, mimo_z: Tensor | None) -> None:
+    """How the sizes bear on each other, from the shapes of q and v with or without an S axis."""
+    (R, G, N), (H, P) = qk[-3:], vz[-2:]
     if R == 0 or G == 0 or N == 0 or N % 2 != 0:
-        raise ValueError(f"q must have R ≥ 1, G ≥ 1 and an even N ≥ 2, got (B, S, R, G, N) = {qk}")
+        raise ValueError(f"q must have R ≥ 1, G ≥ 1 and an even N ≥ 2, got ({_axes('q', len(qk) == 5)}) = {qk}")
     if H == 0 or P == 0:
-        raise ValueError(f"v must have H ≥ 1 and P ≥ 1, got (B, S, H, P) = {vz}")
+        raise ValueError(f"v must have H ≥ 1 and P ≥ 1, got ({_axes('v', len(vz) == 4)}) = {vz}")
     if H % G != 0:
         raise ValueError(f"the groups of q and k must divide the heads of v, got G = {G} and H = {H}")
     if 2 * Na > N:
         raise ValueError(f"angles must have Na ≤ N/2 = {N // 2}, got Na = {Na}")
-    if args.mimo_z is not None and args.z is None:
+    if mimo_z is not None and z is None:
         raise ValueError("mimo_z needs z, got z=None")
+
+
+def check_rank(name: str, x: object, rank: int, tokens: bool = True) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}") from None
+    if x.dim() != rank:
+        raise ValueError(f"{name} must have {rank} axes ({_axes(name, tokens)}), got shape {tuple(x.shape)}") from None
+
+
+def check_integers(name: str, x: object, device: torch.device) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+    if x.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be int32 or int64, got {x.dtype}")
+    if x.device != device:
+        raise ValueError(f"{name} must be on v's device, {device}, got {x.device}")
 
 
 def _check_ranks(args: ScanArgs) -> None:
     """Say why one of the three tensors that set the sizes did not give them."""
     for name, x, rank in (("q", args.q, 5), ("v", args.v, 4), ("angles", args.angles, 4)):
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(x).__name__}") from None
-        if x.dim() != rank:
-            raise ValueError(f"{name} must have {rank} axes ({_AXES[name]}), got shape {tuple(x.shape)}") from None
+        check_rank(name, x, rank)
+
+
+def _axes(name: str, tokens: bool) -> str:
+    if "." in name:
+        return _STATE_AXES[name.partition(".")[2]]
+    return _AXES[name] if tokens else _AXES[name].replace(", S", "")
 
 
 def _count_packed(cu_seqlens: Tensor, B: int, S: int, device: torch.device) -> int:
-    if not isinstance(cu_seqlens, Tensor):
-        raise TypeError(f"cu_seqlens must be a tensor, got {type(cu_seqlens).__name__}")
-    if cu_seqlens.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"cu_seqlens must be int32 or int64, got {cu_seqlens.dtype}")
-    if cu_seqlens.device != device:
-        raise ValueError(f"cu_seqlens must be on v's device, {device}, got {cu_seqlens.device}")
+    check_integers("cu_seqlens", cu_seqlens, device)
     shape = cu_seqlens.shape
     if len(shape) != 1 or shape[0] == 0 or (shape[0] == 1 and S != 0):
         raise ValueError(f"cu_seqlens must have shape (n + 1,) for n sequences, got {tuple(shape)}")
@@ -144,11 +180,11 @@ def _count_packed(cu_seqlens: Tensor, B: int, S: int, device: torch.device) -> i
     return shape[0] - 1
 
 
-def _refuse(name: str, x: object, shape: tuple[int, ...], device: torch.device) -> NoReturn:
+def _refuse(name: str, x: object, shape: tuple[int, ...], device: torch.device, tokens: bool) -> NoReturn:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
     if x.dtype not in _FLOATS:
         raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {x.dtype}")
     if x.device != device:
         raise ValueError(f"{name} must be on v's device, {device}, got {x.device}")
-    raise ValueError(f"{name} must have shape ({_AXES[name]}) = {shape}, got {tuple(x.shape)}")
+    raise ValueError(f"{name} must have shape ({_axes(name, tokens)}) = {shape}, got {tuple(x.shape)}")

@@ -11,7 +11,7 @@ from .args import DIFFERENTIABLE, ScanArgs, state_layout
 from .state import State
 
 COMPILED_OPS: tuple[str, ...] = tuple(
-    name for name in ("cuda_scan_forward", "cuda_scan_backward") if hasattr(ops, name)
+    name for name in ("cuda_scan_forward", "cuda_scan_backward", "cuda_step") if hasattr(ops, name)
 )
 
 _CALL = ScanArgs._fields.index("chunk_size")  # the kernels choose their own chunks
@@ -26,9 +26,7 @@ _SSM = ScanArgs._fields.index("state_ssm")
 def refusal(args: ScanArgs) -> str | None:
     """Why the kernels cannot serve this call, or None. It reads metadata only."""
     v = args.v
-    if not COMPILED_OPS:
-        return "this build has no CUDA kernels"
-    if reason := _device_refusal(v.device):
+    if reason := unavailable(v.device):
         return reason
     if v.dtype is not torch.bfloat16 and v.dtype is not torch.float16:
         return f"the CUDA kernels need v in bfloat16 or float16, got {v.dtype}"
@@ -43,6 +41,11 @@ def refusal(args: ScanArgs) -> str | None:
     if B * S >= _MAX_TOKENS or H >= _MAX_HEADS:
         return "the CUDA kernels need B · S < 2²⁹ and H < 2¹⁵"
     return None
+
+
+def unavailable(device: torch.device) -> str | None:
+    """Why no compiled kernel runs on this device, or None."""
+    return _device_refusal(device) if COMPILED_OPS else "this build has no CUDA kernels"
 
 
 @functools.cache
@@ -89,7 +92,7 @@ def _gradient_of(x: Tensor, narrow: torch.dtype, field: int) -> Tensor:
 
 
 def _fake(*arguments: object) -> None:
-    """Both operators only write into tensors that they are given."""
+    """The compiled operators only write into tensors that they are given."""
 
 
 for _name in COMPILED_OPS:

@@ -41,7 +41,7 @@ def run(args: ScanArgs, backend: str, return_state: bool) -> tuple[Tensor, State
     if forward_ad._current_level >= 0:
         _refuse_tangents(args[:DIFFERENTIABLE])
     save = torch.is_grad_enabled() and _needs_gradient(args[:DIFFERENTIABLE])
-    if not _is_plain(args[:_TENSORS]):
+    if not is_plain(args[:_TENSORS]):
         results = _forward_op(*args, backend, return_state, save)
     elif save:
         results = _Scan.apply(*args, backend, return_state, save)
@@ -60,7 +60,7 @@ def _needs_gradient(tensors: Sequence[Any]) -> bool:
     return any(x is not None and x.requires_grad for x in tensors)
 
 
-def _is_plain(tensors: Sequence[Any]) -> bool:
+def is_plain(tensors: Sequence[Any]) -> bool:
     """Whether these are ordinary tensors with values, and nothing is watching the dispatcher."""
     return not (
         torch.compiler.is_compiling()
@@ -109,7 +109,7 @@ def _gradients(ctx: Any, dy: Tensor | None, *doutputs: Tensor | None) -> tuple[T
         dy = tensors[2].new_zeros(tensors[2].shape)
     dstate = doutputs[:4] if ctx.return_state else (None,) * 4
     # With create_graph the operator must be recorded, so that a second backward meets its refusal.
-    direct = _is_plain((*tensors, dy, *dstate)) and not torch.is_grad_enabled()
+    direct = is_plain((*tensors, dy, *dstate)) and not torch.is_grad_enabled()
     grads = iter((_backward if direct else _backward_op)(*tensors, *ctx.options, saved, dy, *dstate))
     return *[None if x is None else next(grads) for x in tensors[:DIFFERENTIABLE]], *(None,) * 7
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -16,3 +17,26 @@ class State(NamedTuple):
     ssm: Tensor  # (n, H, P, N), S
     k: Tensor  # (n, R, H, N), the last key K, with its bias and rotation
     v: Tensor  # (n, H, P), the last value, before mimo_v
+
+    @classmethod
+    def zeros(
+        cls,
+        n: int,
+        *,
+        H: int,
+        P: int,
+        N: int,
+        R: int,
+        Na: int,
+        dtype: torch.dtype,
+        ssm_dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+    ) -> "State":
+        """A pool of n states from which sequences start. `dtype` is `v`'s; `ssm_dtype` may be bfloat16 for `step`."""
+        wide = torch.float64 if dtype == torch.float64 else torch.float32
+        return cls(
+            torch.zeros(n, H, Na, dtype=wide, device=device),
+            torch.zeros(n, H, P, N, dtype=ssm_dtype or wide, device=device),
+            torch.zeros(n, R, H, N, dtype=dtype, device=device),
+            torch.zeros(n, H, P, dtype=dtype, device=device),
+        )

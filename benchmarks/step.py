@@ -1,0 +1,61 @@
+"""Time `step` beside a bare in-place pass over its state, and measure a bfloat16 state's drift. Needs a GPU."""
+
+import functools
+from typing import Any
+
+import torch
+
+from harness import meters
+from harness.cases import Case
+from harness.inputs import make_arguments
+from harness.tasks import DEVICE, load_package
+
+REQUIRED_MS = {torch.float32: 0.22, torch.bfloat16: 0.125}
+
+
+def token(arguments: dict[str, Any], t: int) -> dict[str, Any]:
+    """One token's share of `forward`'s arguments."""
+    axes = dict.fromkeys(("q", "k", "v", "z", "angles"), 1) | dict.fromkeys(("adt", "dt", "trap"), 2)
+    return arguments | {name: arguments[name].select(axis, t) for name, axis in axes.items()}
+
+
+def zeros(case: Case, ssm_dtype: torch.dtype) -> Any:
+    sizes = {name: getattr(case, name) for name in ("H", "P", "N", "R", "Na")}
+    return load_package().State.zeros(case.B, **sizes, dtype=torch.bfloat16, ssm_dtype=ssm_dtype, device=DEVICE)
+
+
+def print_time(case: Case, ssm_dtype: torch.dtype) -> None:
+    state = zeros(case, ssm_dtype)
+    state.ssm.normal_()
+    step = functools.partial(load_package().step, **token(make_arguments(case, DEVICE), 0), state=state, backend="cuda")
+    step()
+    ours, bare = meters.graph_ms(lambda: [step()], DEVICE), meters.graph_ms(lambda: [state.ssm.neg_()], DEVICE)
+    print(f"| {case.R} | {ssm_dtype} | {ours:.3f} | {bare:.3f} | {REQUIRED_MS[ssm_dtype]} |")
+
+
+def print_drift() -> None:
+    case = Case(B=2, S=4096, H=4)
+    arguments = make_arguments(case, DEVICE)
+    arguments["adt"] = -1e-3 * (0.5 + torch.rand_like(arguments["adt"]))
+    wide = {name: x.double() if isinstance(x, torch.Tensor) else x for name, x in arguments.items()}
+    want, final = load_package().forward(**wide, return_state=True, backend="portable")
+    for ssm_dtype in REQUIRED_MS:
+        state = zeros(case, ssm_dtype)
+        ys = [load_package().step(**token(arguments, t), state=state, backend="cuda") for t in range(case.S)]
+        pairs = {"the last 64 y": (torch.stack(ys[-64:], dim=1), want[:, -64:]), "ssm": (state.ssm, final.ssm)}
+        errors = (f"{name} {((got - x).norm() / x.norm()).item():.2%}" for name, (got, x) in pairs.items())
+        print(f"After {case.S} steps with decays near 0.999, ssm in {ssm_dtype}: {', '.join(errors)}")
+
+
+def main() -> None:
+    torch.set_grad_enabled(False)
+    torch.manual_seed(0)
+    print(f"{torch.cuda.get_device_name()}; B = 128, H = 64, P = 64, N = 128\n| R | ssm | ms | bare pass | required |")
+    for R in (1, 4):
+        for ssm_dtype in REQUIRED_MS:
+            print_time(Case(B=128, S=1, H=64, R=R), ssm_dtype)
+    print_drift()
+
+
+if __name__ == "__main__":
+    main()
