@@ -43,7 +43,6 @@ def emulator(emulated_ops, monkeypatch):
     """backend="cuda" runs the CUDA sources on CPU tensors."""
     from harness import mamba3
 
-    cuda = mamba3.scan.cuda
-    monkeypatch.setattr(cuda, "ops", emulated_ops)
-    monkeypatch.setattr(cuda, "unavailable", lambda device: None)
+    monkeypatch.setattr(mamba3.compiled, "ops", emulated_ops)
+    monkeypatch.setattr(mamba3.compiled, "unavailable", lambda device: None)
     monkeypatch.setenv("EMULATED_PROCESSORS", "1")

@@ -8,7 +8,16 @@ pytestmark = pytest.mark.kernels_ci
 
 
 def test_public_names():
-    assert sorted(mamba3.__all__) == ["FAKE_OPS", "State", "forward", "reference", "step"]
+    assert sorted(mamba3.__all__) == [
+        "FAKE_OPS",
+        "Mamba3",
+        "State",
+        "forward",
+        "mamba3_mimo",
+        "mamba3_siso_combined",
+        "reference",
+        "step",
+    ]
     assert mamba3.State._fields == ("angle", "ssm", "k", "v")
 
 

@@ -22,7 +22,7 @@ def small_blocks(monkeypatch):
 
 def record(problem):
     tensors = [problem.inputs.get(name.replace("state_", "initial.")) for name in ScanArgs._fields[:19]]
-    return ScanArgs(*tensors, problem.options.get("cu_seqlens"), False, 1e-5, 0)
+    return ScanArgs(*tensors, problem.options.get("cu_seqlens"), None, False, 1e-5, False, False, 0)
 
 
 def both_sweeps(problem):

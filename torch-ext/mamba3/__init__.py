@@ -1,10 +1,14 @@
 """Mamba-3 on precompiled CUDA kernels, with a PyTorch form for every other device."""
 
+from . import compiled
+from .nn.layer import Mamba3
 from .scan import operators, reference
 from .scan.api import forward
 from .scan.decode.api import STEP_OP, step
+from .scan.pools import moves
 from .scan.state import State
+from .scan.upstream import mamba3_mimo, mamba3_siso_combined
 
-FAKE_OPS: tuple[str, ...] = (*operators.FAKE_OPS, STEP_OP)
+FAKE_OPS: tuple[str, ...] = (*operators.FAKE_OPS, STEP_OP, *moves.FAKE_OPS, *compiled.OPS)
 
-__all__ = ["FAKE_OPS", "State", "forward", "reference", "step"]
+__all__ = ["FAKE_OPS", "Mamba3", "State", "forward", "mamba3_mimo", "mamba3_siso_combined", "reference", "step"]

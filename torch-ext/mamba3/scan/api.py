@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from .checks import check_backend, checked
+from .checks import check_backend, record
 from .operators import run
+from .pools import prefill
 from .state import State
 
 
@@ -30,6 +31,9 @@ def forward(
     cu_seqlens: Tensor | None = None,
     initial_state: State | None = None,
     return_state: bool = False,
+    out_state: State | None = None,
+    state_indices: Tensor | None = None,
+    batch_invariant: bool = False,
     backend: str = "auto",
 ) -> Tensor | tuple[Tensor, State]:
     """The Mamba-3 scan, differentiable in every floating input. `reference.forward` spells out the recurrence.
@@ -55,8 +59,12 @@ def forward(
         norm_weight: (H, P). With it, each rank's output gets an RMS norm before the gate.
         norm_eps: that norm's epsilon.
         cu_seqlens: (n + 1,) int32 or int64 offsets from 0 to S, which pack n sequences into B = 1.
-        initial_state: one row a sequence. None means zeros.
-        return_state: also return the state after each sequence's last token.
+        initial_state: one row a sequence, or with `state_indices` a pool of any size. None means zeros.
+        return_state: also return the state after each sequence's last token, one row a sequence.
+        out_state: receives that state, and may be `initial_state` itself. It is for calls without gradients.
+        state_indices: (n,) int32 or int64, each sequence's slot in `initial_state` and `out_state`. A negative one
+            is padding: no slot changes, and that sequence's y is zero.
+        batch_invariant: the bits of a sequence's y and state do not depend on what shares its batch.
         backend: "auto", "portable", or "cuda", which raises where the compiled kernels cannot serve.
 
     Returns:
@@ -64,7 +72,12 @@ def forward(
     """
     check_backend(backend)
     tensors = (q, k, v, q_bias, k_bias, mimo_v, mimo_o, angles, adt, dt, trap, z, mimo_z, D, norm_weight)
-    y, state = run(
-        checked(tensors, initial_state, cu_seqlens, rotary, norm_eps, chunk_size), backend, bool(return_state)
-    )
+    if out_state is None and state_indices is None:
+        args = record(tensors, initial_state, cu_seqlens, rotary, norm_eps, chunk_size, batch_invariant)
+        y, state = run(args, backend, bool(return_state))
+    else:
+        args = record(tensors, None, cu_seqlens, rotary, norm_eps, chunk_size, batch_invariant)
+        pools = prefill.Pools(initial_state, out_state, state_indices)
+        prefill.refuse_gradients(args, pools)
+        y, state = prefill.run(lambda a, wanted: run(a, backend, wanted), args, pools, bool(return_state))
     return y if state is None else (y, state)

@@ -1,9 +1,12 @@
 """The checked record in which the scan's arguments travel."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from .state import State
 
 # The first DIFFERENTIABLE fields of ScanArgs are the floating tensors. Lists of gradients follow their order.
 DIFFERENTIABLE = 19
@@ -12,7 +15,8 @@ DIFFERENTIABLE = 19
 class ScanArgs(NamedTuple):
     """One call of the scan. Tensors are as the user gave them, in any strides and floating dtypes.
 
-    There are n sequences: B of them, or as many as `cu_seqlens` packs. The state's fields are all given or all None.
+    A state has n rows: B of them, or as many as `cu_seqlens` packs. Its fields are all given or all None. With
+    `seq_idx` a batch row's first sequence starts from that row's state, and its last one leaves it.
     """
 
     q: Tensor  # (B, S, R, G, N)
@@ -35,9 +39,25 @@ class ScanArgs(NamedTuple):
     state_k: Tensor | None  # (n, R, H, N)
     state_v: Tensor | None  # (n, H, P)
     cu_seqlens: Tensor | None  # (n + 1,), int32 or int64, on v's device
+    seq_idx: Tensor | None  # (B, S), likewise; a sequence starts wherever it changes. Not with cu_seqlens
     interleaved: bool  # a rotary pair is (2i, 2i + 1), not (i, i + N/2)
     norm_eps: float
+    by_rank: bool  # y is each rank's Y, (B, S, R, H, P). Not with z, mimo_o or norm_weight
+    batch_invariant: bool
     chunk_size: int  # a hint; 0 is none
+
+    @property
+    def initial(self) -> State | None:
+        return None if self.state_ssm is None else State._make(self[DIFFERENTIABLE - 4 : DIFFERENTIABLE])
+
+
+def starting_from(args: ScanArgs, state: Sequence[Tensor]) -> ScanArgs:
+    return ScanArgs._make((*args[: DIFFERENTIABLE - 4], *state, *args[DIFFERENTIABLE:]))
+
+
+def output_shape(args: ScanArgs) -> tuple[int, ...]:
+    B, S, H, P = args.v.shape
+    return (B, S, args.q.shape[2], H, P) if args.by_rank else (B, S, H, P)
 
 
 def state_layout(args: ScanArgs) -> list[tuple[tuple[int, ...], torch.dtype]]:

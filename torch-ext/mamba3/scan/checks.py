@@ -1,7 +1,7 @@
 """From a caller's arguments to a checked ScanArgs.
 
-These checks run on every call, and torch.compile traces them: they read metadata only, and build no message
-unless they fail. `check_offsets` alone reads values, and runs inside the operator.
+torch.compile traces these checks: they read metadata only, and build no message unless they fail. They raise
+ValueError or TypeError. `check_offsets` alone reads values, and runs inside the operator.
 """
 
 from collections.abc import Sequence
@@ -29,21 +29,21 @@ _FLOATS = frozenset((torch.bfloat16, torch.float32, torch.float16, torch.float64
 _NO_STATE = (None, None, None, None)
 
 
-def checked(
+def record(
     tensors: tuple[Any, ...],
     initial_state: Sequence[Tensor] | None,
     cu_seqlens: Tensor | None,
     rotary: str,
     norm_eps: float,
     chunk_size: int | None,
+    batch_invariant: bool = False,
 ) -> ScanArgs:
-    """Make the record of a call, or raise ValueError or TypeError. `tensors` are ScanArgs' fields up to the state."""
+    """A call's record, with all but its tensors checked. `tensors` are ScanArgs' fields up to the state."""
     check_options(rotary, norm_eps)
     hint = 0 if chunk_size is None else _hint(chunk_size)
     state = _NO_STATE if initial_state is None else state_fields("initial_state", initial_state)
-    args = ScanArgs(*tensors, *state, cu_seqlens, rotary == "interleaved", float(norm_eps), hint)  # type: ignore[call-arg]
-    _check_tensors(args)
-    return args
+    options = (rotary == "interleaved", float(norm_eps), False, bool(batch_invariant), hint)
+    return ScanArgs(*tensors, *state, cu_seqlens, None, *options)  # type: ignore[call-arg]
 
 
 def check_backend(backend: str) -> None:
@@ -89,7 +89,7 @@ def state_fields(name: str, state: Sequence[Tensor]) -> Sequence[Tensor]:
     return state
 
 
-def _check_tensors(args: ScanArgs) -> None:
+def check_tensors(args: ScanArgs) -> None:
     try:
         B, S, R, G, N = args.q.shape
         _, _, H, P = args.v.shape
@@ -109,6 +109,8 @@ def _check_tensors(args: ScanArgs) -> None:
         _check_ranks(args)
     check_each(args, shapes, NAMES, device)
     check_sizes(qk, vz, Na, args.z, args.mimo_z)
+    if args.seq_idx is not None:
+        check_seq_idx(args.seq_idx, B, S, device)
 
 
 def check_each(
@@ -156,6 +158,12 @@ def check_integers(name: str, x: object, device: torch.device) -> None:
         raise TypeError(f"{name} must be int32 or int64, got {x.dtype}")
     if x.device != device:
         raise ValueError(f"{name} must be on v's device, {device}, got {x.device}")
+
+
+def check_seq_idx(seq_idx: Tensor, B: int, S: int, device: torch.device) -> None:
+    check_integers("seq_idx", seq_idx, device)
+    if seq_idx.shape != (B, S):
+        raise ValueError(f"seq_idx must have shape (B, S) = {(B, S)}, got {tuple(seq_idx.shape)}")
 
 
 def _check_ranks(args: ScanArgs) -> None:

@@ -8,24 +8,26 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .._ops import add_op_namespace_prefix, ops
+from ..dispatch import is_plain, needs_gradient
 from . import backends, cuda
-from .args import DIFFERENTIABLE, ScanArgs, state_layout
+from .args import DIFFERENTIABLE, ScanArgs, output_shape, state_layout
+from .checks import check_tensors
 from .state import State
 
 _FORWARD = add_op_namespace_prefix("scan_forward")
 _BACKWARD = add_op_namespace_prefix("scan_backward")
-FAKE_OPS: tuple[str, ...] = (_FORWARD, _BACKWARD, *map(add_op_namespace_prefix, cuda.COMPILED_OPS))
+FAKE_OPS: tuple[str, ...] = (_FORWARD, _BACKWARD)
 
 _FIELDS = len(ScanArgs._fields)
-_TENSORS = DIFFERENTIABLE + 1  # with cu_seqlens
-_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
+_TENSORS = ScanArgs._fields.index("interleaved")
+_CONSTANTS = _FIELDS - DIFFERENTIABLE + 3  # the arguments of the forward operator that have no gradient
 
 # Both operators begin with the fields of ScanArgs.
 _RECORD = (
     "Tensor q, Tensor k, Tensor v, Tensor q_bias, Tensor k_bias, Tensor? mimo_v, Tensor? mimo_o, Tensor angles, "
     "Tensor adt, Tensor dt, Tensor trap, Tensor? z, Tensor? mimo_z, Tensor? D, Tensor? norm_weight, "
     "Tensor? state_angle, Tensor? state_ssm, Tensor? state_k, Tensor? state_v, Tensor? cu_seqlens, "
-    "bool interleaved, float norm_eps, int chunk_size"
+    "Tensor? seq_idx, bool interleaved, float norm_eps, bool by_rank, bool batch_invariant, int chunk_size"
 )
 # -> y, the state's four fields, the bytes kept for backward. A result that was not asked for is empty.
 _FORWARD_SCHEMA = f"({_RECORD}, str backend, bool return_state, bool save) -> ({', '.join(['Tensor'] * 6)})"
@@ -37,11 +39,17 @@ _BACKWARD_SCHEMA = (
 
 
 def run(args: ScanArgs, backend: str, return_state: bool) -> tuple[Tensor, State | None]:
-    """The differentiable scan, by the cheapest way that every active tracer, mode and subclass can still see."""
-    if forward_ad._current_level >= 0:
+    """Check the tensors, and scan by the cheapest way that every active tracer, mode and subclass can still see."""
+    plain, dual = is_plain(args[:_TENSORS]), forward_ad._current_level >= 0
+    if plain and not (return_state or dual or backend == "portable" or needs_gradient(args[:DIFFERENTIABLE])):
+        y = cuda.attempt(args)
+        if y is not None:
+            return y, None
+    check_tensors(args)
+    if dual:
         _refuse_tangents(args[:DIFFERENTIABLE])
-    save = torch.is_grad_enabled() and _needs_gradient(args[:DIFFERENTIABLE])
-    if not is_plain(args[:_TENSORS]):
+    save = needs_gradient(args[:DIFFERENTIABLE])
+    if not plain:
         results = _forward_op(*args, backend, return_state, save)
     elif save:
         results = _Scan.apply(*args, backend, return_state, save)
@@ -56,23 +64,6 @@ def _refuse_tangents(tensors: Sequence[Any]) -> None:
         raise RuntimeError("mamba3.forward has no forward-mode derivative; mamba3.reference.forward has")
 
 
-def _needs_gradient(tensors: Sequence[Any]) -> bool:
-    return any(x is not None and x.requires_grad for x in tensors)
-
-
-def is_plain(tensors: Sequence[Any]) -> bool:
-    """Whether these are ordinary tensors with values, and nothing is watching the dispatcher."""
-    return not (
-        torch.compiler.is_compiling()
-        or not _PLAIN_TYPES.issuperset(map(type, tensors))
-        or tensors[0].is_meta
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
-
-
 def _forward(*inputs: Any) -> tuple[Tensor, ...]:
     y, state, saved = backends.forward(ScanArgs._make(inputs[:_FIELDS]), *inputs[_FIELDS:])
     fields = [y.new_empty(0) for _ in State._fields] if state is None else state
@@ -84,7 +75,7 @@ def _fake_forward(*inputs: Any) -> tuple[Tensor, ...]:
     v = args.v
     state = [v.new_empty(shape, dtype=dtype) if return_state else v.new_empty(0) for shape, dtype in state_layout(args)]
     size = cuda.saved_size(args) if backends.uses_cuda(args, backend) and save else 0
-    return v.new_empty(v.shape), *state, v.new_empty(size, dtype=torch.uint8)
+    return v.new_empty(output_shape(args)), *state, v.new_empty(size, dtype=torch.uint8)
 
 
 def _backward(*inputs: Any) -> list[Tensor]:
@@ -106,12 +97,12 @@ def _keep(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor | None]) -> N
 def _gradients(ctx: Any, dy: Tensor | None, *doutputs: Tensor | None) -> tuple[Tensor | None, ...]:
     *tensors, saved = ctx.saved_tensors
     if dy is None:  # only the state was used
-        dy = tensors[2].new_zeros(tensors[2].shape)
+        dy = tensors[2].new_zeros(output_shape(ScanArgs._make((*tensors, *ctx.options[:-1]))))
     dstate = doutputs[:4] if ctx.return_state else (None,) * 4
     # With create_graph the operator must be recorded, so that a second backward meets its refusal.
     direct = is_plain((*tensors, dy, *dstate)) and not torch.is_grad_enabled()
     grads = iter((_backward if direct else _backward_op)(*tensors, *ctx.options, saved, dy, *dstate))
-    return *[None if x is None else next(grads) for x in tensors[:DIFFERENTIABLE]], *(None,) * 7
+    return *[None if x is None else next(grads) for x in tensors[:DIFFERENTIABLE]], *(None,) * _CONSTANTS
 
 
 def _refuse_second_order(ctx: Any, *grads: Any) -> NoReturn:

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from .args import ScanArgs, state_layout
-from .checks import check_offsets, checked
+from .checks import check_offsets, check_tensors, record
+from .pools import prefill
 from .state import State
 
 __all__ = ["forward"]
@@ -37,17 +38,29 @@ def forward(
     cu_seqlens: Tensor | None = None,
     initial_state: State | None = None,
     return_state: bool = False,
+    out_state: State | None = None,
+    state_indices: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, State]:
-    """`mamba3.forward` as a loop over tokens, in float32 (float64 with a float64 `v`). `chunk_size` has no effect.
+    """`mamba3.forward` as a loop over tokens, in float32 (float64 with a float64 `v`).
 
     It is differentiable to any order. It is slow, keeps a state a token for backward, and reads `cu_seqlens`
-    on the host.
+    on the host. `chunk_size` and `batch_invariant` have no effect.
     """
     tensors = (q, k, v, q_bias, k_bias, mimo_v, mimo_o, angles, adt, dt, trap, z, mimo_z, D, norm_weight)
-    args = checked(tensors, initial_state, cu_seqlens, rotary, norm_eps, chunk_size)
+    args = record(tensors, None, cu_seqlens, rotary, norm_eps, chunk_size)
+    pools = prefill.Pools(initial_state, out_state, state_indices)
+    prefill.refuse_gradients(args, pools)
+    y, state = prefill.run(_scan, args, pools, return_state)
+    return y if state is None else (y, state)
+
+
+def _scan(args: ScanArgs, return_state: bool) -> tuple[Tensor, State | None]:
+    check_tensors(args)
+    q, k, v, z, cu_seqlens = args.q, args.k, args.v, args.z, args.cu_seqlens
     layout = state_layout(args)
     wide = layout[0][1]
-    start = [v.new_zeros(shape) for shape, _ in layout] if initial_state is None else initial_state
+    start = args.initial or [v.new_zeros(shape) for shape, _ in layout]
     state = State(*(x.to(wide) for x in start))
     args = args._replace(q=q.to(v.dtype), k=k.to(v.dtype), z=None if z is None else z.to(v.dtype))
     args = ScanArgs._make(x.to(wide) if isinstance(x, Tensor) and x.is_floating_point() else x for x in args)
@@ -65,7 +78,7 @@ def forward(
 
     y = torch.stack(ys, dim=1).to(v.dtype) if ys else v.clone()
     if not return_state:
-        return y
+        return y, None
     return y, State(*(x.to(dtype, copy=True).contiguous() for x, (_, dtype) in zip(state, layout, strict=True)))
 
 

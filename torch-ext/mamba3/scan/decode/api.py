@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from ..._ops import add_op_namespace_prefix, ops
+from ...dispatch import is_plain
 from ..backends import accepts
 from ..checks import check_backend
-from ..operators import is_plain
+from ..pools.checks import check_slots
 from ..state import State
 from . import cuda, portable
-from .args import StepArgs, check_slots, checked
+from .args import StepArgs, checked
 
 STEP_OP = add_op_namespace_prefix("step")
 _TENSORS = StepArgs._fields.index("interleaved")
@@ -71,7 +72,7 @@ def _run(args: StepArgs, backend: str) -> Tensor:
     if v.numel() == 0:
         return v.new_empty(v.shape)
     if indices is not None and indices.is_cpu:
-        check_slots(indices, args.state_ssm.shape[0])
+        check_slots(indices, args.state_ssm.shape[0], distinct=True)
     warn = v.is_cuda and v.dtype is not torch.float64
     if backend != "portable" and accepts(cuda.refusal(args), backend, warn):
         return cuda.step(args)

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from .. import checks
+from ..pools.checks import check_indices, check_writable
+from ..state import State
 
 _NAMES = tuple(name.replace("initial_state", "state") for name in checks.NAMES)
 
@@ -38,8 +39,8 @@ class StepArgs(NamedTuple):
     norm_eps: float
 
     @property
-    def pool(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        return self.state_angle, self.state_ssm, self.state_k, self.state_v
+    def pool(self) -> State:
+        return State(self.state_angle, self.state_ssm, self.state_k, self.state_v)
 
 
 def checked(
@@ -61,26 +62,7 @@ def checked(
     checks.check_each(args, shapes, _NAMES, device, tokens=False)
     checks.check_sizes(qk, vz, Na, args.z, args.mimo_z)
 
-    if args.state_angle.dtype not in (torch.float32, torch.float64):
-        raise TypeError(f"state.angle must be float32 or float64 to be updated in place, got {args.state_angle.dtype}")
-    if args.state_ssm.dtype is torch.float16:
-        raise TypeError("state.ssm must be float32, bfloat16 or float64, got torch.float16, whose range it can pass")
-    for name, field in zip(_NAMES[-4:], fields, strict=True):
-        if 0 in field.stride() and any(
-            size > 1 and not step for size, step in zip(field.shape, field.stride(), strict=True)
-        ):
-            raise ValueError(f"{name} is updated in place, so it must not be expanded; got strides {field.stride()}")
+    check_writable("state", fields)
     if state_indices is not None:
-        checks.check_integers("state_indices", state_indices, device)
-        if state_indices.shape != (B,):
-            raise ValueError(f"state_indices must have shape (B,) = {(B,)}, got {tuple(state_indices.shape)}")
+        check_indices(state_indices, "B", B, device)
     return args
-
-
-def check_slots(state_indices: Tensor, slots: int) -> None:
-    """Check the values of `state_indices`, which is on the CPU."""
-    live = [index for index in state_indices.tolist() if index >= 0]
-    if live and max(live) >= slots:
-        raise ValueError(f"state_indices must be below the pool's {slots} slots, got {max(live)}")
-    if len(set(live)) < len(live):
-        raise ValueError("state_indices must name each slot at most once")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .. import cuda
+from ... import compiled
 from .args import StepArgs
 
 _MAX_WIDTH = 512  # so that the token's vectors fit in 48 KB of shared memory
@@ -13,7 +13,7 @@ _ALIGNMENT = 16
 def refusal(args: StepArgs) -> str | None:
     """Why the kernel cannot serve this call, or None."""
     v, ssm = args.v, args.state_ssm
-    if reason := cuda.unavailable(v.device):
+    if reason := compiled.unavailable(v.device):
         return reason
     if torch.float64 in (v.dtype, args.state_angle.dtype, ssm.dtype, args.state_k.dtype, args.state_v.dtype):
         return "the CUDA step takes neither v nor the state in float64"
@@ -30,10 +30,7 @@ def refusal(args: StepArgs) -> str | None:
 
 
 def step(args: StepArgs) -> Tensor:
-    dtype, z = args.v.dtype, args.z
-    if args.q.dtype is not dtype or args.k.dtype is not dtype or (z is not None and z.dtype is not dtype):
-        args = args._replace(q=args.q.to(dtype), k=args.k.to(dtype), z=None if z is None else z.to(dtype))
     y = torch.empty_like(args.v, memory_format=torch.contiguous_format)
-    cuda.ops.cuda_step.default(*args, y)
+    compiled.ops.cuda_step.default(*args, y)
     torch.autograd.graph.increment_version(args.pool)  # so that a backward which saved the old state raises
     return y

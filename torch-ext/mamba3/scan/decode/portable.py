@@ -1,40 +1,78 @@
-"""A step in PyTorch: the portable scan over one token, on the pool's chosen slots."""
+"""A step in PyTorch.
+
+A sequence's bits must not depend on its batch, so this uses neither matrix products nor torch's sums, whose order
+follows the shape, nor sigmoid and silu, which on a CPU round a tensor's last elements in another way.
+"""
+
+import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from .. import portable
-from ..args import ScanArgs
+from ..pools import portable as pools
+from ..portable.rotation import from_pairs, to_pairs
+from ..state import State
 from .args import StepArgs
 
 
 def step(args: StepArgs) -> Tensor:
-    """It never reads `state_indices` on the host, so a CUDA graph can capture it."""
     indices, slots = args.state_indices, args.state_ssm.shape[0]
-    if slots == 0:
-        return args.v.new_zeros(args.v.shape)
-    if indices is None:
-        y, after = _scan(args, args.pool)
-        for field, new in zip(args.pool, after, strict=True):
-            field.copy_(new)
-        return y
-
-    live = (indices >= 0) & (indices < slots)
-    # Padding repeats the first live row, or with none rewrites slot 0 as it is: equal values, in whichever order.
-    source = torch.where(live, torch.arange(len(live), device=live.device), live.int().argmax())
-    chosen = torch.where(live, indices, 0).long()[source]
-    before = tuple(field[chosen] for field in args.pool)
-    y, after = _scan(args, before)
-    for field, old, new in zip(args.pool, before, after, strict=True):
-        field.index_copy_(0, chosen, torch.where(live.any(), new[source].to(field.dtype), old))
-    return torch.where(live[:, None, None], y, 0)
+    y, after = _advance(args, args.pool if indices is None else pools.take(args.pool, indices, slots))
+    pools.put(args.pool, indices, slots, after)
+    return y if indices is None else pools.without_padding(y, indices, slots, None)
 
 
-def _scan(a: StepArgs, state: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
-    q, k, v, angles = (x[:, None] for x in (a.q, a.k, a.v, a.angles))
-    adt, dt, trap = (x[..., None] for x in (a.adt, a.dt, a.trap))
-    z = None if a.z is None else a.z[:, None]
-    tensors = (q, k, v, a.q_bias, a.k_bias, a.mimo_v, a.mimo_o, angles, adt, dt, trap, z, a.mimo_z, a.D, a.norm_weight)
-    y, after = portable.forward(ScanArgs._make((*tensors, *state, None, a.interleaved, a.norm_eps, 1)), True)
-    assert after is not None
-    return y.view(a.v.shape), after
+def _advance(args: StepArgs, before: State) -> tuple[Tensor, State]:
+    narrow = args.v.dtype
+    wide = torch.promote_types(narrow, torch.float32)
+    a = args._replace(q=args.q.to(narrow), k=args.k.to(narrow), z=None if args.z is None else args.z.to(narrow))
+    a = StepArgs._make(x.to(wide) if isinstance(x, Tensor) else x for x in (*a[:15], *before, *a[19:]))
+    H, R, _ = a.q_bias.shape
+
+    def by_rank(x: Tensor, mimo: Tensor | None) -> Tensor:  # (B, H, P) -> (B, H, R, P)
+        return x[:, :, None].expand(-1, -1, R, -1) if mimo is None else x[:, :, None] * mimo
+
+    theta = (a.state_angle + math.pi * torch.tanh(a.angles) * a.dt[..., None]) % math.tau
+    Q, K = (
+        _rotate(x.transpose(1, 2).repeat_interleave(H // x.shape[2], dim=1) + bias, theta, a.interleaved)
+        for x, bias in ((a.q, a.q_bias), (a.k, a.k_bias))
+    )
+    decay, X = a.adt.exp()[..., None, None], by_rank(a.v, a.mimo_v)
+    now, late = ((_sigmoid(trap) * a.dt)[..., None, None] for trap in (a.trap, -a.trap))
+    S = decay * a.state_ssm
+    for values, keys in ((decay * late * by_rank(a.state_v, a.mimo_v), a.state_k.transpose(1, 2)), (now * X, K)):
+        for r in range(R):
+            S += values[:, :, r, :, None] * keys[:, :, r, None]
+
+    Y = torch.stack([_sum(S * Q[:, :, r, None]) for r in range(R)], dim=2)
+    if a.D is not None:
+        Y += a.D[:, None, None] * X
+    if a.norm_weight is not None:
+        Y = Y / (_sum(Y * Y) / Y.shape[-1] + a.norm_eps).sqrt()[..., None] * a.norm_weight[:, None]
+    if a.z is not None:
+        Z = by_rank(a.z, a.mimo_z)
+        Y = Y * (Z * _sigmoid(Z))
+    y = _sum((Y if a.mimo_o is None else Y * a.mimo_o).mT)
+    return y.to(narrow).contiguous(), State(theta, S, K.transpose(1, 2), a.v)
+
+
+def _rotate(x: Tensor, theta: Tensor, interleaved: bool) -> Tensor:
+    """x (B, H, R, N), turned by theta (B, H, Na)."""
+    first, second = to_pairs(x, interleaved).unflatten(-1, (-1, 2)).unbind(-1)
+    theta = pad(theta, (0, first.shape[-1] - theta.shape[-1]))[:, :, None]
+    cos, sin = theta.cos(), theta.sin()
+    turned = torch.stack((first * cos - second * sin, first * sin + second * cos), dim=-1)
+    return from_pairs(turned.flatten(-2), interleaved)
+
+
+def _sigmoid(x: Tensor) -> Tensor:
+    return 1 / (1 + torch.exp(-x))
+
+
+def _sum(x: Tensor) -> Tensor:
+    """Over the last axis, by halves."""
+    while x.shape[-1] > 1:
+        first, second = (pad(x, (0, 1)) if x.shape[-1] % 2 else x).chunk(2, dim=-1)
+        x = first + second
+    return x[..., 0]

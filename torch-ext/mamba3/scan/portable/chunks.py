@@ -19,7 +19,7 @@ from .rotation import phase_of, rotate, to_pairs
 
 
 class Scanned(NamedTuple):
-    y: Tensor | None  # (B, m·C, H, P)
+    y: Tensor | None  # (B, m·C, H, P), or by rank (B, m·C, R, H, P)
     carry: State  # after the last chunk
     ends: State | None  # after each chunk, for packed sequences
 
@@ -76,8 +76,10 @@ def scan(a: ScanArgs, block: Block, carry: State, restart: State | None, want_y:
     Y = torch.addcmul(
         (scores @ X.flatten(3, 4)).view(X.shape), (Q @ S_in.mT).view(X.shape), from_start[..., None, :, None]
     )
-    y = _read_out(a, Y, X, C)
-    return Scanned(y.permute(1, 0, 3, 2, 4).flatten(1, 2), carry, ends)
+    if a.D is not None:
+        Y = torch.addcmul(Y, X, a.D[:, None, None, None])
+    y = Y.permute(1, 0, 4, 3, 2, 5) if a.by_rank else _read_out(a, Y, C).permute(1, 0, 3, 2, 4)
+    return Scanned(y.flatten(1, 2), carry, ends)
 
 
 def _weights(adt: Tensor, now: Tensor, folded: Tensor) -> Tensor:
@@ -88,10 +90,8 @@ def _weights(adt: Tensor, now: Tensor, folded: Tensor) -> Tensor:
     return torch.where(earlier, decay * folded[..., None], torch.diag_embed(now)).mT.contiguous()
 
 
-def _read_out(a: ScanArgs, Y: Tensor, X: Tensor, C: int) -> Tensor:
-    """The skip, the norm, the gate and the sum over ranks: (m, B, H, R, C, P) -> (m, B, H, C, P)."""
-    if a.D is not None:
-        Y = torch.addcmul(Y, X, a.D[:, None, None, None])
+def _read_out(a: ScanArgs, Y: Tensor, C: int) -> Tensor:
+    """The norm, the gate and the sum over ranks: (m, B, H, R, C, P) -> (m, B, H, C, P)."""
     if a.norm_weight is not None:
         Y = Y * torch.rsqrt((Y * Y).mean(-1, keepdim=True) + a.norm_eps) * a.norm_weight[:, None, None]
     if a.z is not None:

@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..args import DIFFERENTIABLE, ScanArgs, state_layout
+from ..args import DIFFERENTIABLE, ScanArgs, output_shape, state_layout
 from ..state import State
 from .blocks import Block, plan
 from .chunks import scan
 from .rotation import from_pairs, to_pairs
 
 _AS_V = ("q", "k", "v", "z")  # rounded to v's dtype
-_SCALARS = ("adt", "dt", "trap")  # (B, H, S)
-_PER_TOKEN = (*_AS_V, "angles", *_SCALARS)
+SCALARS = ("adt", "dt", "trap")  # (B, H, S)
+PER_TOKEN = (*_AS_V, "angles", *SCALARS)
 _PARAMETERS = ("q_bias", "k_bias", "mimo_v", "mimo_o", "mimo_z", "D", "norm_weight")
 _STATE = ScanArgs._fields[DIFFERENTIABLE - 4 : DIFFERENTIABLE]
 
@@ -29,7 +29,7 @@ def forward(args: ScanArgs, return_state: bool) -> tuple[Tensor, State | None]:
     """Contiguous y and state. The caller needs no gradient recorded."""
     with _no_autocast(args.v):
         call = _Call(args)
-        y = call.token_buffer(args.v)
+        y = call.token_buffer(args.v, output_shape(args))
         carry = call.carry(call.initial)
         final = call.state_buffer(call.initial) if call.packed and return_state else None
         for block in call.blocks:
@@ -58,7 +58,7 @@ def backward(args: ScanArgs, dy: Tensor, dstate: Sequence[Tensor | None]) -> lis
         dcarry: Sequence[Tensor] = call.carry(dfinal)
         # An empty sequence has no chunk, and so keeps this copy of the final state's gradient.
         dinitial = call.state_buffer(dfinal) if call.packed and args.state_ssm is not None else None
-        grads = {name: call.token_buffer(x) for name, x in call.tokens.items()}
+        grads = {name: call.token_buffer(x, x.shape) for name, x in call.tokens.items()}
         grads |= {name: torch.zeros_like(x) for name, x in call.parameters.items()}
         for block in reversed(call.blocks):
             dinputs, dcarry, drestart = _differentiate(call, block, carries.pop(), dy, dcarry, dfinal)
@@ -72,7 +72,7 @@ def backward(args: ScanArgs, dy: Tensor, dstate: Sequence[Tensor | None]) -> lis
 
         for name, grad in grads.items():
             grad = call.finish(grad) if name in call.tokens else grad.to(getattr(args, name).dtype)
-            grads[name] = (grad.mT if name in _SCALARS else grad).contiguous()
+            grads[name] = (grad.mT if name in SCALARS else grad).contiguous()
         if args.state_ssm is not None:
             dstart = dcarry if dinitial is None else [x[:-1] for x in dinitial]
             grads |= zip(_STATE, call.outward(dstart, [getattr(args, name).dtype for name in _STATE]), strict=True)
@@ -89,7 +89,7 @@ class _Call:
         self.dtype = _working_dtype(args.v)
         given = {name: x for name, x in args._asdict().items() if x is not None}
         # Every tensor with a token axis, as (B, S, ...).
-        self.tokens = {name: x.mT if name in _SCALARS else x for name, x in given.items() if name in _PER_TOKEN}
+        self.tokens = {name: x.mT if name in SCALARS else x for name, x in given.items() if name in PER_TOKEN}
         self.parameters = {name: x.to(self.dtype).contiguous() for name, x in given.items() if name in _PARAMETERS}
         self.initial = self.inward([given.get(name) for name in _STATE])
 
@@ -111,9 +111,9 @@ class _Call:
     def restart(self, block: Block) -> State | None:
         return None if block.packing is None else State(*(x[block.packing.sequence][:, None] for x in self.initial))
 
-    def token_buffer(self, like: Tensor) -> Tensor:
+    def token_buffer(self, like: Tensor, shape: Sequence[int]) -> Tensor:
         """Room for a (B, S, ...) result. Packed, it has a spare token, and zeros where bad offsets leave gaps."""
-        B, S, *rest = like.shape
+        B, S, *rest = shape
         return like.new_zeros(B, S + 1, *rest) if self.packed else like.new_empty(B, S, *rest)
 
     def finish(self, buffer: Tensor) -> Tensor:
@@ -157,7 +157,7 @@ def _differentiate(
     dy = dy[:, block.read].to(call.dtype).contiguous()
     dends = []
     if block.packing is not None:
-        dy = dy.masked_fill(~block.packing.real.view(-1, 1, 1), 0)
+        dy = dy.masked_fill(~block.packing.real.view(-1, *(1,) * (dy.dim() - 2)), 0)
         for x in dfinal:
             closes = block.packing.last.view(-1, *(1,) * x.dim())
             dends.append(x[block.packing.sequence][:, None].masked_fill(~closes, 0))

@@ -1,0 +1,33 @@
+"""The operators of the compiled extension, and the devices on which they run."""
+
+import functools
+
+import torch
+
+from ._ops import add_op_namespace_prefix, ops
+
+_NAMES = ("scan_forward", "scan_backward", "step", "move_states", "clear_padding", "add_norm", "swiglu", "scan_inputs")
+OPS: tuple[str, ...] = tuple(add_op_namespace_prefix(f"cuda_{x}") for x in _NAMES if hasattr(ops, f"cuda_{x}"))
+
+
+def unavailable(device: torch.device) -> str | None:
+    """Why no compiled kernel runs on this device, or None."""
+    return _device_refusal(device) if OPS else "this build has no CUDA kernels"
+
+
+@functools.cache
+def _device_refusal(device: torch.device) -> str | None:
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return f"the CUDA kernels need tensors on a CUDA GPU, got {device}"
+    major, minor = torch.cuda.get_device_capability(device)
+    return f"the CUDA kernels need compute capability 8.0 or later, got {major}.{minor}" if major < 8 else None
+
+
+def _fake(*arguments: object) -> None:
+    """The compiled operators only write into tensors that they are given."""
+
+
+for _name in OPS:
+    torch.library.register_fake(_name, _fake)
+    # They are called below autograd only, whose generic fallback would cost the host microseconds.
+    torch.library.impl(_name, "Autograd", torch.library.fallthrough_kernel)

@@ -1,0 +1,175 @@
+"""The Mamba-3 layer's parameters, under the names and in the shapes of `mamba_ssm`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..scan.checks import check_backend
+from ..scan.state import State
+from . import mixing
+
+
+class Mamba3(nn.Module):
+    """A Mamba-3 mixer: a projection, the scan and a projection back.
+
+    It has H = expand · d_model / headdim heads, and rank `mimo_rank` if `is_mimo`. `fuse_pregate_headwise_norm`,
+    `dropout`, `n_layer` and unknown keywords change no result. `backend` and `batch_invariant` are those of
+    `mamba3.forward`, and may be changed as attributes.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        d_state: int = 128,
+        expand: float = 2,
+        headdim: int = 64,
+        ngroups: int = 1,
+        rope_fraction: float = 0.5,
+        dt_min: float = 0.001,
+        dt_max: float = 0.1,
+        dt_init_floor: float = 1e-4,
+        A_floor: float = 1e-4,
+        is_outproj_norm: bool = False,
+        is_mimo: bool = False,
+        mimo_rank: int = 4,
+        fuse_pregate_headwise_norm: bool = True,
+        chunk_size: int = 64,
+        dropout: float = 0.0,
+        layer_idx: int | None = None,
+        n_layer: int | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__()
+        R = mimo_rank if is_mimo else 1
+        _check_sizes(d_model=d_model, d_state=d_state, headdim=headdim, ngroups=ngroups, mimo_rank=R)
+        _check_sizes(chunk_size=chunk_size)
+        d_inner = int(expand * d_model)
+        H = d_inner // headdim
+        if H < 1 or d_inner % headdim != 0:
+            raise ValueError(f"headdim must divide expand · d_model = {d_inner}, got {headdim}")
+        if H % ngroups != 0:
+            raise ValueError(f"ngroups must divide the {H} heads, got {ngroups}")
+        if d_state % 2 != 0:
+            raise ValueError(f"d_state must be even, got {d_state}")
+        if not 0 <= rope_fraction <= 1:
+            raise ValueError(f"rope_fraction must be from 0 to 1, got {rope_fraction}")
+        if not 0 < dt_min <= dt_max:
+            raise ValueError(f"dt_min must be above 0 and at most dt_max, got {dt_min} and {dt_max}")
+        if not A_floor >= 0:
+            raise ValueError(f"A_floor must be at least 0, got {A_floor}")
+
+        self.d_model, self.d_state, self.expand, self.headdim = d_model, d_state, expand, headdim
+        self.d_inner, self.nheads, self.num_bc_heads, self.mimo_rank = d_inner, H, ngroups, R
+        self.num_rope_angles = int(d_state * rope_fraction) // 2
+        self.dt_min, self.dt_max, self.dt_init_floor, self.A_floor = dt_min, dt_max, dt_init_floor, float(A_floor)
+        self.is_outproj_norm, self.is_mimo = is_outproj_norm, is_mimo
+        self.chunk_size, self.layer_idx = chunk_size, layer_idx
+        self.backend: str = kwargs.get("backend", "auto")
+        self.batch_invariant: bool = kwargs.get("batch_invariant", False)
+        check_backend(self.backend)
+
+        def wide(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape, device=device, dtype=torch.float32))
+
+        width = 2 * d_inner + 2 * R * ngroups * d_state + 3 * H + self.num_rope_angles
+        self.in_proj = nn.Linear(d_model, width, bias=False, device=device, dtype=dtype)
+        self.dt_bias, self.B_bias, self.C_bias = wide(H), wide(H, R, d_state), wide(H, R, d_state)
+        self.B_norm = nn.RMSNorm(d_state, eps=mixing.NORM_EPS, device=device, dtype=dtype)
+        self.C_norm = nn.RMSNorm(d_state, eps=mixing.NORM_EPS, device=device, dtype=dtype)
+        if is_mimo:
+            self.mimo_x, self.mimo_z, self.mimo_o = wide(H, R, headdim), wide(H, R, headdim), wide(H, R, headdim)
+        self.D = wide(H)
+        if is_outproj_norm:
+            self.norm = _HeadNorm(d_inner, device, dtype)
+        self.reset_parameters()  # between the projections, so that a seed gives upstream's weights
+        self.out_proj = nn.Linear(d_inner, d_model, bias=False, device=device, dtype=dtype)
+        self.register_load_state_dict_post_hook(_mark_undecayed)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Initialise the layer's own parameters. As in torch, each submodule initialises its own."""
+        low, high = math.log(self.dt_min), math.log(self.dt_max)
+        dt = (torch.rand_like(self.dt_bias, dtype=torch.float32) * (high - low) + low).exp()
+        dt = dt.clamp(min=self.dt_init_floor)
+        self.dt_bias.copy_(dt + (-(-dt).expm1()).log())  # the inverse of softplus
+        for parameter in (self.B_bias, self.C_bias, self.D):
+            parameter.fill_(1)
+        if self.is_mimo:
+            self.mimo_x.fill_(1 / self.mimo_rank)
+            self.mimo_z.fill_(1)
+            self.mimo_o.fill_(1 / self.mimo_rank)
+        _mark_undecayed(self)
+
+    def forward(
+        self, u: Tensor, seq_idx: Tensor | None = None, cu_seqlens: Tensor | None = None, inference_params: Any = None
+    ) -> Tensor:
+        """(B, S, d_model) -> (B, S, d_model).
+
+        Args:
+            seq_idx: (B, S) integers. A new sequence starts wherever it changes along a row.
+            cu_seqlens: (n + 1,) offsets that pack n sequences into B = 1. It takes the place of `seq_idx`.
+            inference_params: a `Cache`, or upstream's InferenceParams. The call continues from this layer's state in
+                it, and updates that in place. No gradient flows from one call to the one before.
+        """
+        return mixing.mix(self, u, seq_idx, cu_seqlens, inference_params)
+
+    def step(
+        self, u: Tensor, angle_state: Tensor, ssm_state: Tensor, k_state: Tensor, v_state: Tensor, **kwargs: Any
+    ) -> tuple[Tensor, ...]:
+        """One token, u (B, d_model), without gradients. Returns the output and the four states, updated in place.
+
+        With the keyword `state_indices` the states are a pool, as in `mamba3.step`.
+        """
+        state = angle_state, ssm_state, k_state, v_state
+        return mixing.mix_token(self, u, state, kwargs.get("state_indices")), *state
+
+    def allocate_inference_cache(
+        self,
+        batch_size: int,
+        max_seqlen: int | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        inplace_state: Any = None,
+        *,
+        ssm_dtype: torch.dtype | None = None,
+        **kwargs: Any,
+    ) -> State:
+        """Zeros for `batch_size` sequences of any length. The default device and dtype are the projection's."""
+        return mixing.zero_state(self, batch_size, device, dtype, ssm_dtype)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "Mamba3":
+        super()._apply(*args, **kwargs)
+        _mark_undecayed(self)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _mark_undecayed(self)
+
+
+class _HeadNorm(nn.Module):
+    """Holds the weight of the output norm, which the scan applies."""
+
+    def __init__(self, width: int, device: torch.device | str | None, dtype: torch.dtype | None) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width, device=device, dtype=dtype))
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+
+
+def _mark_undecayed(layer: Any, *_: object) -> None:
+    """Leaving the meta device, loading by assignment and copying all make new parameters, without these marks."""
+    layer.dt_bias._no_weight_decay = layer.D._no_weight_decay = True
+
+
+def _check_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, int) or isinstance(size, bool):
+            raise TypeError(f"{name} must be an int, got {type(size).__name__}")
+        if size < 1:
+            raise ValueError(f"{name} must be positive, got {size}")

@@ -1,0 +1,129 @@
+"""What the Mamba3 layer computes, as functions of any module that has its parameters and sizes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..dispatch import needs_gradient
+from ..scan import checks, operators
+from ..scan.decode.api import step
+from ..scan.pools import prefill
+from ..scan.state import State
+from .cache import Cache
+from .fused import scan_inputs
+
+NORM_EPS = 1e-5
+
+
+def mix(layer: Any, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None, inference_params: Any) -> Tensor:
+    """(B, S, d_model) -> (B, S, d_model)"""
+    _check_input(layer, u, 3, "B, S, d_model")
+    B, S, _ = u.shape
+    if seq_idx is not None:
+        checks.check_seq_idx(seq_idx, B, S, u.device)
+    if cu_seqlens is not None:
+        checks.check_integers("cu_seqlens", cu_seqlens, u.device)
+    tensors, backend = _project(layer, u), _backend(layer)
+    pools = None
+    if inference_params is not None:
+        pools = _pools(layer, inference_params, B if cu_seqlens is None else cu_seqlens.numel() - 1)
+        if S == 1 and cu_seqlens is None and pools.initial is not None and not needs_gradient(tensors):
+            return _decode(layer, tensors, pools.initial, pools.indices)
+
+    invariant = getattr(layer, "batch_invariant", False)
+    args = checks.record(tensors, None, cu_seqlens, _rotary(layer), NORM_EPS, layer.chunk_size, invariant)
+    if cu_seqlens is None:  # given both, they say the same, and only cu_seqlens gives each sequence a state
+        args = args._replace(seq_idx=seq_idx)
+    if pools is None:
+        y, _ = operators.run(args, backend, False)
+    else:
+        y, _ = prefill.run(lambda a, wanted: operators.run(a, backend, wanted), args, pools, False)
+    return layer.out_proj(y.flatten(2))
+
+
+def mix_token(layer: Any, u: Tensor, state: Sequence[Tensor], state_indices: Tensor | None) -> Tensor:
+    """(B, d_model) or (B, 1, d_model) -> the same. It updates `state`, and is not differentiable."""
+    token = u[:, 0] if isinstance(u, Tensor) and u.dim() == 3 and u.shape[1] == 1 else u
+    _check_input(layer, token, 2, "B, d_model")
+    with torch.no_grad():
+        return _decode(layer, _project(layer, token[:, None]), state, state_indices).view(u.shape)
+
+
+def zero_state(layer: Any, rows: int, device: Any, dtype: torch.dtype | None, ssm_dtype: torch.dtype | None) -> State:
+    weight = layer.in_proj.weight
+    return State.zeros(
+        rows,
+        H=layer.nheads,
+        P=layer.headdim,
+        N=layer.d_state,
+        R=layer.mimo_rank,
+        Na=layer.num_rope_angles,
+        dtype=dtype or weight.dtype,
+        ssm_dtype=ssm_dtype,
+        device=weight.device if device is None else device,
+    )
+
+
+def _project(layer: Any, u: Tensor) -> tuple[Any, ...]:
+    """The fields of ScanArgs up to the state. All but q, k, dt and adt are views of the projection."""
+    H, P, R, G, Na = layer.nheads, layer.headdim, layer.mimo_rank, layer.num_bc_heads, layer.num_rope_angles
+    z, v, rest, trap, angles = layer.in_proj(u).split([H * P, H * P, 2 * (R * G * layer.d_state + H), H, Na], dim=-1)
+    k, q, dt, adt = scan_inputs(rest, layer.B_norm.weight, layer.C_norm.weight, layer.dt_bias, NORM_EPS, layer.A_floor)
+    q, k, v, z = q.unflatten(2, (R, G)), k.unflatten(2, (R, G)), v.unflatten(2, (H, P)), z.unflatten(2, (H, P))
+    mimo_v, mimo_o, mimo_z = (layer.mimo_x, layer.mimo_o, layer.mimo_z) if layer.is_mimo else (None, None, None)
+    norm_weight = layer.norm.weight.view(H, P) if layer.is_outproj_norm else None
+    scalars = angles[:, :, None].expand(-1, -1, H, -1), adt.mT, dt.mT, trap.mT
+    return q, k, v, layer.C_bias, layer.B_bias, mimo_v, mimo_o, *scalars, z, mimo_z, layer.D, norm_weight
+
+
+def _decode(layer: Any, tensors: tuple[Any, ...], state: Any, indices: Tensor | None) -> Tensor:
+    q, k, v, q_bias, k_bias, mimo_v, mimo_o, angles, adt, dt, trap, z, mimo_z, D, norm_weight = tensors
+    token = q[:, 0], k[:, 0], v[:, 0], q_bias, k_bias, mimo_v, mimo_o, angles[:, 0]
+    y = step(
+        *token,
+        adt[..., 0],
+        dt[..., 0],
+        trap[..., 0],
+        state,
+        z[:, 0],
+        mimo_z,
+        D,
+        rotary=_rotary(layer),
+        norm_weight=norm_weight,
+        norm_eps=NORM_EPS,
+        state_indices=indices,
+        backend=_backend(layer),
+    )
+    return layer.out_proj(y.flatten(1)[:, None])
+
+
+def _pools(layer: Any, params: Any, sequences: int) -> prefill.Pools:
+    """`mamba_ssm` reuses its InferenceParams by setting seqlen_offset to 0, and leaves the old states in it."""
+    if layer.layer_idx is None:
+        raise ValueError("inference_params needs a layer that was built with layer_idx, got layer_idx=None")
+    states, indices = params.key_value_memory_dict, getattr(params, "state_indices", None)
+    if layer.layer_idx not in states:
+        if indices is not None:
+            raise ValueError(f"state_indices needs a pool, but the cache has none for layer {layer.layer_idx}")
+        states[layer.layer_idx] = zero_state(layer, sequences, None, None, None)
+    state = states[layer.layer_idx]
+    return prefill.Pools(state if isinstance(params, Cache) or params.seqlen_offset > 0 else None, state, indices)
+
+
+def _check_input(layer: Any, u: Tensor, rank: int, axes: str) -> None:
+    if not isinstance(u, Tensor):
+        raise TypeError(f"u must be a tensor, got {type(u).__name__}")
+    if u.dim() != rank or u.shape[-1] != layer.d_model:
+        raise ValueError(f"u must have shape ({axes}) with d_model = {layer.d_model}, got {tuple(u.shape)}")
+
+
+def _rotary(layer: Any) -> str:
+    return "half" if layer.is_mimo else "interleaved"
+
+
+def _backend(layer: Any) -> str:
+    backend = getattr(layer, "backend", "auto")
+    checks.check_backend(backend)
+    return backend

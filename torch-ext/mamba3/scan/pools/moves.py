@@ -1,0 +1,89 @@
+"""Moves between a pool and a batch: one compiled kernel each for plain calls without gradients, else `portable`'s."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import compiled
+from ..._ops import add_op_namespace_prefix, ops
+from ...dispatch import is_plain, needs_gradient
+from ..state import State
+from . import portable
+from .checks import check_slots
+
+_CHECKED_INDICES = add_op_namespace_prefix("checked_indices")
+_PUT = add_op_namespace_prefix("put_states")
+FAKE_OPS = (_CHECKED_INDICES, _PUT)
+
+
+def checked_indices(indices: Tensor, slots: int, distinct: bool) -> Tensor:
+    """The indices, whose values are checked if they are on the CPU."""
+    if not indices.is_cpu:
+        return indices
+    if not is_plain((indices,)):
+        return ops.checked_indices.default(indices, slots, distinct)
+    check_slots(indices, slots, distinct=distinct)
+    return indices
+
+
+def take(pool: Sequence[Tensor], indices: Tensor, slots: int) -> State:
+    if not _compiled_serves(*pool, indices):
+        return portable.take(pool, indices, slots)
+    dtypes = (None, torch.float32, None, None)  # the scan would convert any other ssm
+    state = State(*(x.new_empty(len(indices), *x.shape[1:], dtype=d) for x, d in zip(pool, dtypes, strict=True)))
+    compiled.ops.cuda_move_states.default(*pool, *state, indices, slots, False)
+    return state
+
+
+def put(pool: Sequence[Tensor], indices: Tensor | None, slots: int, state: Sequence[Tensor]) -> None:
+    with torch.no_grad():
+        (_put if is_plain((*pool, *state, indices)) else ops.put_states.default)(*pool, *state, indices, slots)
+
+
+def without_padding(y: Tensor, indices: Tensor, slots: int, cu_seqlens: Tensor | None) -> Tensor:
+    """It may write to y, which is contiguous."""
+    if y.numel() == 0:
+        return y
+    if not _compiled_serves(y, indices):
+        return portable.without_padding(y, indices, slots, cu_seqlens)
+    compiled.ops.cuda_clear_padding.default(y, indices, slots, cu_seqlens)
+    return y
+
+
+def _compiled_serves(*tensors: Tensor) -> bool:
+    return (
+        is_plain(tensors)
+        and not needs_gradient(tensors)
+        and compiled.unavailable(tensors[0].device) is None
+        and all(x.dtype is not torch.float64 for x in tensors)
+    )
+
+
+def _put(*inputs: Any) -> None:
+    pool, state, (indices, slots) = inputs[:4], inputs[4:8], inputs[8:]
+    with torch.no_grad():
+        if not _compiled_serves(*pool, *state):
+            return portable.put(pool, indices, slots, state)
+    compiled.ops.cuda_move_states.default(*state, *pool, indices, slots, True)
+    torch.autograd.graph.increment_version(pool)  # so that a backward which saved the old state raises
+
+
+def _checked_copy(indices: Tensor, slots: int, distinct: bool) -> Tensor:
+    check_slots(indices, slots, distinct=distinct)
+    return indices.clone()
+
+
+_TAGS = (torch.Tag.pt2_compliant_tag,)
+torch.library.define(_CHECKED_INDICES, "(Tensor indices, SymInt slots, bool distinct) -> Tensor", tags=_TAGS)
+torch.library.impl(_CHECKED_INDICES, "default", _checked_copy)
+torch.library.register_fake(_CHECKED_INDICES, lambda indices, *_: indices.clone())
+torch.library.define(
+    _PUT,
+    "(Tensor(a!) pool_angle, Tensor(b!) pool_ssm, Tensor(c!) pool_k, Tensor(d!) pool_v, "
+    "Tensor angle, Tensor ssm, Tensor k, Tensor v, Tensor? indices, SymInt slots) -> ()",
+    tags=_TAGS,
+)
+torch.library.impl(_PUT, "default", _put)
+torch.library.register_fake(_PUT, lambda *_: None)
