@@ -11,13 +11,14 @@ namespace mamba3 {
 
 struct Shape {
   int B, S, H, G, P, N, R, Na;  // B * S < 2^29, H < 2^15; P a multiple of 4 and N of 16, both up to 128; R up to 4
-  int sequences;                // B, or as many as cu_seqlens packs
+  int sequences;                // rows of a state: B, or as many as cu_seqlens packs
   Dtype dtype;                  // of every Rows: Bfloat16 or Float16
   bool interleaved;
   float norm_eps;
-  const void* cu_seqlens;  // null for a dense batch
-  int64_t cu_seqlens_stride;
-  bool cu_seqlens_wide;  // int64, not int32
+  bool by_rank;          // y and dy are each rank's Y, in bfloat16. Not with z, mimo_o or norm_weight
+  bool batch_invariant;  // the forward pass cuts no sequence
+  // At most one of these. With seq_idx a row's first sequence takes the row's state, and its last one gives it.
+  Integers cu_seqlens, seq_idx;
 };
 
 struct State {

@@ -14,6 +14,13 @@ struct Values {
   Dtype dtype;
 };
 
+// int32 or int64, with up to two axes. Strides are in elements.
+struct Integers {
+  const void* data;
+  int64_t stride[2];
+  bool wide;
+};
+
 // A 16-bit tensor that is moved in vectors: its last axis is contiguous. Strides are in bytes.
 struct Rows {
   char* data;

@@ -46,3 +46,18 @@ def emulator(emulated_ops, monkeypatch):
     monkeypatch.setattr(mamba3.compiled, "ops", emulated_ops)
     monkeypatch.setattr(mamba3.compiled, "unavailable", lambda device: None)
     monkeypatch.setenv("EMULATED_PROCESSORS", "1")
+
+
+@pytest.fixture(params=["cuda", "portable"])
+def backend(request):
+    """Each backend's name. Without a GPU, "cuda" is the kernels on the emulator."""
+    if request.param == "cuda" and not torch.cuda.is_available():
+        request.getfixturevalue("emulator")
+    return request.param
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()

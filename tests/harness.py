@@ -171,6 +171,19 @@ def token_axis(name):
     return 2 if name in SCALARS else 1 if name in (*PER_TOKEN, "y") else None
 
 
+def tokens(arguments, index):
+    """The arguments of `forward`, cut down to the tokens in `index`."""
+    axes = {name: token_axis(name) for name in arguments}
+    return {
+        name: x if axes[name] is None else x[(slice(None),) * axes[name] + (index,)] for name, x in arguments.items()
+    }
+
+
+def start(problem):
+    """A copy of the initial state."""
+    return mamba3.State(*(problem.inputs[f"initial.{name}"].clone() for name in FIELDS))
+
+
 def keywords(problem):
     """The problem as arguments of `forward`."""
     inputs = dict(problem.inputs)

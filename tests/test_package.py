@@ -13,6 +13,7 @@ def test_public_names():
         "Mamba3",
         "State",
         "forward",
+        "layers",
         "mamba3_mimo",
         "mamba3_siso_combined",
         "reference",

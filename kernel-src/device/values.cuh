@@ -55,9 +55,9 @@ MAMBA3_DEVICE float read_at(const void* data, Dtype dtype, int64_t at) {
   return dtype == Dtype::Float16 ? F16::unpack(low).x : __uint_as_float(high << 16 | (wide ? low : 0));
 }
 
-// An element of an int32 tensor, or if `wide` of an int64 one.
-MAMBA3_DEVICE int64_t read_index(const void* data, bool wide, int64_t at) {
-  return wide ? static_cast<const int64_t*>(data)[at] : static_cast<const int*>(data)[at];
+MAMBA3_DEVICE int64_t read(const Integers& t, int64_t i, int64_t j = 0) {
+  const int64_t at = i * t.stride[0] + j * t.stride[1];
+  return t.wide ? static_cast<const int64_t*>(t.data)[at] : static_cast<const int*>(t.data)[at];
 }
 
 MAMBA3_DEVICE void write_at(void* data, Dtype dtype, int64_t at, float x) {

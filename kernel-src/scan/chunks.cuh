@@ -20,6 +20,20 @@ MAMBA3_DEVICE bool leaves_sequence(const Chunk& chunk) {
   return enters_sequence<!Reverse>(chunk);
 }
 
+// The row of the state that a sweep takes where it enters a sequence at this chunk, or kNoRow.
+constexpr int kNoRow = -1;
+
+template <bool Reverse>
+MAMBA3_DEVICE int entering_row(const Problem& p, const Chunk& chunk) {
+  if (!p.seq_idx.data) return chunk.sequence;
+  return (Reverse ? chunk.start + count(chunk) == p.S : chunk.start == 0) ? chunk.batch : kNoRow;
+}
+
+template <bool Reverse>
+MAMBA3_DEVICE int leaving_row(const Problem& p, const Chunk& chunk) {
+  return entering_row<!Reverse>(p, chunk);
+}
+
 // Whether the backward pass needs the checkpoint of the state that enters this chunk.
 MAMBA3_DEVICE bool has_checkpoint(const Chunk& chunk) {
   return (chunk.bits & (Chunk::kOpensStretch | Chunk::kOpensSequence)) == Chunk::kOpensStretch;
@@ -45,9 +59,8 @@ MAMBA3_DEVICE void record_chunk(const Problem& p, int index, const Chunk& chunk)
   if (first_token(p, chunk) + count(chunk) == p.tokens) p.stretch_chunk[p.stretches] = index + 1;
 }
 
-MAMBA3_DEVICE int dense_chunks(const Problem& p) {
-  return (p.S + p.chunk_tokens - 1u) * p.ranks / kChunkRows;
-}  // a row
+// In one row.
+MAMBA3_DEVICE int dense_chunks(const Problem& p) { return (p.S + p.chunk_tokens - 1u) * p.ranks / kChunkRows; }
 
 // A dense batch has no plan made ahead: one caller for each chunk records it.
 MAMBA3_DEVICE Chunk dense_chunk(const Problem& p, int batch, int nth, bool record) {
@@ -64,11 +77,15 @@ struct Span {
   int begin, end;
 };
 
+MAMBA3_DEVICE int total_chunks(const Problem& p) { return p.packed ? p.row_chunk[p.sequences] : p.max_chunks; }
+
 MAMBA3_DEVICE Span segment_span(const Problem& p, const Cut& cut, int segment) {
-  if (cut.by_stretch) {
-    return {p.stretch_chunk[segment * cut.length], p.stretch_chunk[min((segment + 1) * cut.length, p.stretches)]};
+  if (cut.by != Cut::kChunks) {
+    const int* const starts = cut.by == Cut::kRows ? p.row_chunk : p.stretch_chunk;
+    const int items = cut.by == Cut::kRows ? p.sequences : p.stretches;
+    return {starts[segment * cut.length], starts[min((segment + 1) * cut.length, items)]};
   }
-  const int chunks = p.cu_seqlens ? p.first_chunk[p.sequences] : p.max_chunks;
+  const int chunks = total_chunks(p);
   const int length = cut.length ? cut.length : (chunks + cut.segments - 1) / cut.segments;
   return {min(segment * length, chunks), min((segment + 1) * length, chunks)};
 }

@@ -8,8 +8,6 @@ namespace {
 constexpr int kJoinThreads = 256;
 constexpr int kBatch = 8;  // segments whose states are in flight at once
 
-constexpr int state_vectors(const Problem& p) { return p.blocks * 2 * kBlockPairs * kUnitWidth / 4; }
-
 __global__ void __launch_bounds__(kJoinThreads)
     join_kernel(const __grid_constant__ Carry carry, int units, int vectors, bool reverse) {
   const int64_t own = int64_t{blockIdx.x} * kJoinThreads + threadIdx.x, stride = int64_t{units} * vectors;
@@ -44,7 +42,7 @@ __global__ void __launch_bounds__(kJoinThreads)
 }  // namespace
 
 cudaError_t join_carry(const Problem& p, const Carry& carry, bool reverse, cudaStream_t stream) {
-  const int vectors = state_vectors(p);
+  const int vectors = static_cast<int>(unit_state_size(p) / 4);
   return launch(join_kernel, int64_t{p.units} * vectors / kJoinThreads, kJoinThreads, 0, stream, carry, p.units,
                 vectors, reverse);
 }

@@ -42,13 +42,13 @@ class Arena {
   uintptr_t next_;
 };
 
-int64_t unit_state_size(const Problem& p) { return p.blocks * 2 * kBlockPairs * kUnitWidth; }
-
 void take_tables(Arena& arena, Problem& p) {
   const int64_t heads = p.H, pairs = kBlockPairs * p.turned_blocks;
   arena.take(p.chunks, p.max_chunks);
-  arena.take(p.offsets, p.cu_seqlens ? p.sequences + 1 : 0);
-  arena.take(p.first_chunk, p.sequences + 1);
+  arena.take(p.offsets, p.packed ? p.max_sequences + 1 : 0);
+  arena.take(p.first_chunk, p.max_sequences + 1);
+  p.row_chunk = p.first_chunk;
+  if (p.seq_idx.data) arena.take(p.row_chunk, p.sequences + 1);
   arena.take(p.stretch_chunk, p.stretches + 1);
   arena.take(p.weights, heads * p.tokens);
   arena.take(p.phases, heads * p.tokens * pairs);
@@ -79,12 +79,12 @@ void describe_keys(Problem& p, int device) {
 }
 
 void run_tables(const Problem& p, const State& final, cudaStream_t stream) {
-  if (p.cu_seqlens) check(plan_packed(p, stream));
+  if (p.packed) check(plan_packed(p, stream));
   check(build_tables(p, final, stream));
 }
 
 void run_carry(const Problem& p, const CarrySweep& sweep, bool reverse, cudaStream_t stream) {
-  if (sweep.carry.cut.whole || sweep.carry.cut.segments == 1) return;
+  if (sweep.carry.cut.whole) return;
   check(sweep_carry(p, sweep, reverse, stream));
   if (sweep.carry.cut.segments > 2) check(join_carry(p, sweep.carry, reverse, stream));
 }
@@ -104,7 +104,7 @@ class Backward {
     const BackwardPlan plan = plan_backward(p, slots);
     sweep.slicing = plan.slicing, sweep.carry.cut = plan.cut;
     sweep.checkpoints = static_cast<const uint4*>(checkpoints);
-    sweep.upstream = {dy, normed, dfinal.ssm};
+    sweep.upstream = {dy, normed || p.by_rank, dfinal.ssm};
     outputs = {{cut_forward(p, slots)}, {}, true};
     norm = {{}, dy, grad.z, norm_parts(p, slots)};
     states = {dfinal, grad.initial, nullptr, grad.k, grad.v};
@@ -215,7 +215,7 @@ void scan_forward(const Shape& shape, const Operands& in, const Rows& y, const S
   p.in = in;
   const int slots = sweep_slots(queue.device);
   const bool normed = in.norm_weight.data;
-  OutputSweep sweep{{cut_forward(p, slots)}, y, normed, final.ssm, static_cast<uint4*>(checkpoints)};
+  OutputSweep sweep{{cut_forward(p, slots)}, y, normed || p.by_rank, final.ssm, static_cast<uint4*>(checkpoints)};
   Arena::allocate(queue, [&](Arena& arena) {
     take_tables(arena, p);
     take_carry(arena, p, sweep.carry);

@@ -1,4 +1,4 @@
-// The table of chunks of a packed batch, built on the device so that the host never reads cu_seqlens.
+// The table of chunks of a packed batch, built on the device so that the host never reads its boundaries.
 #include "device/values.cuh"
 #include "device/warp.cuh"
 #include "scan/chunks.cuh"
@@ -31,33 +31,72 @@ MAMBA3_DEVICE int scan_block(int x, int& running, Combine combine) {
 // Offsets that are out of order or out of range become a valid division of the tokens.
 MAMBA3_DEVICE int clamped_offset(const Problem& p, int i) {
   if (i >= p.sequences) return p.S;
-  const int64_t given = read_index(p.cu_seqlens, p.cu_seqlens_wide, i * p.cu_seqlens_stride);
+  const int64_t given = read(p.cu_seqlens, i);
   return given < 0 ? 0 : given > p.S ? p.S : static_cast<int>(given);
+}
+
+// These two fill `offsets`, and return the number of sequences.
+MAMBA3_DEVICE int copy_offsets(const Problem& p) {
+  int furthest = 0;
+  for (int base = 0; base < p.sequences; base += kPlanThreads) {
+    const int sequence = base + threadIdx.x, end = scan_block(clamped_offset(p, sequence + 1), furthest, Larger{});
+    if (sequence < p.sequences) p.offsets[sequence + 1] = end;
+  }
+  return p.sequences;
+}
+
+MAMBA3_DEVICE int find_offsets(const Problem& p) {
+  constexpr int kRun = 8;  // tokens a thread
+  int sequences = 0;
+  for (int base = 0; base < p.tokens; base += kRun * kPlanThreads) {
+    const int first = base + kRun * threadIdx.x;
+    int64_t ids[kRun + 1];
+    bool ends_row[kRun + 1];
+    int batch = first / p.S, position = first % p.S;
+#pragma unroll
+    for (int i = 0; i <= kRun; ++i) {
+      ids[i] = batch < p.B ? read(p.seq_idx, batch, position) : 0;
+      ends_row[i] = ++position == p.S;
+      if (ends_row[i]) ++batch, position = 0;
+    }
+    const auto closes = [&](int i) { return first + i < p.tokens && (ends_row[i] || ids[i] != ids[i + 1]); };
+    int own = 0;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) own += closes(i);
+    int closed = scan_block(own, sequences, Plus{}) - own;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      if (closes(i)) p.offsets[++closed] = first + i + 1;
+    }
+  }
+  return sequences;
 }
 
 __global__ void __launch_bounds__(kPlanThreads) plan_kernel(const __grid_constant__ Problem p) {
   if (threadIdx.x == 0) p.offsets[0] = p.first_chunk[0] = 0;
-  int furthest = 0, chunks = 0;
-  for (int base = 0; base < p.sequences; base += kPlanThreads) {
+  const int sequences = p.seq_idx.data ? find_offsets(p) : copy_offsets(p);
+  __syncthreads();
+  int chunks = 0;
+  for (int base = 0; base < sequences; base += kPlanThreads) {
     const int sequence = base + threadIdx.x;
-    const bool live = sequence < p.sequences;
-    const int end = scan_block(clamped_offset(p, sequence + 1), furthest, Larger{});
-    if (live) p.offsets[sequence + 1] = end;
-    __syncthreads();
-    const int own = live ? (end - p.offsets[sequence] + p.chunk_tokens - 1) / p.chunk_tokens : 0;
-    const int through = scan_block(own, chunks, Plus{});
+    const bool live = sequence < sequences;
+    const int tokens = live ? p.offsets[sequence + 1] - p.offsets[sequence] : 0;
+    const int through = scan_block((tokens + p.chunk_tokens - 1) / p.chunk_tokens, chunks, Plus{});
     if (live) p.first_chunk[sequence + 1] = through;
   }
   __syncthreads();
 
+  if (p.seq_idx.data && threadIdx.x == 0) p.row_chunk[p.B] = chunks;
   for (int index = threadIdx.x; index < chunks; index += kPlanThreads) {
     int sequence = 0;  // the last one that starts at or before this chunk
-    for (int beyond = p.sequences; beyond - sequence > 1;) {
+    for (int beyond = sequences; beyond - sequence > 1;) {
       const int middle = sequence + (beyond - sequence) / 2;
       (p.first_chunk[middle] <= index ? sequence : beyond) = middle;
     }
-    const int begin = p.offsets[sequence], start = begin + (index - p.first_chunk[sequence]) * p.chunk_tokens;
-    record_chunk(p, index, describe_chunk(p, 0, sequence, begin, p.offsets[sequence + 1], start));
+    const int batch = p.offsets[sequence] / p.S, begin = p.offsets[sequence] % p.S;
+    const int start = begin + (index - p.first_chunk[sequence]) * p.chunk_tokens;
+    record_chunk(p, index, describe_chunk(p, batch, sequence, begin, p.offsets[sequence + 1] - batch * p.S, start));
+    if (p.seq_idx.data && start == 0) p.row_chunk[batch] = index;
   }
 }
 

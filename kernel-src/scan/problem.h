@@ -49,23 +49,33 @@ struct Problem : Shape {
   int blocks;         // of pairs: 1 or 2
   int turned_blocks;  // those that hold a pair below Na
   int head_units, units;
-  int stretch_shift, stretches;  // a stretch starts with the chunk that holds a multiple of 2^stretch_shift
-  int max_chunks;                // exact for a dense batch
+  int stretch_shift, stretches;   // a stretch starts with the chunk that holds a multiple of 2^stretch_shift
+  bool packed;                    // the chunks are planned on the device
+  int max_sequences, max_chunks;  // exact for a dense batch
+  int likely_chunks;              // max_chunks, but with seq_idx as if each row were one sequence
 
   Chunk* chunks;       // (max_chunks)
-  int* offsets;        // (sequences + 1): cu_seqlens made safe; packed only
-  int* first_chunk;    // (sequences + 1)
+  int* offsets;        // (max_sequences + 1): each sequence's first token; packed only
+  int* first_chunk;    // (max_sequences + 1): of each sequence
+  int* row_chunk;      // (sequences + 1): of each row of a state. Without seq_idx it is first_chunk
   int* stretch_chunk;  // (stretches + 1)
   Weight* weights;     // (H, tokens)
   uint16_t* phases;    // (H, turned_blocks, tokens, 32): the angle since the chunk's start, in 2^-16 turns
   uint32_t* bases;     // (H, max_chunks, 32 * turned_blocks): the angle at the chunk's start, in 2^-32 turns
 };
 
+// The blocks of a kernel that takes a chunk each. Where seq_idx makes more chunks, they take turns.
+constexpr int chunk_blocks(const Problem& p) { return p.likely_chunks + (p.seq_idx.data ? p.likely_chunks / 2 : 0); }
+
+// The numbers in one unit's padded state.
+constexpr int64_t unit_state_size(const Problem& p) { return p.blocks * 2 * kBlockPairs * kUnitWidth; }
+
 // A division of the chunks into segments.
 struct Cut {
+  enum By : int { kChunks, kStretches, kRows };  // rows of a state
   int segments;
-  int length;  // in stretches if by_stretch, else in chunks; 0 divides the chunks evenly on the device
-  bool by_stretch;
+  int length;  // 0 divides the chunks evenly on the device
+  By by;
   bool whole;  // no sequence crosses a segment's end
 };
 

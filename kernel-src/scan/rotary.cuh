@@ -1,18 +1,13 @@
 // Angles as integer fractions of a turn, which wrap by themselves and add up the same in any order.
 #pragma once
 
-#include "device/ptx.cuh"
+#include "device/functions.cuh"
 #include "scan/problem.h"
 
 namespace mamba3 {
 
-constexpr float kPi = 3.14159265358979f;
-constexpr float kLog2e = 1.44269504088896f;
-
 // Good to about 1e-7, absolute. fast_tanh would not do: its error adds up along the sequence.
 MAMBA3_DEVICE float precise_tanh(float x) { return 1 - 2 * fast_reciprocal(1 + fast_exp2(2 * kLog2e * x)); }
-
-MAMBA3_DEVICE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-kLog2e * x)); }
 
 // In 2^-32 turns.
 MAMBA3_DEVICE uint32_t to_phase(float turns) {
@@ -21,13 +16,6 @@ MAMBA3_DEVICE uint32_t to_phase(float turns) {
 
 // In [0, 2 pi).
 MAMBA3_DEVICE float to_radians(uint32_t phase) { return static_cast<float>(phase >> 9) * (2 * kPi * 0x1p-23f); }
-
-struct Turn {
-  float cos, sin;
-
-  MAMBA3_DEVICE float2 apply(float a, float b) const { return {a * cos - b * sin, a * sin + b * cos}; }
-  MAMBA3_DEVICE float2 undo(float a, float b) const { return {a * cos + b * sin, b * cos - a * sin}; }
-};
 
 MAMBA3_DEVICE Turn turn_by(float radians) { return {__cosf(radians), __sinf(radians)}; }
 

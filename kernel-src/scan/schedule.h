@@ -22,8 +22,11 @@ inline Problem size_problem(const Shape& shape) {
   // The gradients of angles and adt gather rounding with each chunk of a stretch; shorter ones need more checkpoints.
   p.stretch_shift = p.ranks == 1 ? 8 : 7;
   p.stretches = ceil_div(p.tokens, 1 << p.stretch_shift);
+  p.packed = p.cu_seqlens.data || p.seq_idx.data;
   const int64_t padded = p.S + int64_t{std::min(p.sequences, p.S)} * (p.chunk_tokens - 1);
-  p.max_chunks = p.cu_seqlens ? static_cast<int>(padded / p.chunk_tokens) : p.B * ceil_div(p.S, p.chunk_tokens);
+  p.likely_chunks = p.cu_seqlens.data ? static_cast<int>(padded / p.chunk_tokens) : p.B * ceil_div(p.S, p.chunk_tokens);
+  p.max_sequences = p.seq_idx.data ? p.tokens : p.sequences;
+  p.max_chunks = p.seq_idx.data ? p.tokens : p.likely_chunks;
   return p;
 }
 
@@ -49,13 +52,17 @@ inline Estimate best_length(int items, int grain, int64_t width, int slots, doub
 // Either whole sequences a segment, or an even cut that pays for the carry.
 inline Cut cut_forward(const Problem& p, int slots) {
   constexpr double kSetup = 1.5, kCarryShare = 0.45, kCarryLaunches = 5;  // in chunks of the output sweep
-  const Estimate even = best_length(p.max_chunks, 1, p.units, slots, kSetup);
-  const Estimate whole =
-      best_length(p.max_chunks, p.cu_seqlens ? p.max_chunks : p.max_chunks / p.B, p.units, slots, kSetup);
-  if (whole.time <= even.time * (1 + kCarryShare) + kCarryLaunches) {
-    return {ceil_div(p.max_chunks, whole.length), whole.length, false, true};
+  const int chunks = p.likely_chunks, row = chunks / p.B;
+  const Estimate even = best_length(chunks, 1, p.units, slots, kSetup);
+  const Estimate whole = best_length(chunks, row, p.units, slots, kSetup);
+  if (whole.time > even.time * (1 + kCarryShare) + kCarryLaunches && !p.batch_invariant) {
+    return {ceil_div(chunks, even.length), p.packed ? 0 : even.length, Cut::kChunks, even.length >= chunks};
   }
-  return {ceil_div(p.max_chunks, even.length), p.cu_seqlens ? 0 : even.length, false, false};
+  // A packed row's sequences are shared out by count, since their lengths are on the device.
+  constexpr int kMostWaves = 16;
+  const int rows =
+      p.cu_seqlens.data ? ceil_div(int64_t{p.sequences} * p.units, kMostWaves * slots) : whole.length / row;
+  return {ceil_div(p.sequences, rows), rows, Cut::kRows, true};
 }
 
 struct BackwardPlan {
@@ -82,8 +89,8 @@ inline BackwardPlan plan_backward(const Problem& p, int slots) {
     const double time =
         cut.time * units + (kSumShare * slices * p.stretches + kCarryShare * segments * p.units) / slots;
     if (length < longest && time >= least) continue;
-    const bool whole = segments == 1 || (!p.cu_seqlens && (int64_t{cut.length} << p.stretch_shift) % p.S == 0);
-    best = {{units, per_group}, {segments, cut.length, true, whole}};
+    const bool whole = segments == 1 || (!p.cu_seqlens.data && (int64_t{cut.length} << p.stretch_shift) % p.S == 0);
+    best = {{units, per_group}, {segments, cut.length, Cut::kStretches, whole}};
     least = length == longest ? 0.95 * time : time;
   }
   return best;

@@ -11,6 +11,14 @@ MAMBA3_DEVICE Span sequence_span(const Problem& p, int sequence) {
   return {p.first_chunk[sequence], p.first_chunk[sequence + 1]};
 }
 
+// The chunks between one row of the initial state and that of the final one.
+MAMBA3_DEVICE Span row_span(const Problem& p, int row) { return {p.row_chunk[row], p.row_chunk[row + 1]}; }
+
+// The weight with which a sequence's first token adds the initial state's last key.
+MAMBA3_DEVICE float owed_weight(const Problem& p, const Chunk& chunk, int head) {
+  return sigmoid(-read(p.in.trap, chunk.batch, head, chunk.start)) * read(p.in.dt, chunk.batch, head, chunk.start);
+}
+
 MAMBA3_DEVICE char* last_row(const Rows& t, const Chunk& chunk, int head, int rank = 0) {
   return row(t, chunk.batch, chunk.start + count(chunk) - 1, head, rank);
 }

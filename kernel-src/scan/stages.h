@@ -7,7 +7,7 @@ namespace mamba3 {
 
 // ---- Both directions
 
-// Fills offsets, first_chunk, chunks and stretch_chunk from cu_seqlens. A dense batch gets them from build_tables.
+// Fills the tables of chunks from cu_seqlens or seq_idx. A dense batch gets them from build_tables.
 cudaError_t plan_packed(const Problem& p, cudaStream_t stream);
 
 // Fills weights, phases and bases, and writes what the sweep does not of a final state, if that is present.
@@ -66,7 +66,7 @@ struct Slicing {
 
 // The 8-byte elements that one warp's share of a slice's sum takes.
 constexpr int64_t plane_size(const Problem& p) {
-  return (int64_t{p.tokens} + p.sequences) / 2 * p.blocks * 8 * p.ranks;
+  return (int64_t{p.tokens} + p.max_sequences) / 2 * p.blocks * 8 * p.ranks;
 }
 
 // Products of the state and its gradient where a stretch begins: one warp's share.

@@ -1,4 +1,4 @@
-// What the initial state and the final state's gradient add to the backward pass, for one sequence and head a block.
+// What the initial state and the final state's gradient add to the backward pass, for one row and head a block.
 #include "device/warp.cuh"
 #include "scan/sequences.cuh"
 #include "scan/stages.h"
@@ -84,12 +84,11 @@ struct SequenceEnds {
   }
 
   // The sweep entered with S + owed X^T K of the initial state, and has left the gradient of that in dinitial.ssm.
-  MAMBA3_DEVICE void at_start(const Chunk& chunk) const {
+  MAMBA3_DEVICE void at_start(const Chunk& chunk, bool reaches_end) const {
     __shared__ float X[kMaxRanks][kStateThreads], K[kMaxRanks][kStateThreads], dX[kMaxRanks][kStateThreads];
     const State& initial = p.in.initial;
     const int own = threadIdx.x;
-    const float owed =
-        sigmoid(-read(p.in.trap, chunk.batch, head, chunk.start)) * read(p.in.dt, chunk.batch, head, chunk.start);
+    const float owed = owed_weight(p, chunk, head);
     const float v = own < p.P ? read(initial.v, sequence, head, own) : 0;
     for (int r = 0; r < kMaxRanks; ++r) {
       X[r][own] = r < p.R && own < p.P ? v * read_or(1, p.in.mimo_v, head, r, own) : 0;
@@ -117,7 +116,8 @@ struct SequenceEnds {
         products.turn += owed * torque(dK[r].x, dK[r].y, K[r][a], K[r][b]);
       }
       level = products.level;
-      if (own < p.Na) write(g.ends[slot()].turn_inside[own] - products.turn, g.dinitial.angle, sequence, head, own);
+      const float from_end = reaches_end ? g.ends[slot()].turn_inside[own] : 0;
+      if (own < p.Na) write(from_end - products.turn, g.dinitial.angle, sequence, head, own);
     }
     for (int i = warp(); i < p.P; i += kStateWarps) {
       float sums[kMaxRanks] = {};
@@ -148,10 +148,11 @@ struct SequenceEnds {
 __global__ void __launch_bounds__(kStateThreads)
     state_gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ StateGradients g) {
   const SequenceEnds ends{p, g, static_cast<int>(blockIdx.x / p.H), static_cast<int>(blockIdx.x % p.H)};
-  const Span span = sequence_span(p, ends.sequence);
+  const Span span = row_span(p, ends.sequence);
   if (span.begin == span.end) return ends.empty();
   ends.at_end(span.end - 1);
-  if (g.dinitial.ssm) return ends.at_start(p.chunks[span.begin]);
+  const Chunk first = p.chunks[span.begin];
+  if (g.dinitial.ssm) return ends.at_start(first, first.sequence == p.chunks[span.end - 1].sequence);
   if (threadIdx.x == 0) g.ends[ends.slot()].later = g.ends[ends.slot()].level_at_start = 0;
 }
 
@@ -159,7 +160,7 @@ __global__ void __launch_bounds__(kStateThreads)
 __global__ void __launch_bounds__(kStateThreads)
     last_key_kernel(const __grid_constant__ Problem p, const __grid_constant__ StateGradients g) {
   const int sequence = blockIdx.x / p.G, group = blockIdx.x % p.G, heads = p.H / p.G, size = p.R * p.N;
-  const Span span = sequence_span(p, sequence);
+  const Span span = row_span(p, sequence);
   if (span.begin == span.end) return;
   const float* shares = g.k_bias + (int64_t{sequence} * p.H + group * heads) * size;
   for (int i = threadIdx.x; i < size; i += kStateThreads) {

@@ -14,14 +14,14 @@ namespace {
 constexpr int kMaxWarps = 32;
 constexpr int kBatch = 8;  // chunks whose angles are in flight at once
 
-MAMBA3_DEVICE uint32_t initial_phase(const Problem& p, int sequence, int head, int pair) {
-  if (pair >= p.Na || !p.in.initial.angle.data) return 0;
-  const double turns = read(p.in.initial.angle, sequence, head, pair) * 0.15915494309189535;
+MAMBA3_DEVICE uint32_t initial_phase(const Problem& p, int row, int head, int pair) {
+  if (pair >= p.Na || !p.in.initial.angle.data || row == kNoRow) return 0;
+  const double turns = read(p.in.initial.angle, row, head, pair) * 0.15915494309189535;
   return to_phase(static_cast<float>(turns - rint(turns)));
 }
 
 // Replaces each chunk's own angle by the one it starts from, and returns the last. Each warp takes a run of chunks.
-MAMBA3_DEVICE uint32_t accumulate_phases(const Problem& p, int sequence, int head, int pair, Span span) {
+MAMBA3_DEVICE uint32_t accumulate_phases(const Problem& p, int row, int head, int pair, Span span) {
   __shared__ uint32_t totals[kMaxWarps][kBlockPairs];
   const int warps = blockDim.x / 32, run = (span.end - span.begin + warps - 1) / warps;
   const int begin = span.begin + warp() * run, end = min(begin + run, span.end);
@@ -32,7 +32,7 @@ MAMBA3_DEVICE uint32_t accumulate_phases(const Problem& p, int sequence, int hea
   totals[warp()][lane()] = own;
   __syncthreads();
 
-  uint32_t phase = 0, last = initial_phase(p, sequence, head, pair);
+  uint32_t phase = 0, last = initial_phase(p, row, head, pair);
   for (int w = 0; w < warps; ++w) {
     if (w == warp()) phase = last;
     last += totals[w][lane()];
@@ -50,30 +50,31 @@ MAMBA3_DEVICE uint32_t accumulate_phases(const Problem& p, int sequence, int hea
   return last;
 }
 
-// One thread block's work on one sequence of one head. `last_chunk()` is called if there is one.
+// One thread block's work on one sequence of one head, from one row of the initial state to one of the final state.
+// `last_chunk()` is called if there is one.
 template <class LastChunk>
-MAMBA3_DEVICE void link_sequence(const Problem& p, const State& final, int sequence, int head, Span span,
+MAMBA3_DEVICE void link_sequence(const Problem& p, const State& final, int from, int to, int head, Span span,
                                  LastChunk last_chunk) {
   __shared__ float radians[kMaxPairs];
   for (int pair = lane(); pair < turned_pairs(p); pair += kBlockPairs) {
-    const uint32_t last = accumulate_phases(p, sequence, head, pair, span);
+    const uint32_t last = accumulate_phases(p, from, head, pair, span);
     if (warp() == 0) radians[pair] = to_radians(last);
   }
-  if (!final.ssm) return;
-  if (span.begin == span.end) return copy_state(p, p.in.initial, final, sequence, head);
+  if (!final.ssm || to == kNoRow) return;
+  if (span.begin == span.end) return copy_state(p, p.in.initial, final, to, head);
   __syncthreads();
 
   const Chunk chunk = last_chunk();
-  for (int pair = threadIdx.x; pair < p.Na; pair += blockDim.x) write(radians[pair], final.angle, sequence, head, pair);
+  for (int pair = threadIdx.x; pair < p.Na; pair += blockDim.x) write(radians[pair], final.angle, to, head, pair);
   for (int i = threadIdx.x; i < p.R * p.N / 2; i += blockDim.x) {
     const int r = i / (p.N / 2), pair = i % (p.N / 2);
     const float2 biased = last_key(p, chunk, head, r, pair);
     const float2 key = turn_by(pair < p.Na ? radians[pair] : 0).apply(biased.x, biased.y);
-    write(key.x, final.k, sequence, r, head, pair_column(p, pair, 0));
-    write(key.y, final.k, sequence, r, head, pair_column(p, pair, 1));
+    write(key.x, final.k, to, r, head, pair_column(p, pair, 0));
+    write(key.y, final.k, to, r, head, pair_column(p, pair, 1));
   }
   for (int i = threadIdx.x; i < p.P; i += blockDim.x) {
-    write(read_at(last_row(p.in.v, chunk, head), p.dtype, i), final.v, sequence, head, i);
+    write(read_at(last_row(p.in.v, chunk, head), p.dtype, i), final.v, to, head, i);
   }
 }
 
@@ -82,20 +83,28 @@ constexpr int kChunkWarps = 4;
 template <Dtype D>
 __global__ void __launch_bounds__(32 * kChunkWarps, kMaxWarps / kChunkWarps)
     chunks_kernel(const __grid_constant__ Problem p) {
-  const unsigned head_groups = (p.H + kChunkWarps - 1) / kChunkWarps, index = blockIdx.x / head_groups;
+  const unsigned head_groups = (p.H + kChunkWarps - 1) / kChunkWarps;
   const int head = blockIdx.x % head_groups * kChunkWarps + warp();
-  if (head >= p.H || (p.cu_seqlens && static_cast<int>(index) >= p.first_chunk[p.sequences])) return;
-  const Chunk chunk = p.cu_seqlens
-                          ? p.chunks[index]
-                          : dense_chunk(p, index / dense_chunks(p), index % dense_chunks(p), head == 0 && lane() == 0);
-  write_tables<D>(p, chunk, index, head);
+  if (head >= p.H) return;
+  const int chunks = total_chunks(p);
+  for (int index = blockIdx.x / head_groups; index < chunks; index += chunk_blocks(p)) {
+    const Chunk chunk =
+        p.packed ? p.chunks[index]
+                 : dense_chunk(p, index / dense_chunks(p), index % dense_chunks(p), head == 0 && lane() == 0);
+    write_tables<D>(p, chunk, index, head);
+  }
 }
 
 __global__ void __launch_bounds__(32 * kMaxWarps)
     sequences_kernel(const __grid_constant__ Problem p, const __grid_constant__ State final) {
-  const int sequence = blockIdx.x / p.H;
-  const Span span = sequence_span(p, sequence);
-  link_sequence(p, final, sequence, blockIdx.x % p.H, span, [&] { return p.chunks[span.end - 1]; });
+  const int sequences = p.seq_idx.data ? p.chunks[total_chunks(p) - 1].sequence + 1 : p.sequences;
+  for (int sequence = blockIdx.x / p.H; sequence < sequences; sequence += gridDim.x / p.H) {
+    const Span span = sequence_span(p, sequence);
+    // Only cu_seqlens makes sequences without a chunk.
+    const int from = p.seq_idx.data ? entering_row<false>(p, p.chunks[span.begin]) : sequence;
+    const int to = p.seq_idx.data ? leaving_row<false>(p, p.chunks[span.end - 1]) : sequence;
+    link_sequence(p, final, from, to, blockIdx.x % p.H, span, [&] { return p.chunks[span.end - 1]; });
+  }
 }
 
 // Both in one, for dense rows so short that a block has a warp for each chunk. There a launch costs more than the work.
@@ -106,22 +115,24 @@ __global__ void __launch_bounds__(32 * kMaxWarps)
   if (warp() < chunks)
     write_tables<D>(p, dense_chunk(p, batch, warp(), head == 0 && lane() == 0), first + warp(), head);
   __syncthreads();
-  link_sequence(p, final, batch, head, {first, first + chunks},
+  link_sequence(p, final, batch, batch, head, {first, first + chunks},
                 [&] { return dense_chunk(p, batch, chunks - 1, false); });
 }
 
 }  // namespace
 
 cudaError_t build_tables(const Problem& p, const State& final, cudaStream_t stream) {
-  constexpr int kShortRow = 16;  // chunks
-  const int chunks = p.max_chunks / p.sequences;
-  const int64_t sequences = int64_t{p.sequences} * p.H, head_groups = (p.H + kChunkWarps - 1) / kChunkWarps;
+  constexpr int kShortRow = 16;     // chunks
+  constexpr int kBlocksPerRow = 8;  // with seq_idx, where they take turns
+  const int chunks = p.likely_chunks / p.sequences;
+  const int64_t sequences = int64_t{p.sequences} * p.H * (p.seq_idx.data ? kBlocksPerRow : 1),
+                head_groups = (p.H + kChunkWarps - 1) / kChunkWarps;
   const auto threads = [&](int warps) { return 32 * std::clamp(warps, final.ssm ? 4 : 1, kMaxWarps); };
   return pick_dtype(p.in.angles.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
-    if (!p.cu_seqlens && chunks <= kShortRow)
+    if (!p.packed && chunks <= kShortRow)
       return launch(short_rows_kernel<D>, sequences, threads(chunks), 0, stream, p, final);
-    const cudaError_t error = launch(chunks_kernel<D>, p.max_chunks * head_groups, 32 * kChunkWarps, 0, stream, p);
+    const cudaError_t error = launch(chunks_kernel<D>, chunk_blocks(p) * head_groups, 32 * kChunkWarps, 0, stream, p);
     if (error != cudaSuccess) return error;
     return launch(sequences_kernel, sequences, threads((chunks + kBatch - 1) / kBatch), 0, stream, p, final);
   });

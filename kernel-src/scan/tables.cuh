@@ -54,8 +54,8 @@ MAMBA3_DEVICE void write_tables(const Problem& p, const Chunk& chunk, int index,
   for (int block = 0; block < p.turned_blocks; ++block) {
     const int pair = kBlockPairs * block + lane();
     const float half = pair < p.Na ? 0.5f : 0.0f;
-    if (pair < p.Na && enters_sequence<false>(chunk))
-      poison += 0 * read_or(0, p.in.initial.angle, chunk.sequence, head, pair);
+    const int row = enters_sequence<false>(chunk) ? entering_row<false>(p, chunk) : kNoRow;
+    if (pair < p.Na && row != kNoRow) poison += 0 * read_or(0, p.in.initial.angle, row, head, pair);
     uint32_t phase = kHalfStep;
     for (int base = 0; base <= last; base += kTokenBatch) {
       if (block > 0 || base > 0) angles = AngleBatch<D>(p, chunk, head, block, base);

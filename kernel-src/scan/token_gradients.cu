@@ -20,7 +20,9 @@ struct Piece {
   const TokenGradients& g;
   const int head, stretch;
   const Chunk first, last;
-  const Ends* const ends = g.ends ? g.ends + int64_t{first.sequence} * p.H + head : nullptr;
+  const Ends* const start = ends_of(entering_row<false>(p, first));  // used only if the piece opens its sequence
+  const Ends* const end =
+      g.ends ? ends_of(leaving_row<false>(p, p.chunks[p.first_chunk[first.sequence + 1] - 1])) : nullptr;
   const int tokens = last.start + count(last) - first.start;
   const bool opens = enters_sequence<false>(first), closes = leaves_sequence<false>(last);
 
@@ -30,7 +32,7 @@ struct Piece {
 
   MAMBA3_DEVICE void run() {
     each_block([&](int m, int pair) {
-      turn[m] = !ends ? 0 : closes ? ends->turn_at_end[pair] : ends->turn_inside[pair];
+      turn[m] = !end ? 0 : closes ? end->turn_at_end[pair] : end->turn_inside[pair];
       if (!closes) turn[m] -= crossing(stretch + 1, [&](const Crossing& share) { return share.turn[pair]; });
     });
     start_level();
@@ -38,6 +40,10 @@ struct Piece {
   }
 
  private:
+  MAMBA3_DEVICE const Ends* ends_of(int row) const {
+    return g.ends && row != kNoRow ? g.ends + int64_t{row} * p.H + head : nullptr;
+  }
+
   template <class Body>
   MAMBA3_DEVICE void each_block(Body body) const {
 #pragma unroll
@@ -77,8 +83,8 @@ struct Piece {
   // rounding, which is given back to each in proportion to its square.
   MAMBA3_DEVICE void start_level() {
     const auto of_level = [](const Crossing& share) { return share.level; };
-    const float at_start = !opens ? crossing(stretch, of_level) : ends ? ends->level_at_start : 0;
-    level = !closes ? crossing(stretch + 1, of_level) : ends ? ends->level_at_end : 0;
+    const float at_start = !opens ? crossing(stretch, of_level) : start ? start->level_at_start : 0;
+    level = !closes ? crossing(stretch + 1, of_level) : end ? end->level_at_end : 0;
     float sum = 0, squares = 0;
 #pragma unroll 4
     for (int t = lane(); t < tokens; t += 32) {
@@ -137,7 +143,7 @@ struct Piece {
     const float dnow = of_head(g.sums.later, t) + of_head(g.sums.self, t);
     float dbefore = of_head(g.sums.later, t - preceded);
     const LevelTerm term = level_term(t);
-    if (!preceded) dbefore = ends ? ends->later : 0;
+    if (!preceded) dbefore = start ? start->later : 0;
 
     float through_angles = step_angles(angles, base, 0, dt, turn[0]);
     if (p.turned_blocks > 1) through_angles += step_angles(load_angles(base, 1), base, 1, dt, turn[1]);
@@ -152,7 +158,7 @@ struct Piece {
     level = __shfl_sync(kAllLanes, dlevel, 0);
     if (!live || lane() % 2) return;
     const float now = sigmoid(trap), before = sigmoid(-trap);
-    write(preceded || p.in.initial.ssm ? dlevel : 0, g.adt, first.batch, head, position);
+    write(preceded || (p.in.initial.ssm && start) ? dlevel : 0, g.adt, first.batch, head, position);
     write(now * dnow + before * dbefore + through_angles, g.dt, first.batch, head, position);
     write(dt * now * before * (dnow - dbefore), g.trap, first.batch, head, position);
   }

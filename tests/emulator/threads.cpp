@@ -9,7 +9,7 @@
 #include <memory>
 #include <vector>
 
-Index threadIdx, blockIdx, blockDim;
+Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
@@ -96,6 +96,7 @@ void run_grid(int64_t blocks, int size, int shared_bytes, const std::function<vo
   for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) {
     if (!threads[threadIdx.x].stack) create(threads[threadIdx.x]);
   }
+  gridDim.x = blocks;
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
     std::memset(shared, 0xff, shared_bytes);
     for (int i = 0; i < size; ++i)

@@ -18,15 +18,23 @@ TENSORS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def compiled_checks(request):
+    if DEVICE == "cpu" and "on_the_cpu" not in request.node.name:
+        request.getfixturevalue("emulator")
+
+
 @pytest.fixture
 def problem():
     return draw(CASE, torch.bfloat16)
 
 
 def refused(problem, error, *parts):
+    # Without return_state a call on a GPU meets the compiled operator's checks first.
     for forward in (mamba3.forward, mamba3.reference.forward):
-        with pytest.raises(error, match=".*".join(map(re.escape, parts))):
-            outputs(forward, problem)
+        for return_state in (False, True):
+            with pytest.raises(error, match=".*".join(map(re.escape, parts))):
+                outputs(forward, problem.with_options(return_state=return_state))
 
 
 def spelt(name):

@@ -7,12 +7,14 @@ import pytest
 import torch
 from safetensors import safe_open
 
+from forms import as_mimo, as_siso
 from harness import BFLOAT16, DEVICE, Problem, assert_close, evaluate, mamba3
 
 FORWARDS = {
     "reference": mamba3.reference.forward,
     "portable": BFLOAT16._replace(backend="portable").forward,
     BFLOAT16.backend: BFLOAT16.forward,
+    "upstream": lambda **given: (as_mimo if given["rotary"] == "half" else as_siso)(**given),
 }
 
 

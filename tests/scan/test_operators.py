@@ -32,13 +32,6 @@ SMALL = Case(B=1, S=32, H=4, G=1, P=32, N=64, R=4, Na=32)
 one_dtype_a_backend = pytest.mark.parametrize("target", [BFLOAT16, FLOAT32], ids=str)
 
 
-@pytest.fixture
-def fresh_compiler():
-    torch.compiler.reset()
-    yield
-    torch.compiler.reset()
-
-
 class Recorder(TorchDispatchMode):
     """Keeps the calls of the package's operators."""
 

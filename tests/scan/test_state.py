@@ -25,19 +25,11 @@ from harness import (
     offsets,
     outputs,
     run,
-    token_axis,
+    tokens,
     truth,
 )
 
 LENGTHS = [(1, 15, 17, 65), (5, 70, 130), (3, 0, 4), (0, 64, 16, 0, 0), (90,)]
-
-
-def tokens(arguments, index):
-    """The arguments of `forward`, cut down to the tokens in `index`."""
-    axes = {name: token_axis(name) for name in arguments}
-    return {
-        name: x if axes[name] is None else x[(slice(None),) * axes[name] + (index,)] for name, x in arguments.items()
-    }
 
 
 @pytest.mark.parametrize("states", [False, True], ids=["stateless", "stateful"])

@@ -17,6 +17,7 @@ from harness import (
     keywords,
     mamba3,
     needs_gpu,
+    start,
     token_axis,
     truth,
 )
@@ -25,11 +26,9 @@ CASE = replace(STATEFUL, B=3, S=3, G=2, P=32, N=32, Na=8)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
-@pytest.fixture(params=["cuda", "portable"])
-def step(request):
-    if request.param == "cuda" and not GPU:
-        request.getfixturevalue("emulator")
-    return partial(mamba3.step, backend=request.param)
+@pytest.fixture
+def step(backend):
+    return partial(mamba3.step, backend=backend)
 
 
 def token(problem, t):
@@ -38,10 +37,6 @@ def token(problem, t):
     del given["return_state"]
     given.pop("initial_state", None)
     return {name: x if token_axis(name) is None else x.select(token_axis(name), t) for name, x in given.items()}
-
-
-def start(problem):
-    return mamba3.State(*(problem.inputs[f"initial.{name}"].clone() for name in FIELDS))
 
 
 def results(ys, state):
@@ -133,12 +128,26 @@ def test_a_slot_past_the_pool(step):
     assert_same_bits(state._asdict(), start(problem)._asdict())
 
 
-@pytest.mark.parametrize("step", ["cuda"], indirect=True)
-def test_a_sequence_alone_has_the_same_bits(step):
-    problem = draw(CASE, torch.bfloat16)
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("case", [replace(CASE, norm=True), replace(CASE, H=3, G=1, P=48, N=48, R=3, Na=7)], ids=str)
+def test_a_sequence_alone_has_the_same_bits(case, dtype, step):
+    # On the CUDA backend the batch is large enough to get another number of warps a head.
+    problem = draw(replace(case, B=700 if GPU else 3), dtype)
     last = problem.map(lambda name, x: x[-1:] if token_axis(name) or name.startswith("initial") else x)
     together = decode(step, problem, start(problem))
     assert_same_bits(decode(step, last, start(last)), {name: x[-1:] for name, x in together.items()})
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float64], ids=str)
+def test_inputs_in_other_dtypes_and_at_odd_offsets(dtype, step):
+    def moved(name, x):
+        x = x if name == "v" else x.to(dtype)
+        return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
+
+    problem = draw(replace(CASE, norm=True), torch.bfloat16)
+    state = mamba3.State(*(x.float() for x in start(problem)))
+    problem = problem.with_inputs({name: moved(name, x) for name, x in problem.inputs.items() if "." not in name})
+    assert_close(decode(step, problem, state), truth(problem, gradients=False), torch.bfloat16)
 
 
 def test_strided_inputs_and_pool(step):
@@ -206,7 +215,7 @@ def test_bad_input_changes_nothing(change, error, message):
     assert_same_bits(given["state"]._asdict(), start(problem)._asdict())
 
 
-@pytest.mark.parametrize("step", ["cuda"], indirect=True)
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
 def test_refusals_give_their_reason(step):
     problem = draw(replace(CASE, P=24), torch.float32)
     with pytest.raises(RuntimeError, match="multiples of 16"):
@@ -215,3 +224,5 @@ def test_refusals_give_their_reason(step):
     state = start(problem)
     with pytest.raises(RuntimeError, match=r"rows of state\.ssm"):
         step(**token(problem, 0), state=state._replace(ssm=state.ssm.mT))
+    with pytest.raises(RuntimeError, match=r"rows of state\.k"):
+        step(**token(problem, 0), state=state._replace(k=state.k.mT.contiguous().mT))

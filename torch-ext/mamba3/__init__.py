@@ -1,6 +1,6 @@
 """Mamba-3 on precompiled CUDA kernels, with a PyTorch form for every other device."""
 
-from . import compiled
+from . import compiled, layers
 from .nn.layer import Mamba3
 from .scan import operators, reference
 from .scan.api import forward
@@ -11,4 +11,14 @@ from .scan.upstream import mamba3_mimo, mamba3_siso_combined
 
 FAKE_OPS: tuple[str, ...] = (*operators.FAKE_OPS, STEP_OP, *moves.FAKE_OPS, *compiled.OPS)
 
-__all__ = ["FAKE_OPS", "Mamba3", "State", "forward", "mamba3_mimo", "mamba3_siso_combined", "reference", "step"]
+__all__ = [
+    "FAKE_OPS",
+    "Mamba3",
+    "State",
+    "forward",
+    "layers",
+    "mamba3_mimo",
+    "mamba3_siso_combined",
+    "reference",
+    "step",
+]

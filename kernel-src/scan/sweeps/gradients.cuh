@@ -92,7 +92,7 @@ struct GradientSweeper {
         const int64_t slot = int64_t{stretch_of(p, left)} * p.units + opaque(unit.index);
         store_crossing(p, state, walk.here().checkpoint, sweep.sums.crossings[slot * kWarps + warp()]);
       }
-      if (sweep.ssm && leaves_sequence<Reverse>(left)) state.store(p, sweep.ssm, left.sequence, unit);
+      if (sweep.ssm && leaves_sequence<Reverse>(left)) state.store(p, sweep.ssm, leaving_row<Reverse>(p, left), unit);
     } while (walk.advance());
     dbias.store(p, sweep.bias + (unit.part(p, segment) * p.H + unit.head) * p.R * p.N);
     dvalues.template store<Reverse>(p, sweep, segment, unit, shared.mimo);

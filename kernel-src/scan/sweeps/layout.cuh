@@ -66,7 +66,7 @@ struct RankTable {
   };
   Entry entries[2][kThreads / 4];
 
-  // Fills the table with value(thread, h, r), which the four threads that share a row have in common.
+  // Fills the table with value(h, r), which the four threads that share a row have in common.
   template <class Value>
   MAMBA3_DEVICE void fill(Value value) {
 #pragma unroll

@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(kThreads, kSweepsPerSm)
       if (MAMBA3_SELDOM(!walk.quiet(bits & events))) break;
     }
     const Chunk chunk = walk.here().chunk;
-    if (sweep.ssm && leaves_sequence<false>(chunk)) state.store(p, sweep.ssm, chunk.sequence, unit);
+    if (sweep.ssm && leaves_sequence<false>(chunk)) state.store(p, sweep.ssm, leaving_row<false>(p, chunk), unit);
   } while (walk.advance());
   fetcher.await();
   await_copies();

@@ -31,12 +31,12 @@ struct Carried {
     each([&](int m, Sums& sums) { multiply<kAdd, kPlain>(sums, values, keys.block[m]); });
   }
 
-  // ---- The caller's (n, H, P, N), float32. A null pointer stands for zeros.
+  // ---- The caller's (n, H, P, N), float32. A null pointer, or kNoRow, stands for zeros.
 
-  MAMBA3_DEVICE void load(const Problem& p, const float* ssm, int sequence, const Unit& unit) {
+  MAMBA3_DEVICE void load(const Problem& p, const float* ssm, int row, const Unit& unit) {
     each([](int, Sums& sums) { sums = {}; });
-    if (!ssm) return;
-    for_quads(p, head_ssm(p, ssm, sequence, opaque(unit.head)), unit,
+    if (!ssm || row == kNoRow) return;
+    for_quads(p, head_ssm(p, ssm, row, opaque(unit.head)), unit,
               [&](float* a, float* b, const float2* first, const float2* second) {
                 const float2 x = *first, y = *second;
                 a[0] = x.x, a[1] = p.interleaved ? y.x : x.y;
@@ -44,8 +44,9 @@ struct Carried {
               });
   }
 
-  MAMBA3_DEVICE void store(const Problem& p, float* ssm, int sequence, const Unit& unit) {
-    for_quads(p, head_ssm(p, ssm, sequence, opaque(unit.head)), unit,
+  MAMBA3_DEVICE void store(const Problem& p, float* ssm, int row, const Unit& unit) {
+    if (row == kNoRow) return;
+    for_quads(p, head_ssm(p, ssm, row, opaque(unit.head)), unit,
               [&](float* a, float* b, float2* first, float2* second) {
                 *first = {a[0], p.interleaved ? b[0] : a[1]};
                 *second = {p.interleaved ? a[1] : b[0], b[1]};
@@ -55,24 +56,24 @@ struct Carried {
   // The state that enters a sequence: the initial one, and the share of the first step that its key is still owed.
   MAMBA3_DEVICE void open(const Problem& p, const Chunk& chunk, const Unit& unit) {
     const State& initial = p.in.initial;
-    load(p, initial.ssm, chunk.sequence, unit);
-    if (!initial.ssm) return;
+    const int row = entering_row<false>(p, chunk);
+    load(p, initial.ssm, row, unit);
+    if (!initial.ssm || row == kNoRow) return;
     const int thread = opaque(threadIdx.x), head = opaque(unit.head);
-    const float owed =
-        sigmoid(-read(p.in.trap, chunk.batch, head, chunk.start)) * read(p.in.dt, chunk.batch, head, chunk.start);
+    const float owed = owed_weight(p, chunk, head);
 #pragma unroll 1
     for (int r = 0; r < p.R; ++r) {
       float x[2];
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         const int i = unit.column(h, thread);
-        x[h] = i < p.P ? owed * read(initial.v, chunk.sequence, head, i) * read_or(1, p.in.mimo_v, head, r, i) : 0;
+        x[h] = i < p.P ? owed * read(initial.v, row, head, i) * read_or(1, p.in.mimo_v, head, r, i) : 0;
       }
       each([&](int m, Sums& sums) {
         const int pair = kBlockPairs * m + thread % 32;
 #pragma unroll
         for (int side = 0; side < 2; ++side) {
-          const float own = 2 * pair < p.N ? read(initial.k, chunk.sequence, r, head, pair_column(p, pair, side)) : 0;
+          const float own = 2 * pair < p.N ? read(initial.k, row, r, head, pair_column(p, pair, side)) : 0;
 #pragma unroll
           for (int i = 0; i < 8; ++i) {
             const float key = __shfl_sync(kAllLanes, own, i / 2 * 8 + thread % 4 * 2 + i % 2);
@@ -87,7 +88,7 @@ struct Carried {
   template <bool Reverse>
   MAMBA3_DEVICE void enter(const Problem& p, const float* dssm, const Chunk& chunk, const Unit& unit) {
     if constexpr (Reverse) {
-      load(p, dssm, chunk.sequence, unit);
+      load(p, dssm, entering_row<true>(p, chunk), unit);
     } else {
       open(p, chunk, unit);
     }

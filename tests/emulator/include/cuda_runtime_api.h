@@ -45,7 +45,7 @@ struct alignas(16) uint4 {
 struct Index {
   unsigned x;
 };
-extern Index threadIdx, blockIdx, blockDim;
+extern Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
@@ -103,6 +103,8 @@ inline float __uint_as_float(uint32_t x) { return emulator::bits<float>(x); }
 inline uint32_t __float_as_uint(float x) { return emulator::bits<uint32_t>(x); }
 #define __cosf cosf
 #define __sinf sinf
+
+inline void sincospif(float x, float* sin, float* cos) { *sin = std::sin(M_PI * x), *cos = std::cos(M_PI * x); }
 
 inline int __float2int_rn(float x) { return x != x ? 0 : int(std::clamp(std::rint(double(x)), -0x1p31, 0x1p31 - 1)); }
 

@@ -1,7 +1,8 @@
 """The small operations around the scan and the projections.
 
 Each is one compiled kernel in a plain call without gradients, where launches are most of a decoding step's overhead.
-Otherwise it is PyTorch, which torch.compile fuses with its neighbours. Both compute in float32 or more.
+Otherwise, and for odd widths and float64, it is PyTorch,
+which torch.compile fuses with its neighbours. Both compute in float32 or more.
 """
 
 import torch
@@ -12,6 +13,7 @@ from .. import compiled
 from ..dispatch import is_plain, needs_gradient
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_WIDEST = 8192  # row that add_norm's kernel keeps in registers
 
 
 def add_norm(
@@ -19,7 +21,7 @@ def add_norm(
 ) -> tuple[Tensor, Tensor]:
     """The RMS or layer norm of x + residual, in `weight`'s dtype, and that sum, in float32 or more if `wide`."""
     width = x.shape[-1:]
-    fits = weight.shape == width and (bias is None or bias.shape == width)
+    fits = weight.shape == width and (bias is None or bias.shape == width) and width[0] % 2 == 0 and width[0] <= _WIDEST
     if fits and (residual is None or residual.shape == x.shape) and _compiled_serves(x, residual, weight, bias):
         normed = x.new_empty(x.shape, dtype=weight.dtype)
         total = x.new_empty(x.shape, dtype=torch.float32 if wide else weight.dtype)
@@ -33,7 +35,7 @@ def add_norm(
 
 def swiglu(x: Tensor) -> Tensor:
     """a ⊙ silu(b), where a and b are the halves of x's last axis."""
-    if x.shape[-1] % 2 == 0 and _compiled_serves(x):
+    if x.shape[-1] % 4 == 0 and _compiled_serves(x):
         result = x.new_empty(*x.shape[:-1], x.shape[-1] // 2)
         compiled.ops.cuda_swiglu.default(_rows(x), _rows(result))
         return result
@@ -50,7 +52,8 @@ def scan_inputs(
     """
     lead, N, H = x.shape[:-1], k_weight.shape[0], dt_bias.shape[0]
     width = x.shape[-1] // 2 - H
-    if q_weight.shape == k_weight.shape and width % N == 0 and _compiled_serves(x, k_weight, q_weight, dt_bias):
+    fits = q_weight.shape == k_weight.shape and width % N == 0 and N % 2 == 0
+    if fits and _compiled_serves(x, k_weight, q_weight, dt_bias):
         keys, steps = x.new_empty(2, *lead, width // N, N), x.new_empty(2, *lead, H, dtype=torch.float32)
         results = keys.view(2, -1, width // N, N), steps.view(2, -1, H)
         compiled.ops.cuda_scan_inputs.default(_rows(x), k_weight, q_weight, dt_bias, eps, A_floor, *results)

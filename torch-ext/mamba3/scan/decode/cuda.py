@@ -1,13 +1,15 @@
 """A step on the compiled CUDA kernel."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from ... import compiled
 from .args import StepArgs
 
-_MAX_WIDTH = 512  # so that the token's vectors fit in 48 KB of shared memory
-_ALIGNMENT = 16
+_MAX_WIDTH = 512  # so that the token's vectors fit in shared memory
+_MAX_STRIDE = 2**28  # so that offsets over the ranks fit in 32 bits
 
 
 def refusal(args: StepArgs) -> str | None:
@@ -23,9 +25,12 @@ def refusal(args: StepArgs) -> str | None:
         return f"the CUDA step needs R ≤ 4, got R = {R}"
     if P % 16 != 0 or N % 16 != 0 or max(P, N) > _MAX_WIDTH:
         return f"the CUDA step needs P and N to be multiples of 16 up to {_MAX_WIDTH}, got P = {P} and N = {N}"
-    slot, head, row, column = ssm.stride()
-    if column != 1 or (ssm.data_ptr() | (slot | head | row) * ssm.element_size()) % _ALIGNMENT != 0:
-        return f"the CUDA step needs the rows of state.ssm to be contiguous and {_ALIGNMENT}-byte aligned"
+    for name, x, alignment in (("ssm", ssm, 16), ("k", args.state_k, 4), ("v", args.state_v, 4)):
+        *outer, last = x.stride()
+        if last != 1 or math.gcd(x.data_ptr(), math.gcd(*outer) * x.element_size()) % alignment != 0:
+            return f"the CUDA step needs the rows of state.{name} to be contiguous and {alignment}-byte aligned"
+    if args.state_k.stride(1) >= _MAX_STRIDE:
+        return "the CUDA step needs the ranks of state.k to be under 2²⁸ elements apart"
     return None
 
 

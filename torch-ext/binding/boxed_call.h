@@ -24,7 +24,8 @@ inline int32_t code_of(const Tensor& t) {
 }
 
 inline const int32_t kFloat32 = aoti_torch_dtype_float32(), kBfloat16 = aoti_torch_dtype_bfloat16(),
-                     kFloat16 = aoti_torch_dtype_float16(), kFloat64 = aoti_torch_dtype_float64();
+                     kFloat16 = aoti_torch_dtype_float16(), kFloat64 = aoti_torch_dtype_float64(),
+                     kInt32 = aoti_torch_dtype_int32(), kInt64 = aoti_torch_dtype_int64();
 
 inline Dtype dtype_of(int32_t code) {
   if (code == kFloat32) return Dtype::Float32;
@@ -32,18 +33,24 @@ inline Dtype dtype_of(int32_t code) {
   return code == kBfloat16 ? Dtype::Bfloat16 : Dtype::Float16;
 }
 
+inline int32_t device_type_of(const Tensor& t) {
+  int32_t type;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(t.get(), &type));
+  return type;
+}
+
+inline int narrow(int64_t size) { return static_cast<int>(size); }
+
 inline Tensor empty(torch::headeronly::IntHeaderOnlyArrayRef sizes, int32_t dtype, const Tensor& beside) {
   std::vector<int64_t> strides(sizes.size(), 1);
   for (size_t i = sizes.size() - 1; i > 0; --i) strides[i - 1] = strides[i] * sizes[i];
-  int32_t device_type;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(beside.get(), &device_type));
   AtenTensorHandle handle;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, device_type,
-                                                  beside.get_device_index(), &handle));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype,
+                                                  device_type_of(beside), beside.get_device_index(), &handle));
   return Tensor(handle);
 }
 
-constexpr int64_t kMaxStride = 1 << 25;  // so that offsets within a chunk fit in 32 bits
+constexpr int64_t kMaxStride = 1 << 25;  // so that offsets within a chunk, or a token's ranks, fit in 32 bits
 
 // Takes the arguments off the stack in order, and keeps them, and any copies, alive while the call lasts.
 class BoxedCall {
@@ -73,6 +80,23 @@ class BoxedCall {
     STD_TORCH_CHECK(strides.size() <= 4, "mamba3: a tensor has too many axes");
     std::copy(strides.begin(), strides.end(), result.stride);
     return result;
+  }
+
+  Integers integers(const Tensor* t) const {
+    if (!t) return {};
+    return {t->data_ptr(), {t->stride(0), t->dim() > 1 ? t->stride(1) : 0}, code_of(*t) == kInt64};
+  }
+
+  // Values that can be moved in couples, in `dtype` if one is given, copied first if need be.
+  Values couples(const Tensor* t, std::optional<int32_t> dtype = {}) {
+    if (!t) return {};
+    const int32_t code = code_of(*t), wanted = dtype.value_or(code == kFloat64 ? kFloat32 : code);
+    const auto sizes = t->sizes(), strides = t->strides();
+    int64_t offsets = reinterpret_cast<intptr_t>(t->data_ptr()) / 2;
+    for (size_t axis = 0; axis + 1 < sizes.size(); ++axis) offsets |= sizes[axis] > 1 ? strides[axis] : 0;
+    const bool fits = code == wanted && strides.back() == 1 && (code == kFloat32 || offsets % 2 == 0) &&
+                      (sizes.size() < 3 || strides[1] < kMaxStride);
+    return values(fits ? t : copy(*t, wanted));
   }
 
   // (B, S, H, P) or (B, S, R, G, N), copied first if it has another dtype or its rows are not aligned.

@@ -1,0 +1,48 @@
+// Two adjacent elements at a time, of a tensor whose dtype is known only at run time. Its last axis is contiguous,
+// and its rows are 4-byte aligned. A load has no branch and converts nothing, so many can be in flight at once.
+#pragma once
+
+#include "device/values.cuh"
+
+namespace mamba3 {
+
+class Couples {
+ public:
+  // From the element at this offset on.
+  MAMBA3_DEVICE Couples(const Values& t, int64_t start)
+      : half_(t.dtype == Dtype::Float16),
+        size_(t.dtype == Dtype::Float32 ? 4 : 2),
+        first_(static_cast<char*>(t.data) + start * size_) {}
+
+  // A narrow couple's one word is read twice.
+  MAMBA3_DEVICE uint2 load(int element = 0) const {
+    element = opaque(element);
+    return {*word(element, 0), *word(element, size_ & 4)};
+  }
+
+  MAMBA3_DEVICE float2 numbers(uint2 loaded) const {
+    const float2 halves = F16::unpack(loaded.x);
+    const uint32_t x = __byte_perm(loaded.x, 0, wide() ? 0x3210 : 0x1044);
+    const uint32_t y = __byte_perm(loaded.y, 0, wide() ? 0x3210 : 0x3244);
+    return {half_ ? halves.x : __uint_as_float(x), half_ ? halves.y : __uint_as_float(y)};
+  }
+
+  MAMBA3_DEVICE void store(float2 x, int element = 0) const {
+    const uint32_t halves = F16::pack(x.x, x.y), brains = Bf16::pack(x.x, x.y);
+    *word(element, 0) = wide() ? __float_as_uint(x.x) : half_ ? halves : brains;
+    store_if(wide(), reinterpret_cast<float*>(word(element, 4)), x.y);
+  }
+
+ private:
+  MAMBA3_DEVICE bool wide() const { return size_ == 4; }
+
+  MAMBA3_DEVICE uint32_t* word(int element, int bytes) const {
+    return reinterpret_cast<uint32_t*>(first_ + bytes + int64_t{element} * size_);
+  }
+
+  const bool half_;
+  const int size_;  // of an element, in bytes
+  char* const first_;
+};
+
+}  // namespace mamba3

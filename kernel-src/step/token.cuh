@@ -1,0 +1,190 @@
+// One head's small vectors: from the token's inputs to what the pass over the state needs, and from its sums to y.
+#pragma once
+
+#include <cmath>
+
+#include "device/couples.cuh"
+#include "device/functions.cuh"
+#include "device/warp.cuh"
+#include "step.h"
+
+namespace mamba3 {
+
+// One number for each rank. Ranks past the problem's add nothing.
+template <int R>
+struct alignas(4 * R) Ranks {
+  float x[R];
+};
+
+constexpr int token_bytes(int P, int N, int ranks) { return (3 * N + 4 * P) * ranks * sizeof(float); }
+
+template <int R>
+struct Token {
+  const Step& s;
+  const int batch, head;
+  const int64_t slot;
+
+  // Shared memory. X and last_X carry their weights, and the latter the decay too. `gates` has all that multiplies Y
+  // but the norm's factor.
+  MAMBA3_DEVICE float* Q(int r) const { return reinterpret_cast<float*>(dynamic_shared()) + r * s.N; }
+  MAMBA3_DEVICE float* K(int r) const { return Q(R + r); }
+  MAMBA3_DEVICE float* last_K(int r) const { return Q(2 * R + r); }
+  MAMBA3_DEVICE Ranks<R>* X() const { return reinterpret_cast<Ranks<R>*>(Q(3 * R)); }
+  MAMBA3_DEVICE Ranks<R>* last_X() const { return X() + s.P; }
+  MAMBA3_DEVICE Ranks<R>* Y() const { return X() + 2 * s.P; }
+  MAMBA3_DEVICE Ranks<R>* gates() const { return X() + 3 * s.P; }
+
+  // Pairs `pair` and `pair + 1`, whose four columns are two couples. It updates the state's angle and key.
+  MAMBA3_DEVICE void prepare_keys(int pair, float dt) const {
+    const int column = s.interleaved ? 2 * pair : pair, apart = s.interleaved ? 2 : s.N / 2, group = head / (s.H / s.G);
+    const Couples q(s.q, offset(s.q, batch, 0, group)), k(s.k, offset(s.k, batch, 0, group));
+    const Couples q_bias(s.q_bias, offset(s.q_bias, head)), k_bias(s.k_bias, offset(s.k_bias, head));
+    const Couples last_k(s.pool.k, offset(s.pool.k, slot, 0, head));
+    const auto each = [&](auto body) {
+#pragma unroll
+      for (int i = 0; i < 2 * R; ++i) body(i / 2, i % 2);
+    };
+    const auto load = [&](uint2(&x)[R][2], const Couples& from, const Values& t) {
+      each([&](int r, int c) { x[r][c] = from.load(rank(t, r) + column + c * apart); });
+    };
+    const auto put = [&](float* row, int c, float2 x) { *reinterpret_cast<float2*>(row + column + c * apart) = x; };
+
+    // All the loads at once would not fit in the registers beside the work on the angles.
+    uint2 raw_k[R][2], raw_k_bias[R][2], raw_last_k[R][2], raw_q[R][2], raw_q_bias[R][2];
+    load(raw_k, k, s.k), load(raw_k_bias, k_bias, s.k_bias), load(raw_last_k, last_k, s.pool.k);
+    Turn turns[2] = {{1, 0}, {1, 0}};
+    if (pair < s.Na) advance_angles(pair, dt, turns);
+    each([&](int r, int c) { put(last_K(r), c, last_k.numbers(raw_last_k[r][c])); });
+    load(raw_q, q, s.q), load(raw_q_bias, q_bias, s.q_bias);
+#pragma unroll
+    for (int r = 0; r < R; ++r) {
+      float2 x[2];
+#pragma unroll
+      for (int c = 0; c < 2; ++c) x[c] = sum(k.numbers(raw_k[r][c]), k_bias.numbers(raw_k_bias[r][c]));
+      turn(x, turns);
+#pragma unroll
+      for (int c = 0; c < 2; ++c) {
+        put(K(r), c, x[c]);
+        if (r == given(r)) last_k.store(x[c], rank(s.pool.k, r) + column + c * apart);
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < R; ++r) {
+      float2 x[2];
+#pragma unroll
+      for (int c = 0; c < 2; ++c) x[c] = sum(q.numbers(raw_q[r][c]), q_bias.numbers(raw_q_bias[r][c]));
+      turn(x, turns);
+      put(Q(r), 0, x[0]), put(Q(r), 1, x[1]);
+    }
+  }
+
+  // Columns `column` and `column + 1`. It updates the state's value.
+  MAMBA3_DEVICE void prepare_values(int column, float dt, float decay) const {
+    const Couples v(s.v, offset(s.v, batch, head) + column), last_v(s.pool.v, offset(s.pool.v, slot, head) + column);
+    const uint2 loaded_v = v.load(), loaded_last = last_v.load();
+    const Optional<1> z(*this, s.z, offset(s.z, batch, head) + column);
+    const Optional<1> norm_weight(*this, s.norm_weight, offset(s.norm_weight, head) + column);
+    const Optional<R> mimo_v(*this, s.mimo_v, offset(s.mimo_v, head) + column);
+    const Optional<R> mimo_o(*this, s.mimo_o, offset(s.mimo_o, head) + column);
+    const Optional<R> mimo_z(*this, s.mimo_z, offset(s.mimo_z, head) + column);
+    const float trap = read(s.trap, batch, head), skip = read_or(0, s.D, head);
+    const float weight = dt * sigmoid(trap), last_weight = decay * dt * sigmoid(-trap);
+    const float2 now = v.numbers(loaded_v), before = last_v.numbers(loaded_last);
+    last_v.store(now);
+#pragma unroll
+    for (int e = 0; e < 2; ++e) {
+      const auto own = [&](float2 x) { return e ? x.y : x.x; };
+      Ranks<R> x, last_x, y, gate;
+#pragma unroll
+      for (int r = 0; r < R; ++r) {
+        const float mimo = r == given(r) ? own(mimo_v[r]) : 0, spread = own(now) * mimo;
+        x.x[r] = weight * spread, last_x.x[r] = last_weight * own(before) * mimo, y.x[r] = skip * spread;
+        const float opened = silu(own(z[0]) * own(mimo_z[r]));
+        gate.x[r] = r == given(r) ? (s.z.data ? opened : 1) * own(mimo_o[r]) * own(norm_weight[0]) : 0;
+      }
+      X()[column + e] = x, last_X()[column + e] = last_x, Y()[column + e] = y, gates()[column + e] = gate;
+    }
+  }
+
+  // By one warp: the norm, the gate and the sum over ranks.
+  MAMBA3_DEVICE void finish() const {
+    Ranks<R> factor;
+#pragma unroll
+    for (int r = 0; r < R; ++r) factor.x[r] = 1;
+    if (s.norm_weight.data) {
+      Ranks<R> squares{};
+#pragma unroll 1
+      for (int i = lane(); i < s.P; i += 32) {
+        const Ranks<R> y = Y()[i];
+#pragma unroll
+        for (int r = 0; r < R; ++r) squares.x[r] += y.x[r] * y.x[r];
+      }
+#pragma unroll
+      for (int r = 0; r < R; ++r) factor.x[r] = fast_rsqrt(sum_lanes(squares.x[r]) * fast_reciprocal(s.P) + s.norm_eps);
+    }
+    const Couples y(s.y, offset(s.y, batch, head));
+#pragma unroll 1
+    for (int column = 2 * lane(); column < s.P; column += 64) {
+      float sums[2] = {};
+#pragma unroll
+      for (int e = 0; e < 2; ++e) {
+        const Ranks<R> own = Y()[column + e], gate = gates()[column + e];
+#pragma unroll
+        for (int r = 0; r < R; ++r) sums[e] += r == given(r) ? own.x[r] * factor.x[r] * gate.x[r] : 0;
+      }
+      y.store({sums[0], sums[1]}, column);
+    }
+  }
+
+ private:
+  // R = 3 runs as 4, whose last rank reads the one before.
+  MAMBA3_DEVICE int given(int r) const { return r < 3 ? r : s.R - 1; }
+  MAMBA3_DEVICE int rank(const Values& t, int r) const { return given(r) * static_cast<int>(t.stride[1]); }
+
+  // A couple for each rank, of a tensor that reads as ones where it is absent.
+  template <int Count>
+  struct Optional {
+    const Couples couples;  // of an absent tensor: float32
+    uint2 loaded[Count];
+
+    MAMBA3_DEVICE Optional(const Token& token, const Values& t, int64_t start) : couples(t, start) {
+#pragma unroll
+      for (int r = 0; r < Count; ++r) loaded[r] = {__float_as_uint(1), __float_as_uint(1)};
+      if (!t.data) return;
+#pragma unroll
+      for (int r = 0; r < Count; ++r) loaded[r] = couples.load(token.rank(t, r));
+    }
+
+    MAMBA3_DEVICE float2 operator[](int r) const { return couples.numbers(loaded[r]); }
+  };
+
+  static MAMBA3_DEVICE float2 sum(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
+
+  MAMBA3_DEVICE void advance_angles(int pair, float dt, Turn (&turns)[2]) const {
+    float angle[2], rate[2];
+#pragma unroll
+    for (int e = 0; e < 2; ++e) {
+      const int own = min(pair + e, s.Na - 1);
+      angle[e] = read(s.pool.angle, slot, head, own), rate[e] = read(s.angles, batch, head, own);
+    }
+#pragma unroll
+    for (int e = 0; e < 2; ++e) {
+      if (pair + e == s.Na) break;
+      float theta = angle[e] + kPi * tanhf(rate[e]) * dt;
+      theta = fmaf(-2 * kPi, floorf(theta * (0.5f / kPi)), theta);
+      theta = theta < 0 || theta >= 2 * kPi ? 0 : theta;  // rounding at the seam
+      static_cast<float*>(s.pool.angle.data)[offset(s.pool.angle, slot, head, pair + e)] = theta;
+      sincospif(theta * (1 / kPi), &turns[e].sin, &turns[e].cos);
+    }
+  }
+
+  // A couple holds one pair if they are interleaved, and otherwise one side of both.
+  MAMBA3_DEVICE void turn(float2 (&x)[2], const Turn (&turns)[2]) const {
+    const bool paired = s.interleaved;
+    const float2 first = turns[0].apply(x[0].x, paired ? x[0].y : x[1].x);
+    const float2 second = turns[1].apply(paired ? x[1].x : x[0].y, x[1].y);
+    x[0] = {first.x, paired ? first.y : second.x}, x[1] = {paired ? second.x : first.y, second.y};
+  }
+};
+
+}  // namespace mamba3

@@ -1,0 +1,77 @@
+// The operators that work on a pool of states.
+#pragma once
+
+#include "device.h"
+#include "operands.h"
+#include "step.h"
+
+namespace mamba3 {
+
+inline StateValues state_values(BoxedCall& call, const StateTensors& t) {
+  return {call.values(t.angle), call.values(t.ssm), call.values(t.k), call.values(t.v)};
+}
+
+constexpr char kStep[] = "cuda_step(" MAMBA3_TOKENS("Tensor", "")
+    MAMBA3_STATE("Tensor!", "state_") ", Tensor? state_indices, bool interleaved, float norm_eps, Tensor! y) -> ()";
+
+inline void boxed_step(StableIValue* stack, uint64_t count, uint64_t) {
+  BoxedCall call(stack, count);
+  const OperandTensors in{call};
+  Step s{};
+  s.slots = {call.integers(call.maybe_tensor()), in.state.ssm->size(0)};
+  s.interleaved = call.scalar<bool>(), s.norm_eps = static_cast<float>(call.scalar<double>());
+  s.y = call.values(call.tensor());
+  const OnDevice device(*in.v);
+
+  const auto q = in.q->sizes(), v = in.v->sizes();
+  s.B = narrow(q[0]), s.R = narrow(q[1]), s.G = narrow(q[2]), s.N = narrow(q[3]);
+  s.H = narrow(v[1]), s.P = narrow(v[2]), s.Na = narrow(in.angles->size(2));
+  const int32_t dtype = code_of(*in.v);
+  s.q = call.couples(in.q, dtype), s.k = call.couples(in.k, dtype), s.z = call.couples(in.z, dtype);
+  s.v = call.couples(in.v), s.q_bias = call.couples(in.q_bias), s.k_bias = call.couples(in.k_bias);
+  s.mimo_v = call.couples(in.mimo_v), s.mimo_o = call.couples(in.mimo_o), s.mimo_z = call.couples(in.mimo_z);
+  s.norm_weight = call.couples(in.norm_weight), s.D = call.values(in.D), s.angles = call.values(in.angles);
+  s.adt = call.values(in.adt), s.dt = call.values(in.dt), s.trap = call.values(in.trap);
+  s.pool = state_values(call, in.state);
+  check_launch(step(s, device.index, device.stream()));
+}
+
+constexpr char kMoveStates[] = "cuda_move_states(" MAMBA3_STATE("Tensor", "from_") ", " MAMBA3_STATE(
+    "Tensor!", "to_") ", Tensor? indices, int slots, bool into_pool) -> ()";
+
+inline void boxed_move_states(StableIValue* stack, uint64_t count, uint64_t) {
+  BoxedCall call(stack, count);
+  const StateTensors from(call), to(call);
+  const Slots slots{call.integers(call.maybe_tensor()), call.scalar<int64_t>()};
+  const bool into_pool = call.scalar<bool>();
+  const OnDevice device(*to.ssm);
+  const auto ssm = (into_pool ? from : to).ssm->sizes();
+  if (ssm[0] == 0) return;
+  const StateMove move{narrow(ssm[0]),
+                       narrow(ssm[1]),
+                       narrow(ssm[2]),
+                       narrow(ssm[3]),
+                       narrow(to.k->size(1)),
+                       narrow(to.angle->size(2)),
+                       state_values(call, from),
+                       state_values(call, to),
+                       slots,
+                       into_pool};
+  check_launch(move_states(move, device.stream()));
+}
+
+constexpr char kClearPadding[] = "cuda_clear_padding(Tensor! y, Tensor indices, int slots, Tensor? cu_seqlens) -> ()";
+
+inline void boxed_clear_padding(StableIValue* stack, uint64_t count, uint64_t) {
+  BoxedCall call(stack, count);
+  const Tensor *y = call.tensor(), *indices = call.tensor();
+  const Slots slots{call.integers(indices), call.scalar<int64_t>()};
+  const Integers cu_seqlens = call.integers(call.maybe_tensor());
+  const OnDevice device(*y);
+  const int64_t width = y->size(2) * y->size(3) * (code_of(*y) == kFloat32 ? 2 : 1);
+  const Padding padding{
+      narrow(indices->size(0)), narrow(y->size(1)), static_cast<uint16_t*>(y->data_ptr()), width, slots, cu_seqlens};
+  check_launch(clear_padding(padding, device.stream()));
+}
+
+}  // namespace mamba3

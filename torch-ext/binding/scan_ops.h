@@ -1,0 +1,117 @@
+// The scan's two operators.
+#pragma once
+
+#include "device.h"
+#include "scan.h"
+#include "scan_checks.h"
+
+#define MAMBA3_CALL             \
+  MAMBA3_OPERANDS("Tensor", "") \
+  ", Tensor? cu_seqlens, Tensor? seq_idx, bool interleaved, float norm_eps, bool by_rank, bool batch_invariant, "
+
+namespace mamba3 {
+
+// What both start with.
+class ScanCall {
+ public:
+  BoxedCall call;
+  const OperandTensors inputs{call};
+  const Shape shape = take_shape();
+
+  ScanCall(StableIValue* stack, size_t count) : call(stack, count) {}
+
+  State view(const StateTensors& t) {
+    return {call.values(t.angle), call.floats(t.ssm), call.values(t.k), call.values(t.v)};
+  }
+
+  Operands view(const OperandTensors& t) {
+    const int32_t dtype = code_of(*t.v);
+    return {call.rows(t.q, dtype, kKeyAlignment),
+            call.rows(t.k, dtype, kKeyAlignment),
+            call.rows(t.v, dtype, kValueAlignment),
+            call.rows(t.z, dtype, kValueAlignment),
+            call.values(t.angles),
+            call.values(t.adt),
+            call.values(t.dt),
+            call.values(t.trap),
+            call.values(t.q_bias),
+            call.values(t.k_bias),
+            call.values(t.mimo_v),
+            call.values(t.mimo_o),
+            call.values(t.mimo_z),
+            call.values(t.D),
+            call.values(t.norm_weight),
+            view(t.state)};
+  }
+
+  // y or its gradient.
+  Rows output(const Tensor* t) { return call.rows(t, shape.by_rank ? kBfloat16 : code_of(*inputs.v), kValueAlignment); }
+
+  void* checkpoints(const Tensor* t) const {
+    if (!t) return nullptr;
+    STD_TORCH_CHECK(t->is_contiguous() && static_cast<size_t>(t->numel()) == checkpoint_bytes(shape) &&
+                        reinterpret_cast<uintptr_t>(t->data_ptr()) % 16 == 0,
+                    "mamba3: the checkpoints do not belong to this call");
+    return t->data_ptr();
+  }
+
+  Queue queue() {
+    const auto allocate = [](void* context, size_t bytes) {
+      ScanCall& self = *static_cast<ScanCall*>(context);
+      return self.call.hold(empty({static_cast<int64_t>(bytes)}, aoti_torch_dtype_uint8(), *self.inputs.v))->data_ptr();
+    };
+    return {device_.index, device_.stream(), allocate, this};
+  }
+
+  // After every argument has been taken off the stack, which would leak the rest.
+  void check() const { STD_TORCH_CHECK(shape.B > 0, "mamba3: the CUDA kernels do not take these tensors"); }
+
+ private:
+  static constexpr int kKeyAlignment = 16, kValueAlignment = 8;
+
+  // All zeros if the kernels do not take the call.
+  Shape take_shape() {
+    const Tensor *cu_seqlens = call.maybe_tensor(), *seq_idx = call.maybe_tensor();
+    Shape s{};
+    s.interleaved = call.scalar<bool>(), s.norm_eps = static_cast<float>(call.scalar<double>());
+    s.by_rank = call.scalar<bool>(), s.batch_invariant = call.scalar<bool>();
+    if (!kernels_take(inputs, cu_seqlens, seq_idx)) return {};
+    const auto q = inputs.q->sizes(), v = inputs.v->sizes();
+    s.B = narrow(q[0]), s.S = narrow(q[1]), s.R = narrow(q[2]), s.G = narrow(q[3]), s.N = narrow(q[4]);
+    s.H = narrow(v[2]), s.P = narrow(v[3]), s.Na = narrow(inputs.angles->size(3));
+    s.sequences = cu_seqlens ? narrow(cu_seqlens->size(0) - 1) : s.B;
+    s.dtype = dtype_of(code_of(*inputs.v));
+    s.cu_seqlens = call.integers(cu_seqlens), s.seq_idx = call.integers(seq_idx);
+    return s;
+  }
+
+  const OnDevice device_{*inputs.v};
+};
+
+constexpr char kScanForward[] =
+    "cuda_scan_forward(" MAMBA3_CALL "Tensor! y, " MAMBA3_STATE("Tensor!", "final_") ", Tensor!? checkpoints) -> ()";
+
+inline void boxed_forward(StableIValue* stack, uint64_t count, uint64_t) {
+  ScanCall scan(stack, count);
+  const Tensor* y = scan.call.tensor();
+  const StateTensors final(scan.call);
+  const Tensor* checkpoints = scan.call.maybe_tensor();
+  scan.check();
+  scan_forward(scan.shape, scan.view(scan.inputs), scan.output(y), scan.view(final), scan.checkpoints(checkpoints),
+               scan.queue());
+}
+
+constexpr char kScanBackward[] = "cuda_scan_backward(" MAMBA3_CALL "Tensor checkpoints, Tensor dy, " MAMBA3_STATE(
+    "Tensor", "grad_final_") ", " MAMBA3_OPERANDS("Tensor!", "grad_") ") -> ()";
+
+inline void boxed_backward(StableIValue* stack, uint64_t count, uint64_t) {
+  ScanCall scan(stack, count);
+  const Tensor *checkpoints = scan.call.tensor(), *dy = scan.call.tensor();
+  const StateTensors dfinal(scan.call);
+  const OperandTensors gradients{scan.call};
+  scan.check();
+  scan_backward(scan.shape, scan.view(scan.inputs), scan.checkpoints(checkpoints), scan.output(dy), scan.view(dfinal),
+                scan.view(gradients), scan.queue());
+}
+
+}  // namespace mamba3
