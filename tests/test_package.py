@@ -8,7 +8,8 @@ pytestmark = pytest.mark.kernels_ci
 
 
 def test_public_names():
-    assert sorted(mamba3.__all__) == ["FAKE_OPS", "State", "forward", "reference", "step"]
+    assert sorted(mamba3.__all__) == ["FAKE_OPS", "State", "forward", "graphs", "reference", "step"]
+    assert sorted(mamba3.graphs.__all__) == ["GraphManager", "capture", "default_manager"]
     assert mamba3.State._fields == ("angle", "ssm", "k", "v")
 
 

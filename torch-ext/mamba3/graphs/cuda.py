@@ -1,0 +1,149 @@
+"""Every CUDA call of this sub-package. The rest handles plain tensors, so it also runs on a stand-in for this file."""
+
+import gc
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+
+
+class _Arena:
+    """A device's capture stream and the memory pool of its graphs, which hold nothing there between replays.
+
+    The two go together: cuBLAS keeps a workspace for each stream, and destroying any graph frees its stream's. Nothing
+    runs eagerly on this stream, so the workspace lies in the pool, which outlives every graph that points into it.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.stream = torch.cuda.Stream(device)
+        self.graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+
+
+_arenas: dict[int, _Arena] = {}
+_last_streams: dict[int, tuple[int, torch.cuda.Stream]] = {}
+# The allocator of pinned memory keeps a pointer to a graph whose capture CUDA aborted.
+_aborted: list[torch.cuda.CUDAGraph] = []
+
+
+def in_use() -> bool:
+    """Whether any tensor can be on a GPU."""
+    return torch.cuda.is_initialized()
+
+
+def serves(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_current_stream_capturing()
+
+
+def claim_stream(device: torch.device) -> int:
+    """Order the current stream after earlier replays, whose pool it is about to use, and return its handle."""
+    handle = torch._C._cuda_getCurrentRawStream(device.index)
+    last = _last_streams.get(device.index)
+    if last is None or last[0] != handle:
+        stream = torch.cuda.current_stream(device)
+        if last is not None:
+            stream.wait_stream(last[1])
+        _last_streams[device.index] = handle, stream
+    return handle
+
+
+def record(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """Record the kernels that `work` launches, without running them. Calling the result runs them."""
+    with torch.cuda.device(device), _without_collection():
+        try:
+            return _record(work, device).replay
+        except torch.OutOfMemoryError:
+            pass
+        # The allocator cannot return its cached blocks to the driver during a capture.
+        torch.cuda.empty_cache()
+        return _record(work, device).replay
+
+
+def _record(work: Callable[[], None], device: torch.device) -> torch.cuda.CUDAGraph:
+    if device.index not in _arenas:
+        _arenas[device.index] = _Arena(device)
+    arena = _arenas[device.index]
+    # A pool's handle dies with its last graph, so one of those is held until this graph has joined.
+    sibling = next(iter(arena.graphs), None)
+    pool = torch.cuda.graph_pool_handle() if sibling is None else sibling.pool()
+    graph = torch.cuda.CUDAGraph()
+    with _on(arena.stream):
+        _begin(graph, pool)
+        try:
+            work()
+        except BaseException:
+            with suppress(RuntimeError):  # the first error says more
+                _end(graph, pool, device)
+                graph.reset()
+            raise
+        _end(graph, pool, device)
+    arena.graphs.add(graph)
+    return graph
+
+
+def _begin(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    # The generator's seed and offset are tensors that the first living graph allocates and each later one fills. They
+    # must not be inference tensors, unless a graph of someone else's has already made them so.
+    try:
+        with torch.inference_mode(False):
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+    except RuntimeError as error:
+        if "inference tensor" not in str(error):
+            raise
+        with torch.inference_mode():
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+
+
+def _end(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device) -> None:
+    try:
+        _end_quietly(graph)
+    except RuntimeError:
+        _recover(graph, pool, device)
+        raise
+
+
+def _end_quietly(graph: torch.cuda.CUDAGraph) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # as a piece that only takes views is
+        graph.capture_end()
+
+
+def _recover(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device) -> None:
+    """When CUDA aborts a capture, torch 2.11 leaves its allocators and its generator believing that it goes on."""
+    _aborted.append(graph)
+    del _arenas[device.index]  # no other capture may use that pool
+    with suppress(RuntimeError):  # later versions have done this themselves
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
+    # Only the end of a sound capture resets the generator.
+    empty = torch.cuda.CUDAGraph()
+    _begin(empty, torch.cuda.graph_pool_handle())
+    _end_quietly(empty)
+
+
+@contextmanager
+def _on(stream: torch.cuda.Stream) -> Iterator[None]:
+    """Beginning a capture writes the generator's tensors, so the two streams are ordered on both sides of it."""
+    caller = torch.cuda.current_stream()
+    stream.wait_stream(caller)
+    with torch.cuda.stream(stream):
+        yield
+    caller.wait_stream(stream)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Destroying a graph, as a collection might, aborts the capture under way."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
