@@ -33,6 +33,6 @@ def piecewise(manager):
     return decorate
 
 
-@pytest.fixture(params=["full"])
+@pytest.fixture(params=["full", "piecewise"])
 def capture(request):
     return request.getfixturevalue(request.param)

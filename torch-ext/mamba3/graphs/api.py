@@ -12,6 +12,7 @@ from torch.nn import Module
 from .full import FullRunner
 from .manager import GraphManager
 from .options import Options, check_names, checked
+from .piecewise import PiecewiseRunner
 from .runner import Runner, runs_as_it_is
 
 Target = TypeVar("Target", bound=Callable[..., Any])
@@ -68,7 +69,9 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
 def _factory(function: Callable[..., Any], bound: bool, name: str, options: Options) -> Callable[[], Runner]:
     signature = _signature(MethodType(function, object()) if bound else function)
     check_names(options, signature, name)
-    return functools.partial(FullRunner, function, signature, name, options)
+    return functools.partial(
+        FullRunner if options.mode == "full" else PiecewiseRunner, function, signature, name, options
+    )
 
 
 def _function(function: Callable[..., Any], name: str, options: Options) -> Callable[..., Any]:

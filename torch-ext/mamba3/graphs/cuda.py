@@ -13,8 +13,8 @@ import torch
 class _Arena:
     """A device's capture stream and the memory pool of its graphs, which hold nothing there between replays.
 
-    The two go together: cuBLAS keeps a workspace for each stream, and destroying any graph frees its stream's. Nothing
-    runs eagerly on this stream, so the workspace lies in the pool, which outlives every graph that points into it.
+    The two go together: cuBLAS has a workspace for each stream, which torch after 2.11 frees with any graph captured
+    there. Nothing runs eagerly on this stream, so the workspace lies in the pool, which lasts as long as its graphs.
     """
 
     def __init__(self, device: torch.device) -> None:

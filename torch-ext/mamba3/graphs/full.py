@@ -15,15 +15,8 @@ from .watch import Watch
 
 
 class FullRunner(Runner):
-    watch: Watch | None = None
-
     def run(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        watch = self.watch
-        if watch is None or not watch.holds():
-            if watch is not None and (changed := watch.change()):
-                self.cache.drop(f"{changed} changed")
-            watch = self.watch = Watch(self.function, owner)
-
+        watch = self.watched(owner)
         arguments = self.parse(args, kwargs)
         devices = {x.device for x in arguments.tensors}
         if not any(map(cuda.serves, devices)):

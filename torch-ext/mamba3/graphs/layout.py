@@ -59,7 +59,8 @@ def arrange(tensors: Sequence[Tensor]) -> Layout:
             runs.append([i])
             reach = storage, end
 
-    sizes, places = [], {}
+    sizes = []
+    places: dict[int, Place] = {}
     for buffer, run in enumerate(sorted(runs, key=min)):
         base = start(tensors[run[0]])
         if any(tensors[i].element_size() != tensors[run[0]].element_size() for i in run):

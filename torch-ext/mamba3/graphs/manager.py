@@ -85,7 +85,7 @@ def default_manager() -> GraphManager:
 class Entry:
     """The buffers of the graphs that differ only in dynamic sizes, strides, scalars and torch's settings."""
 
-    def __init__(self, key: Hashable, device: torch.device) -> None:
+    def __init__(self, key: Any, device: torch.device) -> None:
         self.key, self.device = key, device
         self.inputs: list[UntypedStorage] = []
         self.outputs: list[UntypedStorage] = []

@@ -15,6 +15,7 @@ from . import cuda
 from .manager import LOCK, Cache
 from .options import Options
 from .trees import Tree, call_tree, flatten
+from .watch import Watch
 
 
 class _Thread(threading.local):
@@ -60,6 +61,7 @@ class Runner(ABC):
     def __init__(self, function: Callable[..., Any], signature: inspect.Signature, name: str, options: Options) -> None:
         self.function, self.signature, self.name, self.options = function, signature, name, options
         self.cache = Cache(options.manager, name)
+        self.watch: Watch | None = None
         parameters = signature.parameters.values()
         self._positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         self._rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
@@ -74,6 +76,15 @@ class Runner(ABC):
 
     @abstractmethod
     def run(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    def watched(self, owner: Any) -> Watch:
+        """What the function now reaches. If that has changed, the graphs go."""
+        watch = self.watch
+        if watch is None or not watch.holds():
+            if watch is not None and (changed := watch.change()):
+                self.cache.drop(f"{changed} changed")
+            watch = self.watch = Watch(self.function, owner)
+        return watch
 
     def bound(self, owner: Any) -> Callable[..., Any]:
         return self.function if owner is None else self.function.__get__(owner)

@@ -77,7 +77,7 @@ class Watch:
         self._seen.clear()
 
         tensors = self.tensors()
-        self._properties = [list(map(read, tensors)) for read in _PROPERTIES]
+        self._properties, self._guards = _properties(tensors), _guards(tensors)
         self._values = list(self._others.read())
         self._sizes = list(map(len, self._sized))
         self.storages = frozenset(map(storage_id, tensors))
@@ -87,14 +87,16 @@ class Watch:
         return list(self._tensors.read())
 
     def holds(self) -> bool:
-        """Whether everything is as it was. If not, `change` says whether it matters."""
+        """Whether everything is as it was. If not, `change` says whether that matters."""
         try:
             tensors = self.tensors()
-            return (
-                all(map(is_, self._others.read(), self._values))
-                and list(map(len, self._sized)) == self._sizes
-                and [list(map(read, tensors)) for read in _PROPERTIES] == self._properties
-            )
+            if list(map(Tensor.data_ptr, tensors)) != self._properties[0]:
+                return False
+            if not self._guards.check(*tensors):  # which also fails after a switch of autocast or inference mode
+                if _properties(tensors) != self._properties:
+                    return False
+                self._guards = _guards(tensors)
+            return all(map(is_, self._others.read(), self._values)) and list(map(len, self._sized)) == self._sizes
         except _GONE:
             return False
 
@@ -202,6 +204,16 @@ class Watch:
             names = sorted(_global_names(code) & self._globals.keys())
             found += [self._slot(self._globals, name, name, depth, True) for name in names]
         return any(found)
+
+
+def _properties(tensors: list[Tensor]) -> list[list[Any]]:
+    return [list(map(read, tensors)) for read in _PROPERTIES]
+
+
+def _guards(tensors: list[Tensor]) -> Any:
+    """Compares shapes, strides and dtypes six times faster than Python does. It does not import dynamo."""
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
 def _has_address(x: Tensor) -> bool:
