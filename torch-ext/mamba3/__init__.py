@@ -1,6 +1,6 @@
 """Mamba-3 on precompiled CUDA kernels, with a PyTorch form for every other device."""
 
-from . import compiled, layers
+from . import compiled, graphs, layers
 from .nn.layer import Mamba3
 from .scan import operators, reference
 from .scan.api import forward
@@ -16,6 +16,7 @@ __all__ = [
     "Mamba3",
     "State",
     "forward",
+    "graphs",
     "layers",
     "mamba3_mimo",
     "mamba3_siso_combined",
