@@ -9,9 +9,12 @@ namespace mamba3 {
 class Couples {
  public:
   // From the element at this offset on.
-  MAMBA3_DEVICE Couples(const Values& t, int64_t start)
-      : half_(t.dtype == Dtype::Float16),
-        size_(t.dtype == Dtype::Float32 ? 4 : 2),
+  MAMBA3_DEVICE Couples(const Values& t, int64_t start) : Couples(t, start, t.dtype) {}
+
+  // Where the dtype is a constant, the compiler drops the selections.
+  MAMBA3_DEVICE Couples(const Values& t, int64_t start, Dtype dtype)
+      : half_(dtype == Dtype::Float16),
+        size_(dtype == Dtype::Float32 ? 4 : 2),
         first_(static_cast<char*>(t.data) + start * size_) {}
 
   // A narrow couple's one word is read twice.

@@ -10,9 +10,9 @@ namespace mamba3 {
 namespace {
 
 #ifndef REGS
-#define REGS 2
+#define REGS 4
 #endif
-constexpr int kMostWarps = 8;
+constexpr int kMostWarps = 4;
 constexpr int kRows = 8;    // of the state, that a warp has in flight
 constexpr int kWidth = 4;   // columns a lane
 constexpr int kLine = 128;  // bytes
@@ -39,12 +39,12 @@ struct Piece<Dtype::Float32> {
   }
 };
 
-template <Dtype D, int R>
+template <Dtype D, int R, bool Usual>
 struct Pass {
   using Bits = typename Piece<D>::Bits;
   static constexpr int kRankLanes = 32 / R;  // that end up with the sums of one rank
 
-  const Token<R>& token;
+  const Token<R, Usual>& token;
   const Step& s = token.s;
   Element<D>* const ssm = static_cast<Element<D>*>(s.pool.ssm.data) + offset(s.pool.ssm, token.slot, token.head);
   const int stride = kRows * (blockDim.x / 32);  // between a warp's groups of rows
@@ -116,16 +116,16 @@ struct Pass {
   }
 };
 
-template <Dtype D, int R>
-__global__ void __launch_bounds__(32 * kMostWarps, REGS)
+template <Dtype D, int R, bool Usual>
+__global__ void __launch_bounds__(32 * kMostWarps, Usual || R == 1 ? REGS : 3)
     step_kernel(const __grid_constant__ Step s, int ahead, int start) {
   const int batch = blockIdx.x / s.H, head = blockIdx.x % s.H;
-  const Token<R> token{s, batch, head, slot_of(s.slots, batch)};
+  const Token<R, Usual> token{s, batch, head, slot_of(s.slots, batch)};
   if (token.slot == kPadding) {
     for (int i = threadIdx.x; i < s.P; i += blockDim.x) write(0, s.y, batch, head, i);
     return;
   }
-  const Pass<D, R> pass{token};
+  const Pass<D, R, Usual> pass{token};
 #pragma unroll 1
   for (int i = 0; i < start; ++i) pass.prefetch(kRows * warp() + i * pass.stride);
   const float dt = read(s.dt, batch, head), adt = read(s.adt, batch, head);
@@ -149,16 +149,21 @@ inline int knob(const char* name, int otherwise) {
   return text ? std::atoi(text) : otherwise;
 }
 
-template <Dtype D, int R>
+template <Dtype D, int R, bool Usual>
 cudaError_t launch_step(const Step& s, int processors, cudaStream_t stream) {
   constexpr int kWidest = 512, kWarpsPerSm = 16;
-  const cudaError_t error = allow_shared<step_kernel<D, R>>(token_bytes(kWidest, kWidest, R));
+  const cudaError_t error = allow_shared<step_kernel<D, R, Usual>>(token_bytes(kWidest, kWidest, R));
   if (error != cudaSuccess) return error;
   const int64_t heads = int64_t{s.B} * s.H;
   int warps = 1;
   while (warps < kMostWarps && 2 * warps * heads <= kWarpsPerSm * processors) warps *= 2;
-  return launch(step_kernel<D, R>, heads, 32 * knob("W", warps), token_bytes(s.P, s.N, R), stream, s, knob("AHEAD", 2),
-                knob("START", 2));
+  return launch(step_kernel<D, R, Usual>, heads, 32 * knob("W", warps), token_bytes(s.P, s.N, R) + knob("PAD", 0),
+                stream, s, knob("AHEAD", 2), knob("START", 2));
+}
+
+template <Dtype D, int R>
+cudaError_t launch_step(const Step& s, int processors, cudaStream_t stream) {
+  return (is_usual(s) && !knob("GEN", 0) ? launch_step<D, R, true> : launch_step<D, R, false>)(s, processors, stream);
 }
 
 template <Dtype D>

@@ -18,7 +18,14 @@ struct alignas(4 * R) Ranks {
 
 constexpr int token_bytes(int P, int N, int ranks) { return (3 * N + 4 * P) * ranks * sizeof(float); }
 
-template <int R>
+// Whether the vectors have the dtypes of a bfloat16 layer, for which the kernel is specialised.
+inline bool is_usual(const Step& s) {
+  const auto all = [](Dtype dtype, auto... t) { return ((t.dtype == dtype) && ...); };
+  return all(Dtype::Bfloat16, s.v, s.pool.k, s.pool.v) &&
+         all(Dtype::Float32, s.q_bias, s.k_bias, s.mimo_v, s.mimo_o, s.mimo_z);
+}
+
+template <int R, bool Usual>
 struct Token {
   const Step& s;
   const int batch, head;
@@ -37,9 +44,8 @@ struct Token {
   // Pairs `pair` and `pair + 1`, whose four columns are two couples. It updates the state's angle and key.
   MAMBA3_DEVICE void prepare_keys(int pair, float dt) const {
     const int column = s.interleaved ? 2 * pair : pair, apart = s.interleaved ? 2 : s.N / 2, group = head / (s.H / s.G);
-    const Couples q(s.q, offset(s.q, batch, 0, group)), k(s.k, offset(s.k, batch, 0, group));
-    const Couples q_bias(s.q_bias, offset(s.q_bias, head)), k_bias(s.k_bias, offset(s.k_bias, head));
-    const Couples last_k(s.pool.k, offset(s.pool.k, slot, 0, head));
+    const Couples q = narrow(s.q, batch, 0, group), k = narrow(s.k, batch, 0, group);
+    const Couples q_bias = parameter(s.q_bias), k_bias = parameter(s.k_bias), last_k = narrow(s.pool.k, slot, 0, head);
     const auto each = [&](auto body) {
 #pragma unroll
       for (int i = 0; i < 2 * R; ++i) body(i / 2, i % 2);
@@ -49,13 +55,14 @@ struct Token {
     };
     const auto put = [&](float* row, int c, float2 x) { *reinterpret_cast<float2*>(row + column + c * apart) = x; };
 
-    // All the loads at once would not fit in the registers beside the work on the angles.
+    // With unknown dtypes, all the loads at once would not fit in the registers beside the work on the angles.
     uint2 raw_k[R][2], raw_k_bias[R][2], raw_last_k[R][2], raw_q[R][2], raw_q_bias[R][2];
     load(raw_k, k, s.k), load(raw_k_bias, k_bias, s.k_bias), load(raw_last_k, last_k, s.pool.k);
+    if (Usual) load(raw_q, q, s.q), load(raw_q_bias, q_bias, s.q_bias);
     Turn turns[2] = {{1, 0}, {1, 0}};
     if (pair < s.Na) advance_angles(pair, dt, turns);
     each([&](int r, int c) { put(last_K(r), c, last_k.numbers(raw_last_k[r][c])); });
-    load(raw_q, q, s.q), load(raw_q_bias, q_bias, s.q_bias);
+    if (!Usual) load(raw_q, q, s.q), load(raw_q_bias, q_bias, s.q_bias);
 #pragma unroll
     for (int r = 0; r < R; ++r) {
       float2 x[2];
@@ -80,17 +87,17 @@ struct Token {
 
   // Columns `column` and `column + 1`. It updates the state's value.
   MAMBA3_DEVICE void prepare_values(int column, float dt, float decay) const {
-    const Couples v(s.v, offset(s.v, batch, head) + column), last_v(s.pool.v, offset(s.pool.v, slot, head) + column);
-    const uint2 loaded_v = v.load(), loaded_last = last_v.load();
-    const Optional<1> z(*this, s.z, offset(s.z, batch, head) + column);
-    const Optional<1> norm_weight(*this, s.norm_weight, offset(s.norm_weight, head) + column);
-    const Optional<R> mimo_v(*this, s.mimo_v, offset(s.mimo_v, head) + column);
-    const Optional<R> mimo_o(*this, s.mimo_o, offset(s.mimo_o, head) + column);
-    const Optional<R> mimo_z(*this, s.mimo_z, offset(s.mimo_z, head) + column);
+    const Couples v = narrow(s.v, batch, head), last_v = narrow(s.pool.v, slot, head), z = narrow(s.z, batch, head);
+    const uint2 loaded_v = v.load(column), loaded_last = last_v.load(column);
+    const uint2 loaded_z = s.z.data ? z.load(column) : uint2{};
+    const Optional<1> norm_weight(*this, s.norm_weight, {s.norm_weight, offset(s.norm_weight, head)}, column);
+    const Optional<R> mimo_v(*this, s.mimo_v, parameter(s.mimo_v), column);
+    const Optional<R> mimo_o(*this, s.mimo_o, parameter(s.mimo_o), column);
+    const Optional<R> mimo_z(*this, s.mimo_z, parameter(s.mimo_z), column);
     const float trap = read(s.trap, batch, head), skip = read_or(0, s.D, head);
     const float weight = dt * sigmoid(trap), last_weight = decay * dt * sigmoid(-trap);
     const float2 now = v.numbers(loaded_v), before = last_v.numbers(loaded_last);
-    last_v.store(now);
+    last_v.store(now, column);
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
       const auto own = [&](float2 x) { return e ? x.y : x.x; };
@@ -99,7 +106,7 @@ struct Token {
       for (int r = 0; r < R; ++r) {
         const float mimo = r == given(r) ? own(mimo_v[r]) : 0, spread = own(now) * mimo;
         x.x[r] = weight * spread, last_x.x[r] = last_weight * own(before) * mimo, y.x[r] = skip * spread;
-        const float opened = silu(own(z[0]) * own(mimo_z[r]));
+        const float opened = silu(own(z.numbers(loaded_z)) * own(mimo_z[r]));
         gate.x[r] = r == given(r) ? (s.z.data ? opened : 1) * own(mimo_o[r]) * own(norm_weight[0]) : 0;
       }
       X()[column + e] = x, last_X()[column + e] = last_x, Y()[column + e] = y, gates()[column + e] = gate;
@@ -122,7 +129,7 @@ struct Token {
 #pragma unroll
       for (int r = 0; r < R; ++r) factor.x[r] = fast_rsqrt(sum_lanes(squares.x[r]) * fast_reciprocal(s.P) + s.norm_eps);
     }
-    const Couples y(s.y, offset(s.y, batch, head));
+    const Couples y = narrow(s.y, batch, head);
 #pragma unroll 1
     for (int column = 2 * lane(); column < s.P; column += 64) {
       float sums[2] = {};
@@ -141,18 +148,27 @@ struct Token {
   MAMBA3_DEVICE int given(int r) const { return r < 3 ? r : s.R - 1; }
   MAMBA3_DEVICE int rank(const Values& t, int r) const { return given(r) * static_cast<int>(t.stride[1]); }
 
+  template <class... Index>
+  static MAMBA3_DEVICE Couples narrow(const Values& t, Index... index) {
+    return {t, offset(t, index...), Usual ? Dtype::Bfloat16 : t.dtype};
+  }
+
+  MAMBA3_DEVICE Couples parameter(const Values& t) const {
+    return {t, offset(t, head), Usual ? Dtype::Float32 : t.dtype};
+  }
+
   // A couple for each rank, of a tensor that reads as ones where it is absent.
   template <int Count>
   struct Optional {
     const Couples couples;  // of an absent tensor: float32
     uint2 loaded[Count];
 
-    MAMBA3_DEVICE Optional(const Token& token, const Values& t, int64_t start) : couples(t, start) {
+    MAMBA3_DEVICE Optional(const Token& token, const Values& t, const Couples& from, int column) : couples(from) {
 #pragma unroll
       for (int r = 0; r < Count; ++r) loaded[r] = {__float_as_uint(1), __float_as_uint(1)};
       if (!t.data) return;
 #pragma unroll
-      for (int r = 0; r < Count; ++r) loaded[r] = couples.load(token.rank(t, r));
+      for (int r = 0; r < Count; ++r) loaded[r] = couples.load(token.rank(t, r) + column);
     }
 
     MAMBA3_DEVICE float2 operator[](int r) const { return couples.numbers(loaded[r]); }

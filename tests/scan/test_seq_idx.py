@@ -26,6 +26,7 @@ from harness import (
 )
 
 CASE = replace(STATEFUL, H=2, P=32, N=32, Na=7, decay=0.05)
+NORMED = replace(CASE, R=2, norm=True, decay=1.0)
 ROWS = [
     [(1, 15, 17, 65), (98,), (97, 1)],
     [(1,) * 40, (39, 1)],
@@ -60,7 +61,7 @@ def problem_of(rows, case=CASE):
     return draw(replace(case, B=len(rows), S=sum(rows[0])), torch.bfloat16)
 
 
-@pytest.mark.parametrize("case", [CASE, replace(CASE, R=1, initial=False, final=False, norm=True)], ids=str)
+@pytest.mark.parametrize("case", [CASE, replace(CASE, R=1, initial=False, final=False), NORMED], ids=str)
 @pytest.mark.parametrize("rows", ROWS, ids=lambda rows: str(rows)[:30])
 def test_each_sequence_as_if_alone(rows, case, backend, monkeypatch):
     monkeypatch.setenv("EMULATED_PROCESSORS", "3")

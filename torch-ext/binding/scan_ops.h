@@ -63,8 +63,7 @@ class ScanCall {
     return {device_.index, device_.stream(), allocate, this};
   }
 
-  // After every argument has been taken off the stack, which would leak the rest.
-  void check() const { STD_TORCH_CHECK(shape.B > 0, "mamba3: the CUDA kernels do not take these tensors"); }
+  bool taken() const { return shape.B > 0; }
 
  private:
   static constexpr int kKeyAlignment = 16, kValueAlignment = 8;
@@ -88,15 +87,17 @@ class ScanCall {
   const OnDevice device_{*inputs.v};
 };
 
+// Returns whether it ran.
 constexpr char kScanForward[] =
-    "cuda_scan_forward(" MAMBA3_CALL "Tensor! y, " MAMBA3_STATE("Tensor!", "final_") ", Tensor!? checkpoints) -> ()";
+    "cuda_scan_forward(" MAMBA3_CALL "Tensor! y, " MAMBA3_STATE("Tensor!", "final_") ", Tensor!? checkpoints) -> bool";
 
 inline void boxed_forward(StableIValue* stack, uint64_t count, uint64_t) {
   ScanCall scan(stack, count);
   const Tensor* y = scan.call.tensor();
   const StateTensors final(scan.call);
   const Tensor* checkpoints = scan.call.maybe_tensor();
-  scan.check();
+  stack[0] = torch::stable::detail::from(scan.taken());
+  if (!scan.taken()) return;
   scan_forward(scan.shape, scan.view(scan.inputs), scan.output(y), scan.view(final), scan.checkpoints(checkpoints),
                scan.queue());
 }
@@ -109,7 +110,7 @@ inline void boxed_backward(StableIValue* stack, uint64_t count, uint64_t) {
   const Tensor *checkpoints = scan.call.tensor(), *dy = scan.call.tensor();
   const StateTensors dfinal(scan.call);
   const OperandTensors gradients{scan.call};
-  scan.check();
+  STD_TORCH_CHECK(scan.taken(), "mamba3: the CUDA kernels do not take these tensors");
   scan_backward(scan.shape, scan.view(scan.inputs), scan.checkpoints(checkpoints), scan.output(dy), scan.view(dfinal),
                 scan.view(gradients), scan.queue());
 }

@@ -27,7 +27,12 @@ def _fake(*arguments: object) -> None:
     """The compiled operators only write into tensors that they are given."""
 
 
+def _fake_scan_forward(*arguments: object) -> bool:
+    """It says that it has not run: one meta tensor among real ones is enough to send a call here."""
+    return False
+
+
 for _name in OPS:
-    torch.library.register_fake(_name, _fake)
+    torch.library.register_fake(_name, _fake_scan_forward if _name.endswith("scan_forward") else _fake)
     # They are called below autograd only, whose generic fallback would cost the host microseconds.
     torch.library.impl(_name, "Autograd", torch.library.fallthrough_kernel)

@@ -57,10 +57,9 @@ def attempt(args: ScanArgs) -> Tensor | None:
         return None
     try:
         y = torch.empty_like(v, memory_format=torch.contiguous_format)
-        compiled.ops.cuda_scan_forward.default(*args[:_CALL], y, None, None, None, None, None)
-    except RuntimeError:  # the checked call either serves it or raises the cause
+        return y if compiled.ops.cuda_scan_forward.default(*args[:_CALL], y, *_NO_STATE, None) else None
+    except RuntimeError:  # a missing tensor or a foreign layout; the checked call raises the cause
         return None
-    return y
 
 
 def forward(args: ScanArgs, return_state: bool, save: bool) -> tuple[Tensor, State | None, Tensor | None]:
@@ -69,7 +68,8 @@ def forward(args: ScanArgs, return_state: bool, save: bool) -> tuple[Tensor, Sta
     y = v.new_empty(output_shape(args), dtype=torch.bfloat16 if args.by_rank else None)
     state = State(*[v.new_empty(shape, dtype=dtype) for shape, dtype in state_layout(args)]) if return_state else None
     saved = v.new_empty(saved_size(args), dtype=torch.uint8) if save else None
-    compiled.ops.cuda_scan_forward.default(*args[:_CALL], y, *(state or _NO_STATE), saved)
+    if not compiled.ops.cuda_scan_forward.default(*args[:_CALL], y, *(state or _NO_STATE), saved):
+        raise RuntimeError("mamba3: the CUDA kernels refused a call that had passed its checks")
     return y.to(v.dtype) if args.by_rank else y, state, saved
 
 
