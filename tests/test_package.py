@@ -13,11 +13,13 @@ def test_public_names():
         "Mamba3",
         "State",
         "forward",
+        "graphs",
         "mamba3_mimo",
         "mamba3_siso_combined",
         "reference",
         "step",
     ]
+    assert sorted(mamba3.graphs.__all__) == ["GraphManager", "capture", "default_manager"]
     assert mamba3.State._fields == ("angle", "ssm", "k", "v")
 
 
