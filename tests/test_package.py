@@ -9,8 +9,12 @@ pytestmark = pytest.mark.kernels_ci
 
 def test_public_names():
     assert sorted(mamba3.__all__) == [
+        "Block",
+        "Cache",
         "FAKE_OPS",
         "Mamba3",
+        "Mamba3Config",
+        "Mamba3LM",
         "State",
         "forward",
         "graphs",

@@ -1,0 +1,255 @@
+import json
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from harness import DEVICE, mamba3
+from models import FIXTURES, Attention, error, ids, small
+
+load = mamba3.Mamba3LM.from_pretrained
+CONFIG, PICKLE, SAFETENSORS = "config.json", "pytorch_model.bin", "model.safetensors"
+EMBEDDING, HEAD, FC1 = "backbone.embedding.weight", "lm_head.weight", "backbone.layers.1.mlp.fc1.weight"
+RECORDED = torch.load(FIXTURES / "lm_mimo" / PICKLE, weights_only=True)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(FIXTURES / "lm_mimo", tmp_path / "checkpoint", copy_function=shutil.copyfile)
+
+
+def same(got, want):
+    got, want = (x.state_dict() if isinstance(x, nn.Module) else x for x in (got, want))
+    return got.keys() == want.keys() and all(
+        got[name].dtype == x.dtype and torch.equal(got[name].cpu(), x.cpu()) for name, x in want.items()
+    )
+
+
+def edit_config(folder, **changed):
+    (folder / CONFIG).write_text(json.dumps(json.loads((folder / CONFIG).read_text()) | changed))
+
+
+def to_safetensors(folder, without=HEAD):
+    weights = torch.load(folder / PICKLE, weights_only=True)
+    save_file({name: x.clone() for name, x in weights.items() if name != without}, folder / SAFETENSORS)
+    (folder / PICKLE).unlink()
+
+
+@pytest.mark.parametrize("name", ["lm_mimo", "lm_siso_norm"])
+def test_a_save_has_the_layout_of_mamba_ssm(name, tmp_path):
+    out = tmp_path / "new" / "folder"
+    load(FIXTURES / name, DEVICE).save_pretrained(str(out))
+    assert sorted(os.listdir(out)) == [CONFIG, PICKLE]
+    assert json.loads((out / CONFIG).read_text()) == json.loads((FIXTURES / name / CONFIG).read_text())
+    got, want = (torch.load(path / PICKLE, weights_only=True) for path in (out, FIXTURES / name))
+    assert same(got, want)
+    assert got[HEAD].is_cpu and got[HEAD].is_set_to(got[EMBEDDING])
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float32, torch.float16])
+def test_dtypes(dtype):
+    model = load(FIXTURES / "lm_mimo", DEVICE, dtype)
+    assert same(
+        model, {name: x if x.dtype == torch.float32 else x.to(dtype or x.dtype) for name, x in RECORDED.items()}
+    )
+    assert model.lm_head.weight is model.backbone.embedding.weight
+    assert all(p.requires_grad and p.device.type == DEVICE for p in model.parameters())
+    assert model.backbone.layers[0].mixer.D._no_weight_decay
+
+
+def test_float32_norms_beside_bfloat16_projections(folder):
+    want = load(folder, DEVICE)(ids(1, 5)).logits
+    torch.save({name: x.float() if "norm" in name else x for name, x in RECORDED.items()}, folder / PICKLE)
+    model = load(folder, DEVICE)
+    assert model.backbone.norm_f.weight.dtype == torch.float32
+    assert error(model(ids(1, 5)).logits, want) < 0.02
+
+
+@pytest.mark.parametrize("without", [HEAD, EMBEDDING, None])
+def test_safetensors(folder, without):
+    to_safetensors(folder, without)
+    assert same(load(folder), RECORDED)
+
+
+def test_the_pickle_format_before_zip(folder):
+    torch.save(RECORDED, folder / PICKLE, _use_new_zipfile_serialization=False)
+    assert same(load(folder), RECORDED)
+
+
+def test_loading_draws_no_weights_and_keeps_no_hold_on_the_file(folder):
+    before = torch.get_rng_state()
+    model = load(folder)
+    assert torch.equal(torch.get_rng_state(), before)
+    with open(folder / PICKLE, "r+b") as file:
+        file.write(bytes((folder / PICKLE).stat().st_size))
+    assert same(model, RECORDED)
+
+
+def test_layer_norms_and_an_untied_head(tmp_path):
+    model = small(rms_norm=False)
+    model.lm_head.weight = nn.Parameter(torch.randn_like(model.lm_head.weight))
+    model.backbone.layers[0] = torch.compile(model.backbone.layers[0])
+    model.save_pretrained(tmp_path)
+    model.backbone.layers[0] = model.backbone.layers[0]._orig_mod
+    loaded = load(tmp_path)
+    assert same(loaded, model)
+    assert not loaded.config.tie_embeddings
+
+
+def test_a_hybrid(tmp_path):
+    model, tokens = small(mixers={1: Attention}, attn_cfg={"sharpness": 3.0}), ids(2, 6)
+    model.save_pretrained(tmp_path)
+    loaded = load(tmp_path, DEVICE, mixers={1: Attention})
+    assert loaded.backbone.layers[1].mixer.sharpness == 3
+    assert torch.equal(loaded(tokens).logits, model(tokens).logits)
+    with pytest.raises(ValueError, match=r"config\.json.*attention in layers \[1\].*mixers"):
+        load(tmp_path)
+
+
+class Allocations(TorchDispatchMode):
+    largest = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and not result.is_meta and op.overloadpacket is not torch.ops.aten.set_:
+            self.largest = max(self.largest, result.numel())
+        return result
+
+
+@pytest.mark.parametrize(
+    ("changed", "cause"),
+    [
+        ({"n_layer": 10**9}, "holds 2 layers, but n_layer is 1000000000"),
+        ({"n_layer": 1}, "holds 2 layers"),
+        ({"vocab_size": 2 * 10**9}, r"embedding.weight has shape \(256, 128\), but must have \(2000000000, 128\)"),
+        ({"d_model": 2**20}, "has shape"),
+        ({"d_model": 2**31 - 64}, "cannot build"),
+        ({"d_intermediate": 0}, "no place for backbone.layers.0.mlp"),
+        ({"ssm_cfg": {"layer": "Mamba3", "headdim": 60}}, "headdim must divide"),
+    ],
+    ids=str,
+)
+def test_wrong_sizes_are_refused_before_any_allocation(folder, changed, cause):
+    edit_config(folder, **changed)
+    with Allocations() as seen, pytest.raises(ValueError, match=cause) as caught:
+        load(folder)
+    assert str(folder / CONFIG) in str(caught.value)
+    assert seen.largest < 100
+
+
+@pytest.mark.parametrize(
+    ("weights", "cause"),
+    [
+        ({name: x for name, x in RECORDED.items() if name != FC1}, f"missing {FC1}"),
+        (RECORDED | {FC1: RECORDED[FC1].T}, f"{FC1} has shape"),
+        (RECORDED | {FC1: RECORDED[FC1].to(torch.int8)}, f"{FC1} is torch.int8"),
+        (RECORDED | {FC1: torch.zeros(1).expand(512, 128)}, f"does not hold the values of {FC1}"),
+        (RECORDED | {HEAD: -RECORDED[HEAD]}, "tie_embeddings is true, but lm_head.weight differs"),
+        (RECORDED | {"step": Fraction(1, 2)}, "objects other than tensors"),
+        ({"model": RECORDED}, "its 'model' is OrderedDict"),
+        ([], "dictionary of tensors, got list"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_wrong_weights(folder, weights, cause):
+    torch.save(weights, folder / PICKLE)
+    with pytest.raises(ValueError, match=rf"{PICKLE}.*{cause}"):
+        load(folder)
+
+
+@pytest.mark.parametrize("name", [PICKLE, SAFETENSORS])
+@pytest.mark.parametrize("kept", [0, 3, 5000, -100])
+def test_a_truncated_file(folder, name, kept):
+    if name == SAFETENSORS:
+        to_safetensors(folder)
+    (folder / name).write_bytes((folder / name).read_bytes()[:kept])
+    with pytest.raises(ValueError, match=rf"{name} is .*damaged"):
+        load(folder)
+
+
+def test_absent_files(folder):
+    (folder / PICKLE).write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ValueError, match="Git LFS pointer"):
+        load(folder)
+    with pytest.raises(NotADirectoryError, match="give the folder"):
+        load(folder / PICKLE)
+    with pytest.raises(FileNotFoundError, match="there is no folder"):
+        load(str(folder / "typo"))
+    for name, message in ((PICKLE, f"has neither {PICKLE} nor"), (CONFIG, f"has no {CONFIG}")):
+        (folder / name).unlink()
+        with pytest.raises(FileNotFoundError, match=message):
+            load(folder)
+
+
+@pytest.mark.parametrize("previous", [PICKLE, SAFETENSORS])
+def test_a_save_killed_at_any_point_leaves_a_whole_checkpoint(tmp_path, monkeypatch, previous):
+    """A copy of the folder before each change to it is what a kill at that moment would leave."""
+    old, new, newer = small(n_layer=1), small(seed=1, n_layer=1, d_model=16), small(seed=2, n_layer=1, d_intermediate=0)
+    folder, remains = tmp_path / "checkpoint", []
+    old.save_pretrained(folder)
+    (folder / "tokenizer.json").write_text("{}")
+    if previous == SAFETENSORS:
+        to_safetensors(folder)
+
+    def watched(function):
+        def call(*args, **kwargs):
+            remains.append(shutil.copytree(folder, tmp_path / str(len(remains))))
+            return function(*args, **kwargs)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for module, name in ((torch, "save"), (os, "replace"), (os, "unlink"), (os, "rmdir")):
+            patch.setattr(module, name, watched(getattr(module, name)))
+        new.save_pretrained(folder)
+
+    outcomes = []
+    for left in (*remains, folder):
+        loaded = load(left)
+        outcomes.append("old" if same(loaded, old) else "new" if same(loaded, new) else "neither")
+        newer.save_pretrained(left)
+        assert same(load(left), newer)
+        assert sorted(os.listdir(left)) == [CONFIG, PICKLE, "tokenizer.json"]
+    assert outcomes == ["old"] * 2 + ["new"] * 5
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError("No space left on device")], ids=repr)
+def test_a_failed_save_leaves_the_folder_as_it_was(folder, monkeypatch, failure):
+    def fail(weights, file):
+        file.write(b"PK")
+        raise failure
+
+    before = sorted(os.listdir(folder))
+    monkeypatch.setattr(torch, "save", fail)
+    with pytest.raises(type(failure)):
+        small().save_pretrained(folder)
+    assert sorted(os.listdir(folder)) == before
+    assert same(load(folder), RECORDED)
+
+
+def test_a_model_that_would_not_load_is_not_saved(folder):
+    model = small()
+    model.lm_head = nn.Linear(32, 3)
+    with pytest.raises(ValueError, match="no longer matches its config.*lm_head.weight has shape"):
+        model.save_pretrained(folder)
+    with pytest.raises(ValueError, match="meta device"):
+        small().to("meta").save_pretrained(folder)
+    assert same(load(folder), RECORDED)
+
+
+def test_saves_and_loads_at_once_take_turns(tmp_path):
+    models = [small(n_layer=1, d_model=width).cpu() for width in (16, 32, 48)]
+
+    def cycle(model):
+        model.save_pretrained(tmp_path)
+        return load(tmp_path)
+
+    with ThreadPoolExecutor(3) as threads:
+        for loaded in threads.map(cycle, 4 * models):
+            assert any(same(loaded, model) for model in models)

@@ -1,0 +1,72 @@
+"""From token ids to the last hidden states."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from .block import AddNorm, Block, Device
+from .cache import Cache
+from .config import Mamba3Config
+
+EMBEDDING_STD = 0.02
+
+
+class Embedding(nn.Embedding):
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=EMBEDDING_STD)
+
+
+class Backbone(nn.Module):
+    def __init__(
+        self, config: Mamba3Config, make_mixer: Callable[[int], nn.Module], device: Device, dtype: torch.dtype | None
+    ) -> None:
+        super().__init__()
+        width, rms, wide = config.d_model, config.rms_norm, config.residual_in_fp32
+        block = partial(Block, rms_norm=rms, residual_in_fp32=wide, device=device, dtype=dtype)
+        self.embedding = Embedding(config.padded_vocab_size, width, device=device, dtype=dtype)
+        self.layers = nn.ModuleList(block(width, make_mixer(i), config.d_intermediate) for i in range(config.n_layer))
+        self.norm_f = AddNorm(width, rms, wide, device, dtype)
+        self.checkpointing: dict[str, Any] | None = None  # the keywords of `checkpoint`, while it is on
+        self._branches = config.n_layer * (2 if config.d_intermediate else 1)
+        self._shrink_branches()
+
+    def reset_parameters(self) -> None:
+        for child in self.children():
+            child.apply(_reset)
+        self._shrink_branches()
+
+    @torch.no_grad()
+    def _shrink_branches(self) -> None:
+        """Scale freshly drawn output projections, so that the stream's variance does not grow with the depth."""
+        for name, weight in self.layers.named_parameters():
+            if name.endswith((".mixer.out_proj.weight", ".mlp.fc2.weight")):
+                weight.div_(math.sqrt(self._branches))
+
+    def forward(self, input_ids: Tensor, cu_seqlens: Tensor | None = None, cache: Cache | None = None) -> Tensor:
+        """(B, S) -> (B, S, d_model), after the last norm."""
+        # A mixer is given only the keywords in use, so it need not know the others.
+        options: dict[str, Any] = {} if cu_seqlens is None else {"cu_seqlens": cu_seqlens}
+        if cache is not None:
+            options["inference_params"] = cache
+        # Running a block again would advance a cache twice.
+        checkpointing = self.checkpointing if cache is None and torch.is_grad_enabled() else None
+
+        x, residual = self.embedding(input_ids), None
+        if checkpointing is not None and checkpointing["use_reentrant"] and not x.requires_grad:
+            x.requires_grad_()  # behind a frozen embedding, the reentrant kind would give the blocks no gradients
+        for block in self.layers:
+            if checkpointing is None:
+                x, residual = block(x, residual, **options)
+            else:
+                x, residual = checkpoint(partial(block, **options), x, residual, **checkpointing)
+        return self.norm_f(x, residual)[0]
+
+
+def _reset(module: Any) -> None:
+    if hasattr(module, "reset_parameters"):
+        module.reset_parameters()

@@ -1,0 +1,83 @@
+"""One layer of the language model: a mixer and an optional MLP, each behind a norm."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .fused import add_norm, swiglu
+
+NORM_EPS = 1e-5
+MLP_MULTIPLE = 128
+
+Device = torch.device | str | None
+
+
+class AddNorm(nn.Module):
+    """Adds a branch's result to the residual stream, and normalises the sum for the next branch."""
+
+    def __init__(self, width: int, rms: bool, wide: bool, device: Device, dtype: torch.dtype | None) -> None:
+        super().__init__()
+        self.rms, self.wide, self.eps = rms, wide, NORM_EPS
+        self.weight = nn.Parameter(torch.ones(width, device=device, dtype=dtype))
+        self.bias = None if rms else nn.Parameter(torch.zeros(width, device=device, dtype=dtype))
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        normed, residual = add_norm(x, residual, self.weight, self.bias, self.eps, rms=self.rms, wide=self.wide)
+        return normed.to(x.dtype), residual  # a checkpoint may keep float32 norms beside 16-bit projections
+
+    def extra_repr(self) -> str:
+        return f"{len(self.weight)}, rms={self.rms}"
+
+
+class GatedMLP(nn.Module):
+    def __init__(self, d_model: int, d_intermediate: int, device: Device, dtype: torch.dtype | None) -> None:
+        super().__init__()
+        width = d_intermediate + -d_intermediate % MLP_MULTIPLE
+        self.fc1 = nn.Linear(d_model, 2 * width, bias=False, device=device, dtype=dtype)
+        self.fc2 = nn.Linear(width, d_model, bias=False, device=device, dtype=dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc2(swiglu(self.fc1(x)))
+
+
+class Block(nn.Module):
+    """stream += mixer(norm(stream)), then stream += mlp(norm2(stream)) if `d_intermediate` > 0.
+
+    The stream travels as the pair (x, residual) whose sum it is, so that each addition shares a kernel with the next
+    norm. The mixer is any module from (B, S, d_model) to the same shape.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        mixer: nn.Module,
+        d_intermediate: int = 0,
+        *,
+        rms_norm: bool = True,
+        residual_in_fp32: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(mixer, nn.Module):
+            raise TypeError(f"a mixer must be a torch.nn.Module, got {mixer!r}")
+        self.norm = AddNorm(d_model, rms_norm, residual_in_fp32, device, dtype)
+        self.mixer = mixer
+        self.mlp: GatedMLP | None = None
+        if d_intermediate:
+            self.norm2 = AddNorm(d_model, rms_norm, residual_in_fp32, device, dtype)
+            self.mlp = GatedMLP(d_model, d_intermediate, device, dtype)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None, **mixer_kwargs: Any) -> tuple[Tensor, Tensor]:
+        x, stream = self.norm(x, residual)
+        x = self.mixer(x, **mixer_kwargs)
+        if self.mlp is not None:
+            x, stream = self.norm2(x, stream)
+            x = self.mlp(x)
+        return x, stream

@@ -1,0 +1,67 @@
+"""Loading and saving a whole model."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import torch
+from torch import nn
+
+from ..config import Mamba3Config, read_config
+from ..layer import Mamba3
+from . import folder, weights
+
+if TYPE_CHECKING:
+    from ..model import Mamba3LM
+
+Model = TypeVar("Model", bound="Mamba3LM")
+
+
+def outline(
+    files: folder.Files, build: Callable[[Mamba3Config, torch.dtype], Model], dtype: torch.dtype | None
+) -> tuple[Model, weights.Weights]:
+    """The model that `build` makes on the meta device, and the file's tensors, which are known to fit it."""
+    config, tensors = read_config(files.config), weights.read(files.weights)
+    try:
+        layers = weights.count_layers(tensors)
+        if layers != config.n_layer:  # even on the meta device, an absurd number of layers takes hours to build
+            raise ValueError(f"it holds {layers} layers, but n_layer is {config.n_layer}")
+        if config.tie_embeddings:
+            weights.tie(tensors)
+    except ValueError as error:
+        raise _mismatch(files, error) from None
+
+    embedding = tensors.get(weights.EMBEDDING)
+    if dtype is None:
+        dtype = embedding.dtype if embedding is not None and embedding.dtype in weights.DTYPES else torch.float32
+    try:
+        model = build(config, dtype)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:  # torch's, for sizes past 64 bits
+        raise ValueError(f"cannot build the model of {files.config}: {str(error).partition(chr(10))[0]}") from error
+    try:
+        weights.check(tensors, model.state_dict())
+    except ValueError as error:
+        raise _mismatch(files, error) from None
+    return model, tensors
+
+
+def _mismatch(files: folder.Files, error: ValueError) -> ValueError:
+    return ValueError(f"{files.weights} does not match {files.config}: {error}")
+
+
+def save(model: "Mamba3LM", path: Path, plain: type["Mamba3LM"]) -> None:
+    """Refuses a model that `plain` could not load back, before it touches the checkpoint that is there."""
+    mixers = [getattr(block.mixer, "_orig_mod", block.mixer) for block in model.backbone.layers]
+    foreign = [i for i, mixer in enumerate(mixers) if i in model.config.attn_layer_idx or not isinstance(mixer, Mamba3)]
+    tensors = weights.gather(model)
+    tied = tensors.get(weights.HEAD) is tensors.get(weights.EMBEDDING)
+    config = replace(model.config, attn_layer_idx=foreign, tie_embeddings=tied)
+
+    expected = plain(config, "meta", mixers=dict.fromkeys(foreign, nn.Identity)).state_dict()
+    unknown = tuple(f"{weights.LAYERS}{i}.mixer." for i in foreign)
+    try:
+        weights.check({name: x for name, x in tensors.items() if not name.startswith(unknown)}, expected)
+    except ValueError as error:
+        raise ValueError(f"the model no longer matches its config, so {path} would not load: {error}") from None
+    folder.write(path, config.to_dict(), tensors)

@@ -1,0 +1,109 @@
+"""A file's tensors: reading them, checking them against a model, and putting them in it."""
+
+import pickle
+import zipfile
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from .folder import SAFETENSORS
+
+EMBEDDING, HEAD, LAYERS = "backbone.embedding.weight", "lm_head.weight", "backbone.layers."
+DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_LFS_POINTER = b"version https://git-lfs"
+
+Weights = dict[str, Tensor]
+
+
+def read(path: Path) -> Weights:
+    """The tensors, mapped from the file where its format allows."""
+    with open(path, "rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError(f"{path} is a Git LFS pointer and not the weights; run `git lfs pull`")
+    try:
+        if path.name == SAFETENSORS:
+            from safetensors.torch import load_file
+
+            weights = load_file(path)
+        else:
+            weights = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except (ImportError, MemoryError):
+        raise
+    except pickle.UnpicklingError as error:
+        raise ValueError(f"{path} is damaged, or holds objects other than tensors, which are not loaded") from error
+    except Exception as error:  # each reader has its own kinds
+        raise ValueError(f"{path} is truncated or damaged: {error or type(error).__name__}") from error
+
+    if not isinstance(weights, Mapping):
+        raise ValueError(f"{path} must hold a dictionary of tensors, got {type(weights).__name__}")
+    for name, x in weights.items():
+        if not (isinstance(name, str) and isinstance(x, Tensor)):
+            raise ValueError(f"{path} must hold a dictionary of tensors, but its {name!r} is {type(x).__name__}")
+        if x.is_meta or x.layout != torch.strided or x.nbytes > x.untyped_storage().nbytes():
+            raise ValueError(f"{path} does not hold the values of {name}, whose shape is {tuple(x.shape)}")
+    return dict(weights)
+
+
+def count_layers(weights: Weights) -> int:
+    return len({name.removeprefix(LAYERS).partition(".")[0] for name in weights if name.startswith(LAYERS)})
+
+
+def tie(weights: Weights) -> None:
+    """Give the embedding and the head one tensor. A file may hold it under either name, or both."""
+    found = [weights[name] for name in (EMBEDDING, HEAD) if name in weights]
+    if len(found) == 2 and not (found[0].is_set_to(found[1]) or _same_values(*found)):
+        raise ValueError(f"tie_embeddings is true, but {HEAD} differs from {EMBEDDING}")
+    if found:
+        weights[EMBEDDING] = weights[HEAD] = found[0]
+
+
+def _same_values(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and torch.equal(a, b.to(a.dtype))
+
+
+def check(weights: Weights, expected: Mapping[str, Tensor]) -> None:
+    for name, want in expected.items():
+        x = weights.get(name)
+        if x is not None and x.shape != want.shape:
+            raise ValueError(f"{name} has shape {tuple(x.shape)}, but must have {tuple(want.shape)}")
+        if x is not None and want.is_floating_point() and x.dtype not in DTYPES:
+            raise ValueError(f"{name} is {x.dtype}, but must be bfloat16, float16, float32 or float64")
+    if missing := expected.keys() - weights.keys():
+        raise ValueError(f"missing {_some(missing)}")
+    if unknown := weights.keys() - expected.keys():
+        raise ValueError(f"the model has no place for {_some(unknown)}")
+
+
+def _some(names: Collection[str], shown: int = 3) -> str:
+    return ", ".join(sorted(names)[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
+
+
+def assign(model: nn.Module, weights: Weights, device: torch.device, convert: bool) -> None:
+    """Replace the model's tensors by copies of these, in the model's dtypes if `convert`. Shared ones stay shared."""
+    old = model.state_dict(keep_vars=True)
+    copies: dict[int, Tensor] = {}
+    for name, x in old.items():
+        if id(x) in copies:
+            continue
+        dtype = x.dtype if convert else weights[name].dtype
+        copy = torch.empty(x.shape, dtype=dtype, device=device).copy_(weights[name].detach())
+        if isinstance(x, nn.Parameter):
+            copy = nn.Parameter(copy, x.requires_grad)
+            vars(copy).update(vars(x))  # marks such as _no_weight_decay
+        copies[id(x)] = copy
+    model.load_state_dict({name: copies[id(x)] for name, x in old.items()}, assign=True)
+
+
+def gather(model: nn.Module) -> Weights:
+    """The model's tensors on the CPU, each with a storage of just its size. Shared ones stay shared."""
+    weights: Weights = {}
+    copies: dict[int, Tensor] = {}
+    for name, x in model.state_dict(keep_vars=True).items():
+        if x.is_meta:
+            raise ValueError(f"{name} is on the meta device, so it has no values to save")
+        if id(x) not in copies:
+            copies[id(x)] = x.detach().to("cpu", copy=x.nbytes != x.untyped_storage().nbytes())
+        weights[name.replace("._orig_mod.", ".")] = copies[id(x)]  # torch.compile's wrapper around a submodule
+    return weights

@@ -1,0 +1,120 @@
+"""A language model's architecture, and its form in `config.json`."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+LAYER = "Mamba3"
+MAX_SIZE = 2**31 - 1
+
+# The arguments of Mamba3 that a checkpoint may set. Any other key of ssm_cfg is kept, and has no effect.
+_LAYER_ARGUMENTS: dict[str, type] = {
+    **dict.fromkeys(("d_state", "headdim", "ngroups", "mimo_rank", "chunk_size"), int),
+    **dict.fromkeys(("expand", "rope_fraction", "dt_min", "dt_max", "dt_init_floor", "A_floor"), float),
+    **dict.fromkeys(("is_outproj_norm", "is_mimo"), bool),
+}
+_REQUIRED = ("d_model", "n_layer", "vocab_size")
+
+
+@dataclass
+class Mamba3Config:
+    """The entries of a checkpoint's `config.json`, under their names there."""
+
+    d_model: int
+    n_layer: int
+    vocab_size: int
+    _: KW_ONLY
+    d_intermediate: int = 0  # the MLP's width before rounding; 0 leaves the MLP out
+    ssm_cfg: dict[str, Any] = field(default_factory=dict)  # arguments of Mamba3
+    attn_layer_idx: list[int] = field(default_factory=list)  # the layers whose mixer is the user's
+    attn_cfg: dict[str, Any] = field(default_factory=dict)  # keywords for those mixers
+    rms_norm: bool = True
+    residual_in_fp32: bool = True
+    fused_add_norm: bool = True  # changes no result
+    pad_vocab_size_multiple: int = 8
+    tie_embeddings: bool = True
+    extra: dict[str, Any] = field(default_factory=dict, compare=False)  # a file's other entries, saved back as they are
+
+    def __post_init__(self) -> None:
+        for name in (*_REQUIRED, "pad_vocab_size_multiple"):
+            setattr(self, name, _integer(name, getattr(self, name), 1))
+        self.d_intermediate = _integer("d_intermediate", self.d_intermediate, 0)
+        for name in ("rms_norm", "residual_in_fp32", "fused_add_norm", "tie_embeddings"):
+            _expect(name, getattr(self, name), bool, "true or false")
+        for name in ("ssm_cfg", "attn_cfg", "extra"):
+            _expect(name, getattr(self, name), Mapping, "a dictionary")
+            setattr(self, name, dict(getattr(self, name)))
+        _expect("attn_layer_idx", self.attn_layer_idx, (list, tuple, range), "a list of layers")
+        self.attn_layer_idx = sorted({_integer("attn_layer_idx", i, 0, self.n_layer - 1) for i in self.attn_layer_idx})
+
+        self.ssm_cfg = {"layer": LAYER} | {name: _layer_argument(name, x) for name, x in self.ssm_cfg.items()}
+        if self.ssm_cfg["layer"] != LAYER:
+            raise ValueError(f"ssm_cfg.layer is {self.ssm_cfg['layer']!r}, but this package has only {LAYER!r}")
+
+    @property
+    def padded_vocab_size(self) -> int:
+        """The width of the logits."""
+        return self.vocab_size + -self.vocab_size % self.pad_vocab_size_multiple
+
+    @classmethod
+    def from_dict(cls, entries: Mapping[str, Any]) -> "Mamba3Config":
+        """From the contents of a `config.json`. An entry that is null counts as left out."""
+        _expect("the configuration", entries, Mapping, "a dictionary")
+        names = {f.name for f in fields(cls)} - {"extra"}
+        known = {name: x for name, x in entries.items() if name in names and x is not None}
+        if missing := [name for name in _REQUIRED if name not in known]:
+            raise ValueError(f"the configuration lacks {', '.join(missing)}")
+        config = cls(**known, extra={name: x for name, x in entries.items() if name not in names})
+        if "layer" not in known.get("ssm_cfg", {}):
+            raise ValueError(f"ssm_cfg.layer is left out, which means 'Mamba1', but this package has only {LAYER!r}")
+        return config
+
+    def to_dict(self) -> dict[str, Any]:
+        """The contents of its `config.json`."""
+        entries = asdict(self)
+        return entries.pop("extra") | entries
+
+
+def layer_arguments(config: Mamba3Config) -> dict[str, Any]:
+    return {name: x for name, x in config.ssm_cfg.items() if name in _LAYER_ARGUMENTS and x is not None}
+
+
+def read_config(path: Path) -> Mamba3Config:
+    try:
+        entries = json.loads(path.read_bytes())  # given bytes, json finds the encoding and skips a byte-order mark
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    try:
+        return Mamba3Config.from_dict(entries)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _layer_argument(name: str, x: Any) -> Any:
+    kind, label = _LAYER_ARGUMENTS.get(name), f"ssm_cfg.{name}"
+    if kind is None or x is None:
+        return x
+    if kind is int:
+        return _integer(label, x, 1)
+    if kind is bool:
+        _expect(label, x, bool, "true or false")
+    else:
+        _expect(label, x, (int, float), "a number")
+        if not 0 <= x <= MAX_SIZE:
+            raise ValueError(f"{label} must be from 0 to {MAX_SIZE}, got {x!r}")
+    return x
+
+
+def _integer(name: str, x: Any, least: int, most: int = MAX_SIZE) -> int:
+    _expect(name, x, (int, float), "an integer")
+    if not least <= x <= most or x != math.floor(x):
+        raise ValueError(f"{name} must be an integer from {least} to {most}, got {x!r}")
+    return int(x)
+
+
+def _expect(name: str, x: Any, kind: type | tuple[type, ...], wanted: str) -> None:
+    if not isinstance(x, kind) or (isinstance(x, bool) and kind is not bool):
+        raise TypeError(f"{name} must be {wanted}, got {x!r:.80}")

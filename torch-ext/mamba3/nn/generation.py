@@ -1,0 +1,55 @@
+"""The host's part of generation: stop tokens, padding and streaming."""
+
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from .prompts import Prompts
+
+
+class Streamer(Protocol):
+    """What transformers calls a streamer."""
+
+    def put(self, tokens: Tensor, /) -> object: ...
+
+    def end(self) -> object: ...
+
+
+class Transcript:
+    """The new tokens of each row, until all rows have stopped."""
+
+    def __init__(
+        self, rows: int, eos_token_id: int | Sequence[int] | None, pad_token_id: int | None, size: int
+    ) -> None:
+        stops = eos_token_id.tolist() if isinstance(eos_token_id, Tensor) else eos_token_id
+        ids = [] if stops is None else stops if isinstance(stops, Sequence) else [stops]
+        for token in ids:
+            if not (isinstance(token, Integral) and 0 <= token < size):
+                raise ValueError(f"eos_token_id must be an id from 0 to {size - 1} or a list of them, got {token!r}")
+        if pad_token_id is not None and not isinstance(pad_token_id, Integral):
+            raise TypeError(f"pad_token_id must be an integer, got {pad_token_id!r}")
+        self.stops = frozenset(ids)
+        self.pad = pad_token_id if pad_token_id is not None else ids[0] if ids else 0
+        self.steps: list[list[int]] = []
+        self.stopped: dict[int, int] = {}  # a row that has stopped -> its number of new tokens
+        self.rows = rows
+
+    def record(self, steps: Iterable[list[int]], streamer: Streamer | None) -> None:
+        for tokens in steps:
+            for row in self.stopped:
+                tokens[row] = self.pad
+            self.steps.append(tokens)
+            if not self.stops.isdisjoint(tokens):
+                ends = {row: len(self.steps) for row, token in enumerate(tokens) if token in self.stops}
+                self.stopped = ends | self.stopped
+            if streamer is not None:
+                streamer.put(torch.tensor(tokens, device="cpu"))
+            if len(self.stopped) == self.rows:
+                return
+
+    def after(self, prompts: Prompts, device: torch.device) -> Tensor | list[Tensor]:
+        new = torch.tensor(self.steps, dtype=torch.int64, device="cpu").view(len(self.steps), self.rows).T
+        return prompts.extend(new, [self.stopped.get(row, len(self.steps)) for row in range(self.rows)], device)

@@ -1,0 +1,133 @@
+"""Next-token cross-entropy from the hidden states, a slice of the vocabulary at a time.
+
+The loop is inside two opaque operators: a compiler that saw it would keep forward's logits for backward.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from .._ops import add_op_namespace_prefix, ops
+from .precision import autocast_dtype
+
+IGNORE = -100
+COLUMNS = 4096  # a slice's float32 logits take 16 KiB a token, about what one layer's input projection does
+ROWS = 256  # tokens at a time through a head that must be called: 125 MiB of float32 at 128,256 columns
+
+_FORWARD = add_op_namespace_prefix("token_losses")
+_BACKWARD = add_op_namespace_prefix("token_losses_backward")
+LOSS_OPS = (_FORWARD, _BACKWARD)
+
+
+def next_token_loss(hidden: Tensor, head: nn.Module, labels: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    """The mean over the tokens that have a target, or 0 if none has. `hidden` is (B, S, d) and `labels` (B, S)."""
+    targets = functional.pad(labels.long(), (0, 1), value=IGNORE)
+    if cu_seqlens is not None:  # nothing predicts a sequence's first token
+        targets = targets.index_fill(1, cu_seqlens.long().clamp(0, labels.shape[1]), IGNORE)
+    hidden, targets = hidden.flatten(0, 1), targets[:, 1:].flatten()
+    if type(head) is nn.Linear and head.bias is None and not (head._forward_hooks or head._forward_pre_hooks):
+        dtype = autocast_dtype(head.weight) or head.weight.dtype
+        total = _forward_op(hidden.to(dtype), head.weight.to(dtype), targets)[0].sum()
+    else:  # an adapter, a quantised head or a hook, which reading `weight` would skip
+        pieces = zip(hidden.split(ROWS), targets.split(ROWS), strict=True)
+        total = torch.stack([checkpoint(_called, head, *piece, use_reentrant=False) for piece in pieces]).sum()
+    return total / (targets != IGNORE).sum().clamp(min=1)
+
+
+def _called(head: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
+    logits = head(hidden)
+    return functional.cross_entropy(logits.to(_wide(logits)), targets, ignore_index=IGNORE, reduction="sum")
+
+
+def _wide(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def _slices(weight: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each slice of the vocabulary, the targets' columns in it (T, 1), and which targets it holds (T, 1)."""
+    for start in range(0, len(weight), COLUMNS):
+        width = min(COLUMNS, len(weight) - start)
+        relative = targets[:, None] - start
+        columns = relative.clamp(0, width - 1)
+        yield slice(start, start + width), columns, columns == relative
+
+
+def _forward(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's loss and the logarithm of its softmax's divisor, both (T,)."""
+    counted = targets != IGNORE
+    if targets.is_cpu and len(bad := targets[counted & ((targets < 0) | (targets >= len(weight)))]):
+        raise ValueError(f"labels must be {IGNORE} or from 0 to {len(weight) - 1}, got {int(bad[0])}")
+    wide = _wide(hidden)
+    picked = hidden.new_full((len(hidden), 1), math.nan, dtype=wide)  # stays NaN for a label that no slice holds
+    log_sum = torch.full_like(picked, -math.inf)
+    with torch.autocast(hidden.device.type, enabled=False):
+        for words, columns, held in _slices(weight, targets):
+            logits = hidden @ weight[words].T
+            picked = torch.where(held, logits.gather(1, columns), picked)
+            peak = logits.amax(1, keepdim=True).to(wide)
+            log_sum = torch.logaddexp(log_sum, peak + (logits - peak).exp_().sum(1, keepdim=True).log_())
+    return torch.where(counted, (log_sum - picked).flatten(), 0), log_sum.flatten()
+
+
+def _backward(
+    hidden: Tensor, weight: Tensor, targets: Tensor, log_sum: Tensor, dlosses: Tensor, for_weight: bool
+) -> tuple[Tensor, Tensor]:
+    scale = torch.where(targets != IGNORE, dlosses, 0)[:, None]
+    dhidden = hidden.new_zeros(hidden.shape, dtype=log_sum.dtype)
+    dweight = weight.new_empty(weight.shape if for_weight else 0)
+    with torch.autocast(hidden.device.type, enabled=False):
+        for words, columns, held in _slices(weight, targets):
+            logits = hidden @ weight[words].T
+            errors = (logits - log_sum[:, None]).exp_()  # the softmax, and next that less the one-hot target
+            errors.scatter_(1, columns, errors.gather(1, columns) - held.to(errors.dtype))
+            dlogits = torch.mul(errors, scale, out=logits)
+            del errors
+            dhidden += dlogits @ weight[words]
+            if for_weight:
+                torch.mm(dlogits.T, hidden, out=dweight[words])
+    return dhidden.to(hidden.dtype), dweight
+
+
+def _fake_forward(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    return hidden.new_empty(targets.shape, dtype=_wide(hidden)), hidden.new_empty(targets.shape, dtype=_wide(hidden))
+
+
+def _fake_backward(
+    hidden: Tensor, weight: Tensor, targets: Tensor, log_sum: Tensor, dlosses: Tensor, for_weight: bool
+) -> tuple[Tensor, Tensor]:
+    return hidden.new_empty(hidden.shape), weight.new_empty(weight.shape if for_weight else 0)
+
+
+def _keep(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs, output[1])
+    ctx.mark_non_differentiable(output[1])
+
+
+def _gradients(ctx: Any, dlosses: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    for_weight = ctx.needs_input_grad[1]
+    dhidden, dweight = _backward_op(*ctx.saved_tensors, dlosses, for_weight)
+    return dhidden, dweight if for_weight else None, None
+
+
+def _refuse_second_order(ctx: Any, *grads: Any) -> None:
+    raise RuntimeError("Mamba3LM's loss has no double backward")
+
+
+_INPUTS = "Tensor hidden, Tensor weight, Tensor targets"
+for _name, _arguments, _kernel, _fake in (
+    (_FORWARD, _INPUTS, _forward, _fake_forward),
+    (_BACKWARD, f"{_INPUTS}, Tensor log_sum, Tensor dlosses, bool for_weight", _backward, _fake_backward),
+):
+    torch.library.define(_name, f"({_arguments}) -> (Tensor, Tensor)", tags=(torch.Tag.pt2_compliant_tag,))
+    torch.library.impl(_name, "default", _kernel)
+    torch.library.register_fake(_name, _fake)
+torch.library.register_autograd(_FORWARD, _gradients, setup_context=_keep)
+torch.library.register_autograd(_BACKWARD, _refuse_second_order)
+
+_forward_op = ops.token_losses.default
+_backward_op = ops.token_losses_backward.default

@@ -1,0 +1,282 @@
+"""The Mamba-3 language model."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..scan.checks import check_backend, check_integers
+from .backbone import Backbone
+from .block import Device
+from .cache import Cache
+from .checkpoints import hub, models, weights
+from .config import Mamba3Config, layer_arguments
+from .decoding import decode
+from .generation import Streamer, Transcript
+from .layer import Mamba3
+from .loss import next_token_loss
+from .output import Output, deferred
+from .precision import autocast_dtype
+from .prompts import Batch, Prompts
+from .sampling import Sampler
+
+Mixers = Mapping[int, Callable[..., nn.Module]]
+
+
+class Mamba3LM(nn.Module):
+    """An embedding, blocks and a head, with the parameter names of `mamba_ssm`.
+
+    `mixers` makes a hybrid: layer i gets mixers[i](d_model, layer_idx=i, device=, dtype=, **config.attn_cfg) in place
+    of a Mamba3. `backend` and `batch_invariant` go to the Mamba3 layers, and are not saved.
+    """
+
+    def __init__(
+        self,
+        config: Mamba3Config,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        mixers: Mixers | None = None,
+        backend: str = "auto",
+        batch_invariant: bool = False,
+    ) -> None:
+        super().__init__()
+        if not isinstance(config, Mamba3Config):
+            raise TypeError(f"config must be a Mamba3Config (see its from_dict), got {type(config).__name__}")
+        _check_options(dtype, mixers, backend)
+        factories = dict(mixers or {})
+        if stray := [i for i in factories if i not in range(config.n_layer)]:
+            raise ValueError(f"the keys of mixers must be layers from 0 to {config.n_layer - 1}, got {stray}")
+        if lacking := [i for i in config.attn_layer_idx if i not in factories]:
+            raise ValueError(
+                f"attn_layer_idx asks for attention in layers {lacking}, which this package lacks; pass it in `mixers`"
+            )
+        self.config = config = replace(config, attn_layer_idx=list(factories))
+
+        def make_mixer(i: int) -> nn.Module:
+            if i in factories:
+                return _foreign_mixer(factories, i, config, device, dtype)
+            options: dict[str, Any] = dict(layer_arguments(config), backend=backend, batch_invariant=batch_invariant)
+            return Mamba3(config.d_model, layer_idx=i, device=device, dtype=dtype, **options)
+
+        self.backbone = Backbone(config, make_mixer, device, dtype)
+        head_device = "meta" if config.tie_embeddings else device
+        self.lm_head = nn.Linear(config.d_model, config.padded_vocab_size, False, head_device, dtype)
+        if config.tie_embeddings:
+            self.lm_head.weight = self.backbone.embedding.weight
+
+    @property
+    def device(self) -> torch.device:
+        return self.backbone.embedding.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.backbone.embedding.weight.dtype
+
+    def reset_parameters(self) -> None:
+        """Initialise every parameter as the constructor does, for instance after `to_empty`."""
+        if not self._tied():
+            self.lm_head.reset_parameters()
+        self.backbone.reset_parameters()
+
+    def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: Mapping[str, Any] | None = None) -> None:
+        """Keep only each block's input for backward. The keywords go to `torch.utils.checkpoint.checkpoint`."""
+        self.backbone.checkpointing = {"use_reentrant": False, **(gradient_checkpointing_kwargs or {})}
+
+    def gradient_checkpointing_disable(self) -> None:
+        self.backbone.checkpointing = None
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        labels: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        cache: Cache | None = None,
+        *,
+        last_only: bool = False,
+    ) -> Output:
+        """`.logits`, (B, S, padded vocabulary), and `.loss`.
+
+        Args:
+            input_ids: (B, S).
+            labels: (B, S), not shifted: the logits at t are scored against the label at t + 1. -100 is ignored.
+            cu_seqlens: (n + 1,) offsets that pack n sequences into B = 1.
+            cache: the call continues from it, and updates it in place.
+            last_only: give the logits of each sequence's last position alone, as (n, 1, padded vocabulary).
+        """
+        _check_inputs(input_ids, labels, cu_seqlens, cache, self.device)
+        hidden = self.backbone(input_ids, cu_seqlens, cache)
+        shown = _last_positions(hidden, cu_seqlens) if last_only else hidden
+        if labels is None:
+            return Output(None, self.lm_head(shown))
+        return deferred(next_token_loss(hidden, self.lm_head, labels, cu_seqlens), shown, self.lm_head)
+
+    def allocate_inference_cache(
+        self, batch_size: int, max_seqlen: int | None = None, *, ssm_dtype: torch.dtype | None = None
+    ) -> Cache:
+        """A cache with `batch_size` empty slots. Only a hybrid's other mixers may need `max_seqlen`."""
+        if not (isinstance(batch_size, Integral) and batch_size >= 0):
+            raise ValueError(f"batch_size must be an integer, 0 or more, got {batch_size!r}")
+        if ssm_dtype not in (None, torch.float32, torch.bfloat16):
+            raise TypeError(f"ssm_dtype must be torch.float32, torch.bfloat16 or None, got {ssm_dtype!r}")
+        dtype, states = autocast_dtype(self.backbone.embedding.weight) or self.dtype, {}
+        for index, block in enumerate(self.backbone.layers):
+            mixer: Any = getattr(block.mixer, "_orig_mod", block.mixer)
+            if not hasattr(mixer, "allocate_inference_cache"):
+                raise TypeError(f"layer {index}'s {type(mixer).__name__} needs an allocate_inference_cache method")
+            if getattr(mixer, "layer_idx", index) != index:
+                raise ValueError(f"layer {index}'s mixer must have layer_idx={index}, got {mixer.layer_idx}")
+            options = {"ssm_dtype": ssm_dtype} if isinstance(mixer, Mamba3) else {}
+            states[index] = mixer.allocate_inference_cache(batch_size, max_seqlen, dtype=dtype, **options)
+        return Cache(states)
+
+    @torch.no_grad()
+    def generate(
+        self,
+        input_ids: Batch,
+        max_new_tokens: int = 32,
+        temperature: float = 0.0,
+        *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        generator: torch.Generator | None = None,
+        eos_token_id: int | Sequence[int] | None = None,
+        pad_token_id: int | None = None,
+        attention_mask: Tensor | None = None,
+        streamer: Streamer | None = None,
+        cuda_graph: bool = True,
+        ssm_dtype: torch.dtype | None = None,
+    ) -> Any:
+        """The prompts with their new tokens: a tensor for a (B, S) tensor, and a list of 1-D tensors for a list.
+
+        Args:
+            temperature: 0 is greedy.
+            eos_token_id: a row ends with the first of these that it emits. In a tensor, `pad_token_id` (by default
+                the first of them) follows until all rows have ended.
+            attention_mask: (B, S), zero where a tensor of prompts is padding.
+            streamer: its `put` gets the prompts and then each step's tokens (B,), on the CPU; then `end` is called.
+            cuda_graph: on a GPU, replay the decoding step from a graph that lasts for this call.
+            ssm_dtype: bfloat16 halves the states' memory and traffic, and rounds them at every token.
+        """
+        if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
+            raise TypeError(f"streamer must have the methods put and end, got {type(streamer).__name__}")
+        try:
+            if not (isinstance(max_new_tokens, Integral) and max_new_tokens >= 0):
+                raise ValueError(f"max_new_tokens must be an integer, 0 or more, got {max_new_tokens!r}")
+            sampler = Sampler(temperature, top_k, top_p, generator)
+            if generator is not None and temperature and generator.device.type != self.device.type:
+                raise ValueError(f"generator must be on the model's device, {self.device}, got {generator.device}")
+            prompts = Prompts.read(input_ids, attention_mask, self.config.padded_vocab_size)
+            transcript = Transcript(len(prompts.rows), eos_token_id, pad_token_id, self.config.vocab_size)
+            if streamer is not None:
+                streamer.put(prompts.padded(transcript.pad))
+            if prompts.rows and max_new_tokens:
+                with closing(decode(self, prompts, max_new_tokens, sampler, cuda_graph, ssm_dtype)) as steps:
+                    transcript.record(steps, streamer)
+            return transcript.after(prompts, self.device)
+        finally:
+            if streamer is not None:  # after an error too: another thread may be waiting on it
+                streamer.end()
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        path_or_repo_id: str | os.PathLike[str],
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        mixers: Mixers | None = None,
+        backend: str = "auto",
+        batch_invariant: bool = False,
+        revision: str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        token: str | bool | None = None,
+        local_files_only: bool = False,
+    ) -> "Mamba3LM":
+        """The checkpoint in a folder or a Hub repository, in eval mode. `dtype=None` keeps each tensor's own."""
+        _check_options(dtype, mixers, backend)
+        target = torch.get_default_device() if device is None else torch.device(device)
+
+        def build(config: Mamba3Config, dtype: torch.dtype) -> "Mamba3LM":
+            return cls(config, "meta", dtype, mixers=mixers, backend=backend, batch_invariant=batch_invariant)
+
+        options = {"revision": revision, "cache_dir": cache_dir, "token": token, "local_files_only": local_files_only}
+        with hub.locate(path_or_repo_id, **options) as files:
+            model, tensors = models.outline(files, build, dtype)
+            for i in mixers or ():  # they may hold tensors that no checkpoint has, such as rotary tables
+                model.backbone.layers[i].mixer = _foreign_mixer(mixers or {}, i, model.config, target, model.dtype)
+            weights.assign(model, tensors, target, convert=dtype is not None)
+        return model.eval()
+
+    def save_pretrained(self, path: str | os.PathLike[str]) -> None:
+        """Write `config.json` and `pytorch_model.bin`, replacing the folder's checkpoint as a whole or not at all."""
+        models.save(self, Path(path).expanduser(), Mamba3LM)
+
+    def _tied(self) -> bool:
+        return getattr(self.lm_head, "weight", None) is self.backbone.embedding.weight
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "Mamba3LM":
+        """A move to or from the meta device makes a new parameter for each module, which would undo the tie."""
+        tied = self._tied()
+        super()._apply(*args, **kwargs)
+        if tied and not self._tied():
+            self.lm_head.weight = self.backbone.embedding.weight
+        return self
+
+
+def _foreign_mixer(
+    mixers: Mixers, i: int, config: Mamba3Config, device: Device, dtype: torch.dtype | None
+) -> nn.Module:
+    return mixers[i](config.d_model, **config.attn_cfg | {"layer_idx": i, "device": device, "dtype": dtype})
+
+
+def _last_positions(hidden: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    if cu_seqlens is None:
+        return hidden[:, -1:]
+    if hidden.shape[1] == 0:
+        return hidden.new_zeros(len(cu_seqlens) - 1, 1, hidden.shape[2])
+    last = hidden[0].index_select(0, (cu_seqlens[1:] - 1).clamp(0, hidden.shape[1] - 1))
+    return torch.where((cu_seqlens[1:] > cu_seqlens[:-1])[:, None], last, 0)[:, None]  # zeros for an empty sequence
+
+
+def _check_options(dtype: torch.dtype | None, mixers: Mixers | None, backend: str) -> None:
+    if dtype is not None and dtype not in weights.DTYPES:
+        raise TypeError(f"dtype must be torch.bfloat16, float16, float32, float64 or None, got {dtype!r}")
+    if mixers is not None and not isinstance(mixers, Mapping):
+        raise TypeError(f"mixers must be a dictionary from layers to classes or functions, got {type(mixers).__name__}")
+    for i, factory in (mixers or {}).items():
+        if isinstance(factory, nn.Module) or not callable(factory):
+            raise TypeError(
+                f"mixers[{i}] must be a class or a function that makes a module, got {type(factory).__name__}"
+            )
+    check_backend(backend)
+
+
+def _check_inputs(
+    input_ids: Tensor, labels: Tensor | None, cu_seqlens: Tensor | None, cache: Cache | None, device: torch.device
+) -> None:
+    for name, x in (("input_ids", input_ids), ("labels", labels)):
+        if x is None and name == "labels":
+            continue
+        if not isinstance(x, Tensor) or x.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{name} must be an int32 or int64 tensor, got {getattr(x, 'dtype', type(x).__name__)}")
+        if x.device != device:
+            raise ValueError(f"{name} must be on the model's device, {device}, got {x.device}")
+    if input_ids.dim() != 2:
+        raise ValueError(f"input_ids must have shape (B, S), got {tuple(input_ids.shape)}")
+    if labels is not None and labels.shape != input_ids.shape:
+        raise ValueError(
+            f"labels must have the shape of input_ids, {tuple(input_ids.shape)}, got {tuple(labels.shape)}"
+        )
+    if cu_seqlens is not None:
+        check_integers("cu_seqlens", cu_seqlens, device)
+        if len(input_ids) != 1:
+            raise ValueError(f"cu_seqlens needs input_ids of shape (1, S), got {tuple(input_ids.shape)}")
+    if cache is not None and not hasattr(cache, "key_value_memory_dict"):
+        raise TypeError(f"cache must be a Cache, as allocate_inference_cache returns, got {type(cache).__name__}")
