@@ -1,4 +1,6 @@
 import inspect
+import subprocess
+import sys
 
 import pytest
 
@@ -32,3 +34,36 @@ def test_reference_takes_the_arguments_of_forward():
         return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
 
     assert parameters(mamba3.reference.forward) == [p for p in parameters(mamba3.forward) if p[0] != "backend"]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("__init__", "config device dtype * mixers backend batch_invariant"),
+        ("forward", "input_ids labels cu_seqlens cache * last_only"),
+        ("allocate_inference_cache", "batch_size max_seqlen * ssm_dtype"),
+        (
+            "generate",
+            "input_ids max_new_tokens temperature * top_k top_p generator eos_token_id pad_token_id attention_mask "
+            "streamer cuda_graph ssm_dtype",
+        ),
+        (
+            "from_pretrained",
+            "path_or_repo_id device dtype * mixers backend batch_invariant revision cache_dir token local_files_only",
+        ),
+        ("save_pretrained", "path"),
+    ],
+)
+def test_the_language_model_keeps_its_signatures(name, expected):
+    parameters = [p for p in inspect.signature(getattr(mamba3.Mamba3LM, name)).parameters.values() if p.name != "self"]
+    positional, _, keywords = expected.partition("*")
+    assert [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY] == positional.split()
+    assert [p.name for p in parameters if p.kind is p.KEYWORD_ONLY] == keywords.split()
+
+
+def test_loading_the_package_imports_nothing_heavy():
+    script = "import sys, kernels, torch; known = set(sys.modules); kernels.get_kernel('org/mamba3', version=1)\n"
+    script += "print(*set(sys.modules) - known)"
+    imported = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert any(name.endswith(".nn.model") for name in imported)
+    assert not {"torch._dynamo", "safetensors", "triton", "transformers"} & set(imported)
