@@ -20,12 +20,14 @@ def test_public_names():
         "State",
         "forward",
         "graphs",
+        "layers",
         "mamba3_mimo",
         "mamba3_siso_combined",
         "reference",
         "step",
     ]
     assert sorted(mamba3.graphs.__all__) == ["GraphManager", "capture", "default_manager"]
+    assert sorted(mamba3.layers.__all__) == ["Mamba3", "Mamba3Scan", "Mamba3Step"]
     assert mamba3.State._fields == ("angle", "ssm", "k", "v")
 
 

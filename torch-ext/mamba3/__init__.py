@@ -1,6 +1,6 @@
 """Mamba-3 on precompiled CUDA kernels, with a PyTorch form for every other device."""
 
-from . import compiled, graphs
+from . import compiled, graphs, layers
 from .nn.block import Block
 from .nn.cache import Cache
 from .nn.config import Mamba3Config
@@ -26,6 +26,7 @@ __all__ = [
     "State",
     "forward",
     "graphs",
+    "layers",
     "mamba3_mimo",
     "mamba3_siso_combined",
     "reference",
