@@ -15,6 +15,9 @@ struct Step {
   StateValues pool;  // ssm is float32 or bfloat16, and its rows are 16-byte aligned
   Slots slots;
   Values y;
+  // (slots, H, 4 + R N + P), or null. With it a head writes a float32 ssm at every other token only, and makes the
+  // update that it left out again at the next. No bit of y changes, provided that pool.v has v's dtype.
+  float* backlog;
 };
 
 cudaError_t step(const Step& s, int device, cudaStream_t stream);

@@ -1,10 +1,13 @@
-"""Ragged shapes on the CUDA backend, forward and backward: the program that test_sanitizer.py runs."""
+"""Ragged shapes on the CUDA backend, in every kernel: the program that test_sanitizer.py runs."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from harness import BFLOAT16, DEVICE, FLOAT16, STATEFUL, Case, draw, evaluate, outputs
+from forms import as_mimo, seq_idx_forward
+from harness import BFLOAT16, DEVICE, FLOAT16, STATEFUL, Case, draw, evaluate, keywords, mamba3, outputs, start, tokens
+from models import small
 
 # Racecheck runs kernels about a hundred times slower, so these are small.
 SMALL = replace(STATEFUL, B=1, H=2)
@@ -21,6 +24,31 @@ CASES = [
 BAD_OFFSETS = [(0, 70, 3, 40, 74), (0, 3, 3, 73, 10**9), (-(10**9), -1, 0, 50, 60), (74, 0, 74, 0, 74)]
 
 
+def other_boundaries_and_outputs():
+    problem = draw(replace(SMALL, B=2, S=70, P=32, N=32), torch.bfloat16)
+    for length in (1, 23):
+        seq_idx = (torch.arange(140, device=DEVICE) // length).view(2, 70)
+        evaluate(partial(seq_idx_forward, seq_idx, "cuda"), problem)
+    problem = draw(Case(S=19, H=2, P=48, N=32, R=3, Na=8), torch.bfloat16)
+    del problem.inputs["mimo_o"]
+    problem.cotangents["y"] = problem.cotangents["y"][:, :, None].repeat(1, 1, 3, 1, 1)
+    evaluate(as_mimo, problem)
+
+
+def serving():
+    indices = torch.tensor([2, -1, 10**9], device=DEVICE)
+    for case in (replace(SMALL, B=3, S=2, P=48, N=112, R=3, Na=33, norm=True), replace(SMALL, B=3, S=2, R=1, Na=1)):
+        problem = draw(case, torch.bfloat16)
+        given = keywords(problem) | {"state_indices": indices, "backend": "cuda"}
+        del given["initial_state"], given["return_state"]
+        for dtype in (torch.float32, torch.bfloat16):
+            pool = start(problem)._replace(ssm=problem.inputs["initial.ssm"].to(dtype))
+            mamba3.forward(**given, initial_state=pool, out_state=pool, batch_invariant=True)
+            mamba3.step(**tokens(given, 0), state=pool)
+    mamba3.nn.decoding.MIN_BACKLOG_BYTES = 0
+    small(BFLOAT16, n_layer=1, rms_norm=False).generate([[1, 2, 3], [4]], 4, cuda_graph=False)
+
+
 def main():
     for i, case in enumerate(CASES):
         target = (BFLOAT16, FLOAT16)[i % 2]
@@ -31,6 +59,10 @@ def main():
     for bad in BAD_OFFSETS:
         cu_seqlens = torch.tensor(bad, dtype=torch.int32, device=DEVICE)
         evaluate(BFLOAT16.forward, problem.with_options(cu_seqlens=cu_seqlens))
+        pool, slots = start(problem), torch.tensor([0, -1, -1, -1], device=DEVICE)
+        outputs(BFLOAT16.forward, problem.with_options(cu_seqlens=cu_seqlens, out_state=pool, state_indices=slots))
+    other_boundaries_and_outputs()
+    serving()
     torch.cuda.synchronize()
     print("ran every case")
 

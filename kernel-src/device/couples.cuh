@@ -31,12 +31,21 @@ class Couples {
   }
 
   MAMBA3_DEVICE void store(float2 x, int element = 0) const {
-    const uint32_t halves = F16::pack(x.x, x.y), brains = Bf16::pack(x.x, x.y);
-    *word(element, 0) = wide() ? __float_as_uint(x.x) : half_ ? halves : brains;
+    *word(element, 0) = first_word(x);
     store_if(wide(), reinterpret_cast<float*>(word(element, 4)), x.y);
   }
 
+  // What storing and loading would give.
+  MAMBA3_DEVICE float2 rounded(float2 x) const {
+    return numbers({first_word(x), wide() ? __float_as_uint(x.y) : first_word(x)});
+  }
+
  private:
+  MAMBA3_DEVICE uint32_t first_word(float2 x) const {
+    const uint32_t halves = F16::pack(x.x, x.y), brains = Bf16::pack(x.x, x.y);
+    return wide() ? __float_as_uint(x.x) : half_ ? halves : brains;
+  }
+
   MAMBA3_DEVICE bool wide() const { return size_ == 4; }
 
   MAMBA3_DEVICE uint32_t* word(int element, int bytes) const {

@@ -34,6 +34,10 @@ MAMBA3_DEVICE void copy_async_16(uint32_t target, const void* source, bool valid
                : "memory");
 }
 
+MAMBA3_DEVICE void copy_async_8(uint32_t target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(target), "l"(source) : "memory");
+}
+
 MAMBA3_DEVICE void copy_async_4_if(bool wanted, uint32_t target, const void* source) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4;}" ::"r"(target),
                "l"(source), "r"(int{wanted})

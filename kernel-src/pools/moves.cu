@@ -8,6 +8,24 @@ constexpr int kMoveWarps = 8, kMoveThreads = 32 * kMoveWarps;
 constexpr int kBatch = 4;   // elements in flight, a thread
 constexpr int kParts = 64;  // blocks that share one sequence's y
 
+// Whether each head's ssm is one aligned run of float32.
+MAMBA3_DEVICE bool is_flat(const StateMove& m, const Values& ssm) {
+  const int64_t offsets = reinterpret_cast<intptr_t>(ssm.data) / 4 | ssm.stride[0] | ssm.stride[1] | m.N;
+  return ssm.dtype == Dtype::Float32 && ssm.stride[3] == 1 && ssm.stride[2] == m.N && offsets % 4 == 0;
+}
+
+// A null source stands for zeros.
+MAMBA3_DEVICE void copy_flat(const uint4* source, uint4* target, int size) {
+  for (int base = threadIdx.x; base < size; base += kMoveThreads * kBatch) {
+    uint4 x[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      x[i] = load_if(source && base + kMoveThreads * i < size, source + base + kMoveThreads * i);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) store_if(base + kMoveThreads * i < size, target + base + kMoveThreads * i, x[i]);
+  }
+}
+
 // A thread block takes one head of one sequence.
 __global__ void __launch_bounds__(kMoveThreads) move_kernel(const __grid_constant__ StateMove m) {
   const int sequence = blockIdx.x / m.H, head = blockIdx.x % m.H;
@@ -31,7 +49,14 @@ __global__ void __launch_bounds__(kMoveThreads) move_kernel(const __grid_constan
       }
     }
   };
-  for (int row = warp(); row < m.P; row += kMoveWarps) copy(m.from.ssm, m.to.ssm, 3, m.N, head, row);
+  if (is_flat(m, m.from.ssm) && is_flat(m, m.to.ssm)) {
+    const auto flat = [&](const Values& t, int64_t row) {
+      return reinterpret_cast<uint4*>(static_cast<float*>(t.data) + offset(t, row, head));
+    };
+    copy_flat(slot == kPadding ? nullptr : flat(m.from.ssm, from), flat(m.to.ssm, to), m.P * m.N / 4);
+  } else {
+    for (int row = warp(); row < m.P; row += kMoveWarps) copy(m.from.ssm, m.to.ssm, 3, m.N, head, row);
+  }
   for (int r = warp(); r < m.R; r += kMoveWarps) copy(m.from.k, m.to.k, 3, m.N, r, head);
   if (warp() == kMoveWarps - 2) copy(m.from.angle, m.to.angle, 2, m.Na, head);
   if (warp() == kMoveWarps - 1) copy(m.from.v, m.to.v, 2, m.P, head);

@@ -1,17 +1,11 @@
 // A thread block takes one head of one sequence. The pass over its state is the whole cost, so the state is asked for
 // first and arrives while the token's small vectors are prepared. No sum depends on the number of warps.
-#include <algorithm>
-#include <cstdlib>
-
 #include "pools/slots.cuh"
 #include "step/token.cuh"
 
 namespace mamba3 {
 namespace {
 
-#ifndef REGS
-#define REGS 4
-#endif
 constexpr int kMostWarps = 4;
 constexpr int kRows = 8;    // of the state, that a warp has in flight
 constexpr int kWidth = 4;   // columns a lane
@@ -21,9 +15,9 @@ constexpr int kLine = 128;  // bytes
 template <Dtype D>
 struct Piece {
   using Bits = uint2;
-  static MAMBA3_DEVICE float4 get(Bits bits) {
+  static MAMBA3_DEVICE void get(Bits bits, float (&x)[kWidth]) {
     const float2 low = Bf16::unpack(bits.x), high = Bf16::unpack(bits.y);
-    return {low.x, low.y, high.x, high.y};
+    x[0] = low.x, x[1] = low.y, x[2] = high.x, x[3] = high.y;
   }
   static MAMBA3_DEVICE Bits of(const float (&x)[kWidth]) { return {Bf16::pack(x[0], x[1]), Bf16::pack(x[2], x[3])}; }
 };
@@ -31,8 +25,9 @@ struct Piece {
 template <>
 struct Piece<Dtype::Float32> {
   using Bits = uint4;
-  static MAMBA3_DEVICE float4 get(Bits bits) {
-    return {__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z), __uint_as_float(bits.w)};
+  static MAMBA3_DEVICE void get(Bits bits, float (&x)[kWidth]) {
+    x[0] = __uint_as_float(bits.x), x[1] = __uint_as_float(bits.y);
+    x[2] = __uint_as_float(bits.z), x[3] = __uint_as_float(bits.w);
   }
   static MAMBA3_DEVICE Bits of(const float (&x)[kWidth]) {
     return {__float_as_uint(x[0]), __float_as_uint(x[1]), __float_as_uint(x[2]), __float_as_uint(x[3])};
@@ -43,6 +38,9 @@ template <Dtype D, int R, bool Usual>
 struct Pass {
   using Bits = typename Piece<D>::Bits;
   static constexpr int kRankLanes = 32 / R;  // that end up with the sums of one rank
+
+  // Groups that L2 is asked for ahead: 4 KB. Twice that is slower, since the card has some 2,000 warps at work.
+  static constexpr int kAhead = 16 / sizeof(Bits);
 
   const Token<R, Usual>& token;
   const Step& s = token.s;
@@ -56,114 +54,130 @@ struct Pass {
   }
 
   // Updates this lane's columns, and adds their share of Q S^T to Y. A warp keeps the same rows in every call.
-  MAMBA3_DEVICE void update(int column, float decay, int ahead) const {
-    if (kRows * warp() >= s.P) return;
+  MAMBA3_DEVICE void update(int column, float decay, float earlier_decay) const {
     const bool exists = column < s.N;
     const int64_t row_bytes = s.pool.ssm.stride[2] * sizeof(Element<D>);
-    char* next = reinterpret_cast<char*>(ssm + column) + kRows * warp() * row_bytes;
-    Bits pieces[kRows];
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) pieces[i] = load_if(exists, reinterpret_cast<Bits*>(next + i * row_bytes));
-
-    // A lane takes the queries in its own order, so that the first steps of the sum over lanes need no selection.
-    float q[R][kWidth], k[R][kWidth], last_k[R][kWidth];
-#pragma unroll
-    for (int r = 0; r < R; ++r) {
-      const auto load = [&](float (&x)[kWidth], const float* row) {
-        const float4 four = exists ? *reinterpret_cast<const float4*>(row + column) : float4{};
-        x[0] = four.x, x[1] = four.y, x[2] = four.z, x[3] = four.w;
-      };
-      load(q[r], token.Q(r ^ lane() / kRankLanes)), load(k[r], token.K(r)), load(last_k[r], token.last_K(r));
-    }
+    const int own = min(column, s.N - kWidth);
 #pragma unroll 1
     for (int first = kRows * warp(); first < s.P; first += stride) {
-      char* here = next;
-      next += stride * row_bytes;
-      const bool more = exists && first + stride < s.P;
-      if (ahead) prefetch(first + ahead * stride);
-      float sums[kRows];
+      char* const rows = reinterpret_cast<char*>(ssm + column) + first * row_bytes;
+      const auto row = [&](int i) { return reinterpret_cast<Bits*>(rows + i * row_bytes); };
+      Group S;
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        const Ranks<R> now = token.X()[first + i], before = token.last_X()[first + i];
-        const float4 old = Piece<D>::get(pieces[i]);
-        float S[kWidth] = {decay * old.x, decay * old.y, decay * old.z, decay * old.w}, ranks[R] = {};
-#ifndef NOROLL
-        pieces[i] = load_if(more, reinterpret_cast<Bits*>(next + i * row_bytes));
-#endif
+      for (int i = 0; i < kRows; ++i) Piece<D>::get(load_if(exists, row(i)), S[i]);
+      prefetch(first + kAhead * stride);
+      if (token.behind) apply(S, 1, earlier_decay, first, own);
+      apply(S, 0, decay, first, own);
 #pragma unroll
-        for (int n = 0; n < kWidth; ++n) {
-#pragma unroll
-          for (int r = 0; r < R; ++r) S[n] = fmaf(now.x[r], k[r][n], fmaf(before.x[r], last_k[r][n], S[n]));
-#pragma unroll
-          for (int r = 0; r < R; ++r) ranks[r] = fmaf(q[r][n], S[n], ranks[r]);
-        }
-        store_if(exists, reinterpret_cast<Bits*>(here + i * row_bytes), Piece<D>::of(S));
-#pragma unroll
-        for (int half = R / 2; half > 0; half /= 2) {
-#pragma unroll
-          for (int r = 0; r < half; ++r) ranks[r] += __shfl_xor_sync(kAllLanes, ranks[r + half], half * kRankLanes);
-        }
-        sums[i] = ranks[0];
-      }
-#ifdef NOROLL
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) pieces[i] = load_if(more, reinterpret_cast<Bits*>(next + i * row_bytes));
-#endif
-      sum_and_deal<kRows, 1, kRankLanes / 2>(sums);
-      constexpr int kCopies = kRankLanes / kRows;  // lanes that are dealt the same sum
-      if (lane() % kCopies == 0) token.Y()[first + lane() % kRankLanes / kCopies].x[lane() / kRankLanes] += sums[0];
+      for (int i = 0; i < kRows; ++i) store_if(exists && !token.defers, row(i), Piece<D>::of(S[i]));
+      read_out(S, first, own, exists);
     }
+  }
+
+ private:
+  using Group = float[kRows][kWidth];
+
+  static MAMBA3_DEVICE void load(float (&x)[kWidth], const float* shared) {
+    const float4 four = *reinterpret_cast<const float4*>(shared);
+    x[0] = four.x, x[1] = four.y, x[2] = four.z, x[3] = four.w;
+  }
+
+  // The update of the token `age` before this one.
+  MAMBA3_DEVICE void apply(Group& S, int age, float decay, int first, int column) const {
+    float k[R][kWidth], last_k[R][kWidth];
+#pragma unroll
+    for (int r = 0; r < R; ++r) load(k[r], token.K(age, r) + column), load(last_k[r], token.K(age + 1, r) + column);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const Ranks<R> now = token.X(age)[first + i], before = token.last_X(age)[first + i];
+#pragma unroll
+      for (int n = 0; n < kWidth; ++n) {
+        S[i][n] *= decay;
+#pragma unroll
+        for (int r = 0; r < R; ++r) S[i][n] = fmaf(now.x[r], k[r][n], fmaf(before.x[r], last_k[r][n], S[i][n]));
+      }
+    }
+  }
+
+  MAMBA3_DEVICE void read_out(const Group& S, int first, int column, bool exists) const {
+    // A lane takes the queries in its own order, so that the first steps of the sum over lanes need no selection.
+    float q[R][kWidth], sums[kRows];
+#pragma unroll
+    for (int r = 0; r < R; ++r) load(q[r], exists ? token.Q(r ^ lane() / kRankLanes) + column : token.zeros());
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      float ranks[R] = {};
+#pragma unroll
+      for (int n = 0; n < kWidth; ++n) {
+#pragma unroll
+        for (int r = 0; r < R; ++r) ranks[r] = fmaf(q[r][n], S[i][n], ranks[r]);
+      }
+#pragma unroll
+      for (int half = R / 2; half > 0; half /= 2) {
+#pragma unroll
+        for (int r = 0; r < half; ++r) ranks[r] += __shfl_xor_sync(kAllLanes, ranks[r + half], half * kRankLanes);
+      }
+      sums[i] = ranks[0];
+    }
+    sum_and_deal<kRows, 1, kRankLanes / 2>(sums);
+    constexpr int kCopies = kRankLanes / kRows;  // lanes that are dealt the same sum
+    if (lane() % kCopies == 0) token.Y()[first + lane() % kRankLanes / kCopies].x[lane() / kRankLanes] += sums[0];
   }
 };
 
+// The blocks an SM are as many as the registers allow without spills.
 template <Dtype D, int R, bool Usual>
-__global__ void __launch_bounds__(32 * kMostWarps, Usual || R == 1 ? REGS : 3)
-    step_kernel(const __grid_constant__ Step s, int ahead, int start) {
+__global__ void __launch_bounds__(32 * kMostWarps, R == 1 || (Usual && D == Dtype::Bfloat16) ? 4 : 3)
+    step_kernel(const __grid_constant__ Step s) {
   const int batch = blockIdx.x / s.H, head = blockIdx.x % s.H;
-  const Token<R, Usual> token{s, batch, head, slot_of(s.slots, batch)};
-  if (token.slot == kPadding) {
+  const int64_t slot = slot_of(s.slots, batch);
+  if (slot == kPadding) {
     for (int i = threadIdx.x; i < s.P; i += blockDim.x) write(0, s.y, batch, head, i);
     return;
   }
+  Backlog* const backlog = D == Dtype::Float32 && s.backlog ? backlog_of(s, slot, head) : nullptr;
+  const Weights earlier = backlog ? backlog->weights : Weights{};
+  const bool behind = backlog && backlog->behind != 0;
+  const Token<R, Usual> token{s, batch, head, slot, backlog, behind, backlog && !behind};
   const Pass<D, R, Usual> pass{token};
-#pragma unroll 1
-  for (int i = 0; i < start; ++i) pass.prefetch(kRows * warp() + i * pass.stride);
-  const float dt = read(s.dt, batch, head), adt = read(s.adt, batch, head);
+#pragma unroll
+  for (int i = 0; i < pass.kAhead; ++i) pass.prefetch(kRows * warp() + i * pass.stride);
+  const float dt = read(s.dt, batch, head), adt = read(s.adt, batch, head), trap = read(s.trap, batch, head);
+  if (threadIdx.x < kWidth) token.zeros()[threadIdx.x] = 0;
   // The first warps take the keys and the last ones the values.
 #pragma unroll 1
   for (int pair = 2 * threadIdx.x; 2 * pair < s.N; pair += 2 * blockDim.x) token.prepare_keys(pair, dt);
   const float decay = expf(adt);
+  const Weights weights{decay, dt * sigmoid(trap), decay * dt * sigmoid(-trap)};
 #pragma unroll 1
   for (int column = 2 * (blockDim.x - 1 - threadIdx.x); column < s.P; column += 2 * blockDim.x) {
-    token.prepare_values(column, dt, decay);
+    token.prepare_values(column, weights, earlier);
   }
+  await_copies();
   __syncthreads();
+  if (backlog && threadIdx.x == 0) *backlog = {weights, behind ? 0.0f : 1.0f};
 #pragma unroll 1
-  for (int first = 0; first < s.N; first += 32 * kWidth) pass.update(first + kWidth * lane(), decay, ahead);
+  for (int first = 0; first < s.N; first += 32 * kWidth) pass.update(first + kWidth * lane(), decay, earlier.decay);
   __syncthreads();
   if (warp() == 0) token.finish();
 }
 
-inline int knob(const char* name, int otherwise) {
-  const char* text = std::getenv(name);
-  return text ? std::atoi(text) : otherwise;
-}
-
 template <Dtype D, int R, bool Usual>
 cudaError_t launch_step(const Step& s, int processors, cudaStream_t stream) {
-  constexpr int kWidest = 512, kWarpsPerSm = 16;
-  const cudaError_t error = allow_shared<step_kernel<D, R, Usual>>(token_bytes(kWidest, kWidest, R));
+  constexpr int kWidest = 512, kWarpsPerSm = 12;
+  const cudaError_t error = allow_shared<step_kernel<D, R, Usual>>(token_bytes(kWidest, kWidest, R, true));
   if (error != cudaSuccess) return error;
   const int64_t heads = int64_t{s.B} * s.H;
-  int warps = 1;
-  while (warps < kMostWarps && 2 * warps * heads <= kWarpsPerSm * processors) warps *= 2;
-  return launch(step_kernel<D, R, Usual>, heads, 32 * knob("W", warps), token_bytes(s.P, s.N, R) + knob("PAD", 0),
-                stream, s, knob("AHEAD", 2), knob("START", 2));
+  // More warps finish one head sooner and read memory in longer runs, but wait while one prepares the keys. That
+  // counts once the device is full, unless memory is the only limit.
+  const bool few = heads * kMostWarps <= kWarpsPerSm * processors, light = D == Dtype::Float32 && R == 1;
+  const int warps = few || light ? kMostWarps : 2;
+  return launch(step_kernel<D, R, Usual>, heads, 32 * warps, token_bytes(s.P, s.N, R, s.backlog), stream, s);
 }
 
 template <Dtype D, int R>
 cudaError_t launch_step(const Step& s, int processors, cudaStream_t stream) {
-  return (is_usual(s) && !knob("GEN", 0) ? launch_step<D, R, true> : launch_step<D, R, false>)(s, processors, stream);
+  return (is_usual(s) ? launch_step<D, R, true> : launch_step<D, R, false>)(s, processors, stream);
 }
 
 template <Dtype D>

@@ -16,7 +16,27 @@ struct alignas(4 * R) Ranks {
   float x[R];
 };
 
-constexpr int token_bytes(int P, int N, int ranks) { return (3 * N + 4 * P) * ranks * sizeof(float); }
+constexpr int token_bytes(int P, int N, int ranks, bool backlog) {
+  return (4 + (3 * N + 4 * P + (backlog ? N + 2 * P : 0)) * ranks) * sizeof(float);
+}
+
+// S = decay S + now X^T K + late last_X^T last_K
+struct Weights {
+  float decay, now, late;
+};
+
+// What one head needs, beside the pool's key and value, to make an update later. The key and the value before those
+// follow it: (R, N) and (P).
+struct alignas(16) Backlog {
+  Weights weights;
+  float behind;
+
+  MAMBA3_DEVICE float2& couple(int element) { return *reinterpret_cast<float2*>(&behind + 1 + element); }
+};
+
+MAMBA3_DEVICE Backlog* backlog_of(const Step& s, int64_t slot, int head) {
+  return reinterpret_cast<Backlog*>(s.backlog + (slot * s.H + head) * (4 + s.R * s.N + s.P));
+}
 
 // Whether the vectors have the dtypes of a bfloat16 layer, for which the kernel is specialised.
 inline bool is_usual(const Step& s) {
@@ -30,16 +50,18 @@ struct Token {
   const Step& s;
   const int batch, head;
   const int64_t slot;
+  Backlog* const backlog;
+  const bool behind, defers;  // ssm lacks the last token's update; it will lack this one's
 
-  // Shared memory. X and last_X carry their weights, and the latter the decay too. `gates` has all that multiplies Y
-  // but the norm's factor.
-  MAMBA3_DEVICE float* Q(int r) const { return reinterpret_cast<float*>(dynamic_shared()) + r * s.N; }
-  MAMBA3_DEVICE float* K(int r) const { return Q(R + r); }
-  MAMBA3_DEVICE float* last_K(int r) const { return Q(2 * R + r); }
-  MAMBA3_DEVICE Ranks<R>* X() const { return reinterpret_cast<Ranks<R>*>(Q(3 * R)); }
-  MAMBA3_DEVICE Ranks<R>* last_X() const { return X() + s.P; }
-  MAMBA3_DEVICE Ranks<R>* Y() const { return X() + 2 * s.P; }
-  MAMBA3_DEVICE Ranks<R>* gates() const { return X() + 3 * s.P; }
+  // Shared memory. `age` counts tokens back from this one. X and last_X carry the weights of that token's update.
+  // `gates` has all that multiplies Y but the norm's factor. What only a backlog needs comes last.
+  MAMBA3_DEVICE float* zeros() const { return reinterpret_cast<float*>(dynamic_shared()); }  // four
+  MAMBA3_DEVICE Ranks<R>* Y() const { return reinterpret_cast<Ranks<R>*>(zeros() + 4); }
+  MAMBA3_DEVICE Ranks<R>* gates() const { return Y() + s.P; }
+  MAMBA3_DEVICE float* Q(int r) const { return reinterpret_cast<float*>(Y() + 4 * s.P) + r * s.N; }
+  MAMBA3_DEVICE float* K(int age, int r) const { return Q((1 + age) * R + r); }
+  MAMBA3_DEVICE Ranks<R>* X(int age) const { return age ? reinterpret_cast<Ranks<R>*>(K(3, 0)) : Y() + 2 * s.P; }
+  MAMBA3_DEVICE Ranks<R>* last_X(int age) const { return X(age) + s.P; }
 
   // Pairs `pair` and `pair + 1`, whose four columns are two couples. It updates the state's angle and key.
   MAMBA3_DEVICE void prepare_keys(int pair, float dt) const {
@@ -59,9 +81,19 @@ struct Token {
     uint2 raw_k[R][2], raw_k_bias[R][2], raw_last_k[R][2], raw_q[R][2], raw_q_bias[R][2];
     load(raw_k, k, s.k), load(raw_k_bias, k_bias, s.k_bias), load(raw_last_k, last_k, s.pool.k);
     if (Usual) load(raw_q, q, s.q), load(raw_q_bias, q_bias, s.q_bias);
+    if (behind) {
+      each([&](int r, int c) {
+        const int at = column + c * apart;
+        copy_async_8(shared_address(K(2, r) + at), &backlog->couple(given(r) * s.N + at));
+      });
+    }
     Turn turns[2] = {{1, 0}, {1, 0}};
     if (pair < s.Na) advance_angles(pair, dt, turns);
-    each([&](int r, int c) { put(last_K(r), c, last_k.numbers(raw_last_k[r][c])); });
+    each([&](int r, int c) {
+      const float2 before = last_k.numbers(raw_last_k[r][c]);
+      put(K(1, r), c, before);
+      if (defers) backlog->couple(given(r) * s.N + column + c * apart) = before;
+    });
     if (!Usual) load(raw_q, q, s.q), load(raw_q_bias, q_bias, s.q_bias);
 #pragma unroll
     for (int r = 0; r < R; ++r) {
@@ -71,7 +103,7 @@ struct Token {
       turn(x, turns);
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
-        put(K(r), c, x[c]);
+        put(K(0, r), c, last_k.rounded(x[c]));  // as the next token will see it
         if (r == given(r)) last_k.store(x[c], rank(s.pool.k, r) + column + c * apart);
       }
     }
@@ -86,7 +118,7 @@ struct Token {
   }
 
   // Columns `column` and `column + 1`. It updates the state's value.
-  MAMBA3_DEVICE void prepare_values(int column, float dt, float decay) const {
+  MAMBA3_DEVICE void prepare_values(int column, Weights weights, Weights earlier) const {
     const Couples v = narrow(s.v, batch, head), last_v = narrow(s.pool.v, slot, head), z = narrow(s.z, batch, head);
     const uint2 loaded_v = v.load(column), loaded_last = last_v.load(column);
     const uint2 loaded_z = s.z.data ? z.load(column) : uint2{};
@@ -94,22 +126,30 @@ struct Token {
     const Optional<R> mimo_v(*this, s.mimo_v, parameter(s.mimo_v), column);
     const Optional<R> mimo_o(*this, s.mimo_o, parameter(s.mimo_o), column);
     const Optional<R> mimo_z(*this, s.mimo_z, parameter(s.mimo_z), column);
-    const float trap = read(s.trap, batch, head), skip = read_or(0, s.D, head);
-    const float weight = dt * sigmoid(trap), last_weight = decay * dt * sigmoid(-trap);
+    const float2 older = behind ? backlog->couple(s.R * s.N + column) : float2{};
+    const float skip = read_or(0, s.D, head);
     const float2 now = v.numbers(loaded_v), before = last_v.numbers(loaded_last);
     last_v.store(now, column);
+    if (defers) backlog->couple(s.R * s.N + column) = before;
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
       const auto own = [&](float2 x) { return e ? x.y : x.x; };
-      Ranks<R> x, last_x, y, gate;
+      const auto spread = [&](float weight, float2 x) {
+        Ranks<R> ranks;
+#pragma unroll
+        for (int r = 0; r < R; ++r) ranks.x[r] = r == given(r) ? weight * own(x) * own(mimo_v[r]) : 0;
+        return ranks;
+      };
+      const int i = column + e;
+      Y()[i] = spread(skip, now), X(0)[i] = spread(weights.now, now), last_X(0)[i] = spread(weights.late, before);
+      if (behind) X(1)[i] = spread(earlier.now, before), last_X(1)[i] = spread(earlier.late, older);
+      Ranks<R> gate;
 #pragma unroll
       for (int r = 0; r < R; ++r) {
-        const float mimo = r == given(r) ? own(mimo_v[r]) : 0, spread = own(now) * mimo;
-        x.x[r] = weight * spread, last_x.x[r] = last_weight * own(before) * mimo, y.x[r] = skip * spread;
         const float opened = silu(own(z.numbers(loaded_z)) * own(mimo_z[r]));
-        gate.x[r] = r == given(r) ? (s.z.data ? opened : 1) * own(mimo_o[r]) * own(norm_weight[0]) : 0;
+        gate.x[r] = (s.z.data ? opened : 1) * own(mimo_o[r]) * own(norm_weight[0]);
       }
-      X()[column + e] = x, last_X()[column + e] = last_x, Y()[column + e] = y, gates()[column + e] = gate;
+      gates()[i] = gate;
     }
   }
 

@@ -26,7 +26,7 @@ from harness import (
 )
 
 CASE = replace(STATEFUL, H=2, P=32, N=32, Na=7, decay=0.05)
-NORMED = replace(CASE, R=2, norm=True, decay=1.0)
+NORMED = replace(CASE, H=16 if GPU else 2, R=2, norm=True, decay=1.0)
 ROWS = [
     [(1, 15, 17, 65), (98,), (97, 1)],
     [(1,) * 40, (39, 1)],

@@ -11,14 +11,16 @@ inline StateValues state_values(BoxedCall& call, const StateTensors& t) {
   return {call.values(t.angle), call.values(t.ssm), call.values(t.k), call.values(t.v)};
 }
 
-constexpr char kStep[] = "cuda_step(" MAMBA3_TOKENS("Tensor", "")
-    MAMBA3_STATE("Tensor!", "state_") ", Tensor? state_indices, bool interleaved, float norm_eps, Tensor! y) -> ()";
+constexpr char kStep[] = "cuda_step(" MAMBA3_TOKENS("Tensor", "") MAMBA3_STATE(
+    "Tensor!",
+    "state_") ", Tensor? state_indices, Tensor!? backlog, bool interleaved, float norm_eps, Tensor! y) -> ()";
 
 inline void boxed_step(StableIValue* stack, uint64_t count, uint64_t) {
   BoxedCall call(stack, count);
   const OperandTensors in{call};
   Step s{};
   s.slots = {call.integers(call.maybe_tensor()), in.state.ssm->size(0)};
+  s.backlog = call.floats(call.maybe_tensor());
   s.interleaved = call.scalar<bool>(), s.norm_eps = static_cast<float>(call.scalar<double>());
   s.y = call.values(call.tensor());
   const OnDevice device(*in.v);

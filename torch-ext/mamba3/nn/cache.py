@@ -17,6 +17,8 @@ class Cache:
     key_value_memory_dict: dict[int, Any] = field(default_factory=dict)  # each mixer's state, by its layer_idx
     seqlen_offset: int = 0  # for mixers that count positions; Mamba3 does not
     state_indices: Tensor | None = None  # each sequence's slot; None means its own row, and a negative one padding
+    # `generate`'s own, by layer_idx. A cache with these takes single tokens only.
+    _backlogs: dict[int, Tensor] = field(default_factory=dict, init=False, repr=False)
 
     def at(self, state_indices: Tensor | None) -> "Cache":
         """The same states, with these slots for the sequences of a call."""

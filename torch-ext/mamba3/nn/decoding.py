@@ -7,7 +7,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from .. import compiled
 from ..graphs import GraphManager, capture, cuda
+from ..scan.decode.cuda import empty_backlog
+from .cache import Cache
 from .layer import Mamba3
 from .prompts import Prompts
 from .sampling import Sampler
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
     from .model import Mamba3LM
 
 MIN_GRAPH_STEPS = 4  # a capture runs the step's Python twice and builds the graph, which so few replays do not repay
+MIN_BACKLOG_BYTES = 2**24  # of one layer's ssm; below it a step waits on latency, not on memory
 
 
 def decode(
@@ -28,6 +32,7 @@ def decode(
     tokens = sample(model(input_ids, cu_seqlens=cu_seqlens, cache=cache, last_only=True).logits[:, 0, :vocabulary])
     cache.seqlen_offset = longest
     yield tokens.flatten().tolist()
+    _add_backlogs(model, cache)
 
     # A greedy choice goes into the graph, so that no logits are copied out of it. A random one stays outside, where
     # any generator works, and draws what it would without a graph.
@@ -51,6 +56,16 @@ def decode(
         manager.clear()
         # No later allocation can use a dead graph's pool, and torch returns it to the driver only here.
         torch.cuda.empty_cache()
+
+
+def _add_backlogs(model: "Mamba3LM", cache: Cache) -> None:
+    """Nothing reads these states but the next step, so the kernel need not write them at every token."""
+    for index, block in enumerate(model.backbone.layers):
+        state = cache.key_value_memory_dict[index]
+        if type(block.mixer) is not Mamba3 or block.mixer.backend == "portable" or compiled.unavailable(model.device):
+            continue
+        if state.ssm.dtype is torch.float32 and state.ssm.nbytes >= MIN_BACKLOG_BYTES:
+            cache._backlogs[index] = empty_backlog(state)
 
 
 def _capturable(model: "Mamba3LM") -> bool:

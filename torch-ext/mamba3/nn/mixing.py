@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..dispatch import needs_gradient
 from ..scan import checks, operators
-from ..scan.decode.api import step
+from ..scan.decode import api as decode
+from ..scan.decode.args import checked
 from ..scan.pools import prefill
 from ..scan.state import State
 from .cache import Cache
@@ -29,8 +30,11 @@ def mix(layer: Any, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None
     pools = None
     if inference_params is not None:
         pools = _pools(layer, inference_params, B if cu_seqlens is None else cu_seqlens.numel() - 1)
+        backlog = inference_params._backlogs.get(layer.layer_idx) if isinstance(inference_params, Cache) else None
         if S == 1 and cu_seqlens is None and pools.initial is not None and not needs_gradient(tensors):
-            return _decode(layer, tensors, pools.initial, pools.indices)
+            return _decode(layer, tensors, pools.initial, pools.indices, backlog)
+        if backlog is not None:
+            raise RuntimeError("while generate decodes, its cache takes single tokens without gradients only")
 
     invariant = getattr(layer, "batch_invariant", False)
     args = checks.record(tensors, None, cu_seqlens, _rotary(layer), NORM_EPS, layer.chunk_size, invariant)
@@ -78,24 +82,13 @@ def _project(layer: Any, u: Tensor) -> tuple[Any, ...]:
     return q, k, v, layer.C_bias, layer.B_bias, mimo_v, mimo_o, *scalars, z, mimo_z, layer.D, norm_weight
 
 
-def _decode(layer: Any, tensors: tuple[Any, ...], state: Any, indices: Tensor | None) -> Tensor:
+def _decode(
+    layer: Any, tensors: tuple[Any, ...], state: Any, indices: Tensor | None, backlog: Tensor | None = None
+) -> Tensor:
     q, k, v, q_bias, k_bias, mimo_v, mimo_o, angles, adt, dt, trap, z, mimo_z, D, norm_weight = tensors
-    token = q[:, 0], k[:, 0], v[:, 0], q_bias, k_bias, mimo_v, mimo_o, angles[:, 0]
-    y = step(
-        *token,
-        adt[..., 0],
-        dt[..., 0],
-        trap[..., 0],
-        state,
-        z[:, 0],
-        mimo_z,
-        D,
-        rotary=_rotary(layer),
-        norm_weight=norm_weight,
-        norm_eps=NORM_EPS,
-        state_indices=indices,
-        backend=_backend(layer),
-    )
+    token = q[:, 0], k[:, 0], v[:, 0], q_bias, k_bias, mimo_v, mimo_o, angles[:, 0], adt[..., 0], dt[..., 0]
+    args = checked((*token, trap[..., 0], z[:, 0], mimo_z, D, norm_weight), state, indices, _rotary(layer), NORM_EPS)
+    y = decode.run(args if backlog is None else args._replace(backlog=backlog), _backend(layer))
     return layer.out_proj(y.flatten(1)[:, None])
 
 

@@ -15,6 +15,7 @@ inline uint32_t load_shared(uint32_t address) { return *reinterpret_cast<uint32_
 inline void copy_async_16(uint32_t target, const void* source, bool valid) {
   emulator::start_copy(target, valid ? source : nullptr, 16);
 }
+inline void copy_async_8(uint32_t target, const void* source) { emulator::start_copy(target, source, 8); }
 inline void copy_async_4_if(bool wanted, uint32_t target, const void* source) {
   if (wanted) emulator::start_copy(target, source, 4);
 }

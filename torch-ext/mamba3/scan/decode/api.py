@@ -20,7 +20,7 @@ _SCHEMA = (
     "(Tensor q, Tensor k, Tensor v, Tensor q_bias, Tensor k_bias, Tensor? mimo_v, Tensor? mimo_o, Tensor angles, "
     "Tensor adt, Tensor dt, Tensor trap, Tensor? z, Tensor? mimo_z, Tensor? D, Tensor? norm_weight, "
     "Tensor(a!) state_angle, Tensor(b!) state_ssm, Tensor(c!) state_k, Tensor(d!) state_v, Tensor? state_indices, "
-    "bool interleaved, float norm_eps, str backend) -> Tensor"
+    "Tensor(e!)? backlog, bool interleaved, float norm_eps, str backend) -> Tensor"
 )
 
 
@@ -62,7 +62,10 @@ def step(
     """
     check_backend(backend)
     tensors = (q, k, v, q_bias, k_bias, mimo_v, mimo_o, angles, adt, dt, trap, z, mimo_z, D, norm_weight)
-    args = checked(tensors, state, state_indices, rotary, norm_eps)
+    return run(checked(tensors, state, state_indices, rotary, norm_eps), backend)
+
+
+def run(args: StepArgs, backend: str) -> Tensor:
     with torch.no_grad():
         return _run(args, backend) if is_plain(args[:_TENSORS]) else ops.step.default(*args, backend)
 

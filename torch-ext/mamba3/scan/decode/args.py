@@ -35,6 +35,7 @@ class StepArgs(NamedTuple):
     state_k: Tensor
     state_v: Tensor
     state_indices: Tensor | None  # (B,), int32 or int64
+    backlog: Tensor | None  # see `cuda.empty_backlog`
     interleaved: bool
     norm_eps: float
 
@@ -49,7 +50,7 @@ def checked(
     """Make the record of a call, or raise ValueError or TypeError. `tensors` are StepArgs' fields up to the state."""
     checks.check_options(rotary, norm_eps)
     fields = checks.state_fields("state", state)
-    args = StepArgs(*tensors, *fields, state_indices, rotary == "interleaved", float(norm_eps))  # type: ignore[call-arg]
+    args = StepArgs(*tensors, *fields, state_indices, None, rotary == "interleaved", float(norm_eps))  # type: ignore[call-arg]
     for name, x, rank in (("q", args.q, 4), ("v", args.v, 3), ("angles", args.angles, 3), ("state.ssm", fields[1], 4)):
         checks.check_rank(name, x, rank, tokens=False)
     (B, R, G, N), (_, H, P), Na, device = args.q.shape, args.v.shape, args.angles.shape[2], args.v.device
