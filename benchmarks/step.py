@@ -33,6 +33,20 @@ def print_time(case: Case, ssm_dtype: torch.dtype) -> None:
     print(f"| {case.R} | {ssm_dtype} | {ours:.3f} | {bare:.3f} | {REQUIRED_MS[ssm_dtype]} |")
 
 
+def print_update_time(dtype: torch.dtype) -> None:
+    """Mamba-2's step, with one dt, A and D a head."""
+    B, H, P, N = 128, 64, 64, 128
+    state, keys = torch.randn(B, H, P, N, dtype=dtype, device=DEVICE), torch.randn(2, B, 1, N, device=DEVICE).bfloat16()
+    x, dt = torch.randn(B, H, P, device=DEVICE).bfloat16(), torch.randn(B, H, 1, device=DEVICE).expand(B, H, P)
+    A, D = torch.rand(H, 1, 1, device=DEVICE).neg().expand(H, P, N), torch.randn(H, 1, device=DEVICE).expand(H, P)
+    update = functools.partial(
+        load_package().ssd.selective_state_update, state, x, dt, A, *keys, D, None, D, True, backend="cuda"
+    )
+    update()
+    ours, bare = meters.graph_ms(update, DEVICE), meters.graph_ms(state.neg_, DEVICE)
+    print(f"| Mamba-2 | {dtype} | {ours:.3f} | {bare:.3f} | |")
+
+
 def print_drift() -> None:
     case = Case(B=2, S=4096, H=4)
     arguments = make_arguments(case, DEVICE)
@@ -54,6 +68,8 @@ def main() -> None:
     for R in (1, 4):
         for ssm_dtype in REQUIRED_MS:
             print_time(Case(B=128, S=1, H=64, R=R), ssm_dtype)
+    for ssm_dtype in REQUIRED_MS:
+        print_update_time(ssm_dtype)
     print_drift()
 
 

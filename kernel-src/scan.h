@@ -13,6 +13,8 @@ struct Shape {
   int B, S, H, G, P, N, R, Na;  // B * S < 2^29, H < 2^15; P a multiple of 4 and N of 16, both up to 128; R up to 4
   int sequences;                // rows of a state: B, or as many as cu_seqlens packs
   Dtype dtype;                  // of every Rows: Bfloat16 or Float16
+  // R = 1 with lambda = 1, and no biases, angles, mimo or norm. A state is its ssm alone, and D is (H, P).
+  bool mamba2;
   bool interleaved;
   float norm_eps;
   bool by_rank;          // y and dy are each rank's Y, in bfloat16. Not with z, mimo_o or norm_weight

@@ -22,4 +22,19 @@ struct Step {
 
 cudaError_t step(const Step& s, int device, cudaStream_t stream);
 
+// One token of Mamba-2, or of any recurrence with a decay for each element.
+struct StateUpdate {
+  int B, H, G, P, N;     // N a multiple of 4, up to 4096
+  Values state;          // (slots, H, P, N); its rows are contiguous and aligned to 4 elements
+  Values x, dt;          // (B, H, P)
+  Values A;              // (H, P, N)
+  Values keys, queries;  // (B, G, N)
+  Values D, z, dt_bias;  // (H, P), (B, H, P) and (H, P); each may be absent
+  Slots slots;
+  bool dt_softplus;
+  Values y;
+};
+
+cudaError_t update_state(const StateUpdate& u, cudaStream_t stream);
+
 }  // namespace mamba3

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+import mamba2_problems as ssd
 from forms import as_mimo, seq_idx_forward
 from harness import BFLOAT16, DEVICE, FLOAT16, STATEFUL, Case, draw, evaluate, keywords, mamba3, outputs, start, tokens
 from models import small
@@ -49,6 +50,18 @@ def serving():
     small(BFLOAT16, n_layer=1, rms_norm=False).generate([[1, 2, 3], [4]], 4, cuda_graph=False)
 
 
+def mamba2():
+    for case, dtype in (
+        (ssd.Case(lengths=(3, 0, 70, 300), H=5, P=80, N=96, gate=True, skip="channel", states=True), torch.bfloat16),
+        (ssd.Case(batch=1, S=600, H=1, N=16), torch.float16),
+    ):
+        ssd.evaluate(mamba3.ssd.mamba_chunk_scan_combined, ssd.draw(case, dtype), backend="cuda")
+    for P, N in ((7, 4), (70, 132)):
+        state, x, keys = (torch.ones(shape, device=DEVICE) for shape in ((2, 3, P, N), (2, 3, P), (2, 1, N)))
+        slots = torch.tensor([1, 2], device=DEVICE)
+        mamba3.ssd.selective_state_update(state, x, x, -state[0], keys, keys, state_batch_indices=slots, backend="cuda")
+
+
 def main():
     for i, case in enumerate(CASES):
         target = (BFLOAT16, FLOAT16)[i % 2]
@@ -63,6 +76,7 @@ def main():
         outputs(BFLOAT16.forward, problem.with_options(cu_seqlens=cu_seqlens, out_state=pool, state_indices=slots))
     other_boundaries_and_outputs()
     serving()
+    mamba2()
     torch.cuda.synchronize()
     print("ran every case")
 

@@ -13,7 +13,7 @@
 STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
   using namespace mamba3;
   for (const char* schema :
-       {kScanForward, kScanBackward, kStep, kMoveStates, kClearPadding, kAddNorm, kSwiglu, kScanInputs}) {
+       {kScanForward, kScanBackward, kStep, kUpdateState, kMoveStates, kClearPadding, kAddNorm, kSwiglu, kScanInputs}) {
     ops.def(schema);
   }
 }
@@ -22,6 +22,7 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, ops) {
   ops.impl("cuda_scan_forward", &mamba3::boxed_forward);
   ops.impl("cuda_scan_backward", &mamba3::boxed_backward);
   ops.impl("cuda_step", &mamba3::boxed_step);
+  ops.impl("cuda_update_state", &mamba3::boxed_update_state);
   ops.impl("cuda_move_states", &mamba3::boxed_move_states);
   ops.impl("cuda_clear_padding", &mamba3::boxed_clear_padding);
   ops.impl("cuda_add_norm", &mamba3::boxed_add_norm);

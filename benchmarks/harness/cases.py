@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Case:
-    """One call of `forward`, always with `z` and `D`. The defaults are the headline's."""
+    """One call of `forward`, with `z` and `D`, or of Mamba-2's scan, with `D` alone. The defaults are the headline's."""
 
     B: int = 8
     S: int = 2048
@@ -19,6 +19,7 @@ class Case:
     sequences: int | None = None  # packed into one row, at random cuts
     norm: bool = False
     shared_angles: bool = False  # a stride-0 view over H
+    mamba2: bool = False
     sliced: bool = False  # z, v, k and q are slices of one projection
 
     @property
@@ -45,6 +46,8 @@ SUITES: dict[str, dict[str, Case]] = {
         "mimo-packed": Case(B=1, S=16384, sequences=32),
         "siso": Case(R=1),
         "siso-long": Case(B=1, S=16384, R=1),
+        "mamba2": Case(H=64, R=1, mamba2=True),
+        "mamba2-long": Case(B=1, S=16384, R=1, mamba2=True),
     },
     "lengths": {f"length-{2**power}": Case(B=1, S=2**power) for power in range(9, 17)},
     "neighbours": {

@@ -15,13 +15,18 @@ Call = Callable[[], Sequence[torch.Tensor]]
 
 
 def make_arguments(case: Case, device: torch.device) -> Arguments:
-    """Keywords for `forward`. Every floating tensor is a leaf, so a backward ends at the scan's own gradients."""
+    """The scan's keywords. Every floating tensor is a leaf, so a backward ends at the scan's own gradients."""
     B, S, H, G, P, N, R, Na = case.B, case.S, case.H, case.G, case.P, case.N, case.R, case.Na
     dtype = getattr(torch, case.dtype)
     generator = torch.Generator(device).manual_seed(0)
 
     def randn(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.randn(shape, dtype=dtype, device=device, generator=generator)
+
+    if case.mamba2:
+        tensors = {name: randn(B, S, G, N, dtype=dtype) for name in "BC"} | {"x": randn(B, S, H, P, dtype=dtype)}
+        tensors |= {"dt": randn(B, S, H), "dt_bias": randn(H) - 2, "A": -randn(H).sigmoid(), "D": randn(H)}
+        return {name: x.requires_grad_() for name, x in tensors.items()} | {"chunk_size": 256, "dt_softplus": True}
 
     shapes = {"z": (H, P), "v": (H, P), "k": (R, G, N), "q": (R, G, N)}
     if case.sliced:
@@ -59,7 +64,8 @@ def make_call(forward: Callable[..., torch.Tensor], arguments: Arguments, direct
     if direction == "forward":
         return torch.no_grad()(lambda: [forward(**arguments)])
     leaves = [value for value in arguments.values() if isinstance(value, torch.Tensor) and value.requires_grad]
-    dy = torch.randn(arguments["v"].shape, dtype=arguments["v"].dtype, device=arguments["v"].device)
+    values = arguments["v" if "v" in arguments else "x"]
+    dy = torch.randn(values.shape, dtype=values.dtype, device=values.device)
 
     def both() -> list[torch.Tensor]:
         y = forward(**arguments)

@@ -1,4 +1,4 @@
-"""`mamba_ssm`'s scans behind the keywords of our `forward`."""
+"""`mamba_ssm`'s scans behind the keywords of ours."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +12,11 @@ CHUNK_ROWS = 64  # it recommends chunks of 64 / R tokens
 
 def load_forward(case: Case) -> Callable[..., torch.Tensor]:
     """Raises ImportError if `mamba_ssm`, or the compiler that this case's kernels need, is missing."""
+    if case.mamba2:
+        from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
+
+        return mamba_chunk_scan_combined
+
     if case.R == 1:
         from mamba_ssm.ops.triton.mamba3.mamba3_siso_combined import mamba3_siso_combined
 

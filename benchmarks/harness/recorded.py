@@ -22,6 +22,8 @@ _ROWS = {  # name: (peer, required)
     "mimo-packed": (Figures(1.74, 12.4, 2035), Figures(0.87, 4.1, 800)),
     "siso": (Figures(0.76, 2.24, 1120), Figures(0.34, 1.3, 560)),
     "siso-long": (Figures(3.38, 7.18, 1120), Figures(0.56, 1.8, 560)),
+    "mamba2": (Figures(0.60, 2.67, 570), Figures(0.46, 2.2, 570)),
+    "mamba2-long": (Figures(0.36, 1.54, 295), Figures(0.32, 1.3, 295)),
 }
 
 PEER: dict[Case, Figures] = {SUITES["baselines"][name]: peer for name, (peer, _) in _ROWS.items()}

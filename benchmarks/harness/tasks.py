@@ -60,7 +60,10 @@ def host(backend: str) -> dict[str, Any]:
 
 
 def scan(case: Case, direction: str, backend: str, profile: bool) -> dict[str, Any]:
-    forward = functools.partial(load_package().forward, backend=backend)
+    package = load_package()
+    forward = functools.partial(
+        package.ssd.mamba_chunk_scan_combined if case.mamba2 else package.forward, backend=backend
+    )
     call = make_call(forward, make_arguments(case, DEVICE), direction)
     if not all(result.isfinite().all() for result in call()):
         raise ArithmeticError("a result is not finite")

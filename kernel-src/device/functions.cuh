@@ -1,6 +1,8 @@
 // Functions of a few numbers that the scan, the step and the fused kernels share.
 #pragma once
 
+#include <cmath>
+
 #include "device/ptx.cuh"
 
 namespace mamba3 {
@@ -10,6 +12,9 @@ constexpr float kLog2e = 1.44269504088896f;
 
 MAMBA3_DEVICE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-kLog2e * x)); }
 MAMBA3_DEVICE float silu(float x) { return x * sigmoid(x); }
+
+// Linear from where torch's is.
+MAMBA3_DEVICE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
 struct Turn {
   float cos, sin;

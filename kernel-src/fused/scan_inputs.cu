@@ -1,7 +1,6 @@
 // A warp takes one vector of k or q, or 32 heads' steps, of one row.
-#include <cmath>
-
 #include "device/couples.cuh"
+#include "device/functions.cuh"
 #include "device/warp.cuh"
 #include "fused.h"
 
@@ -31,10 +30,9 @@ MAMBA3_DEVICE void normalize_vector(const ScanInputs& a, int64_t row, int task) 
 }
 
 MAMBA3_DEVICE void write_step(const ScanInputs& a, int64_t row, int head) {
-  constexpr float kLinearFrom = 20;  // as in torch's softplus
   const int64_t column = int64_t{2} * a.vectors * a.N + head;
   const float biased = read(a.x, row, column) + read(a.dt_bias, head), raw = read(a.x, row, column + a.H);
-  const float dt = biased > kLinearFrom ? biased : log1pf(expf(biased));
+  const float dt = softplus(biased);
   const float rate = raw >= 0 ? 1 + raw : 1 / (1 - raw);
   write(dt, a.steps, 0, row, head);
   write(-(rate < a.A_floor ? a.A_floor : rate) * dt, a.steps, 1, row, head);

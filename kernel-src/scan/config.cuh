@@ -8,11 +8,12 @@
 
 namespace mamba3 {
 
-template <class Io_, int R_, int Blocks>
+template <class Io_, int R_, int Blocks, bool Mamba2>
 struct Config {
   using Io = Io_;  // of q, k, v, z and y; products always run in bfloat16, whose range the state needs
   static constexpr int R = R_;
   static constexpr int kBlocks = Blocks;
+  static constexpr bool kMamba2 = Mamba2;
   static constexpr int T = kChunkRows / R;  // tokens a chunk
   static constexpr int K = T / 8;           // a thread's tokens are 8k + 2c + e for k < K, so j = r * K + k
 };
@@ -28,9 +29,9 @@ auto with_types(const Problem& p, Body body) {
 }
 
 // Returns body(Config), for the problem's number of blocks.
-template <class Io, int R, class Body>
+template <class Io, int R, bool Mamba2 = false, class Body>
 auto with_config(const Problem& p, Body body) {
-  return p.blocks == 1 ? body(Config<Io, R, 1>{}) : body(Config<Io, R, 2>{});
+  return p.blocks == 1 ? body(Config<Io, R, 1, Mamba2>{}) : body(Config<Io, R, 2, Mamba2>{});
 }
 
 }  // namespace mamba3

@@ -38,6 +38,7 @@ __global__ void __launch_bounds__(32 * kParameterWarps) parameters_kernel(const 
 cudaError_t sum_parameters(const ParameterSums& sums, cudaStream_t stream) {
   int64_t blocks = 0;
   for (const Partials& partials : sums.each) blocks += parameter_blocks(partials);
+  if (blocks == 0) return cudaSuccess;
   return launch(parameters_kernel, blocks, 32 * kParameterWarps, 0, stream, sums);
 }
 

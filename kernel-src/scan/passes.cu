@@ -128,6 +128,7 @@ class Backward {
     take_carry(arena, p, sweep.carry);
     const int64_t unit_tokens = int64_t{p.units} * p.tokens;
     arena.take(sweep.sums.level, unit_tokens);
+    arena.take(sweep.sums.read, p.mamba2 ? unit_tokens : 0);
     arena.take(sweep.sums.later, unit_tokens);
     arena.take(sweep.sums.self, unit_tokens);
     arena.take(sweep.sums.turn, unit_tokens * kBlockPairs * p.turned_blocks);
@@ -158,7 +159,7 @@ class Backward {
     mimo_v = take(grad.mimo_v, segments + (grad.initial.ssm ? p.sequences : 0), values);
     mimo_o = take(grad.mimo_o, gate_parts, values);
     mimo_z = take(grad.mimo_z, gate_parts, values);
-    D = take(grad.D, unit_parts * kSweepWarps, p.H);
+    D = p.mamba2 ? take(grad.D, segments, values) : take(grad.D, unit_parts * kSweepWarps, p.H);
     norm_weight = take(grad.norm_weight, gate_parts, p.H * p.P);
     states.k_bias = dfinal.k.data && k_bias.data ? k_bias.data + int64_t{unit_parts} * keys : nullptr;
     states.mimo_v = grad.initial.ssm && mimo_v.data ? mimo_v.data + int64_t{segments} * values : nullptr;

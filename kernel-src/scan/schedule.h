@@ -16,7 +16,7 @@ inline Problem size_problem(const Shape& shape) {
   p.ranks = p.R == 3 ? 4 : p.R;
   p.chunk_tokens = kChunkRows / p.ranks;
   p.blocks = ceil_div(p.N, 2 * kBlockPairs);
-  p.turned_blocks = std::max(1, ceil_div(p.Na, kBlockPairs));
+  p.turned_blocks = p.mamba2 ? 0 : std::max(1, ceil_div(p.Na, kBlockPairs));
   p.head_units = ceil_div(p.P, kUnitWidth);
   p.units = p.H * p.head_units;
   // The gradients of angles and adt gather rounding with each chunk of a stretch; shorter ones need more checkpoints.
@@ -72,13 +72,15 @@ struct BackwardPlan {
 
 // Long slices leave less to sum afterwards, but each unit rounds the running sum to bfloat16 once more, and they need
 // more segments to fill the device, each with a carried state. With R units a slice the sums take 2 N bytes for each
-// token and unit at any rank; a shorter slice is taken where it fills the device better, up to twice that.
+// token and unit at any rank; a shorter slice is taken where it fills the device better, up to twice that. Mamba-2's
+// sweeps have the registers for slices of 4.
 inline BackwardPlan plan_backward(const Problem& p, int slots) {
   // In the time of both sweeps over one stretch: summing one stretch of a slice, and carrying one segment's state.
   constexpr double kSumShare = 0.23, kCarryShare = 0.08;
   const double setup = 1.0 * p.chunk_tokens / (1 << p.stretch_shift);  // one chunk
   const int group_units = p.units / p.G;
-  const int longest = static_cast<int>(std::clamp(p.stretches * (p.units / (0.9 * slots)), 1.0, 1.0 * p.ranks));
+  const int longest =
+      static_cast<int>(std::clamp(p.stretches * (p.units / (0.9 * slots)), 1.0, p.mamba2 ? 4.0 : p.ranks));
   BackwardPlan best{};
   double least = 0;
   for (int length = longest; 2 * length >= longest; --length) {

@@ -44,6 +44,7 @@ MAMBA3_DEVICE void copy_state(const Problem& p, const State& from, const State& 
   for (int i = threadIdx.x; i < p.P * p.N; i += blockDim.x) {
     head_ssm(p, to.ssm, sequence, head)[i] = from.ssm ? head_ssm(p, from.ssm, sequence, head)[i] : 0;
   }
+  if (p.mamba2) return;
   for (int i = threadIdx.x; i < p.R * p.N; i += blockDim.x) {
     write(read_or(0, from.k, sequence, i / p.N, head, i % p.N), to.k, sequence, i / p.N, head, i % p.N);
   }

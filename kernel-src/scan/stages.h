@@ -78,6 +78,7 @@ struct Crossing {
 // What the sweeps leave for each unit and token.
 struct TokenSums {
   float* level;  // (units, tokens): the gradient of the token's level as a query
+  float* read;   // (units, tokens): the part of that which comes through the carried state; Mamba-2 only
   float* later;  // (units, tokens): the gradients of its two weights
   float* self;
   float* turn;          // (units, turned_blocks, tokens, 32): the gradient of its angle
@@ -97,7 +98,7 @@ struct GradientSweep {
   float* bias;   // (segments * head_units, H, R, N)
   float* mimo;   // (segments, H, R, P): mimo_o's or mimo_v's; may be null, as may the next two
   float* mimo_z;
-  float* D;  // (segments * head_units * 4 warps, H)
+  float* D;  // (segments * head_units * 4 warps, H), or for Mamba-2 (segments, H, P)
 };
 
 cudaError_t sweep_gradients(const Problem& p, const GradientSweep& sweep, bool reverse, cudaStream_t stream);

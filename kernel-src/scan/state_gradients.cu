@@ -83,6 +83,14 @@ struct SequenceEnds {
     write_at(dv, p.dtype, column, read_at(dv, p.dtype, column) + read(g.dfinal.v, sequence, head, column));
   }
 
+  MAMBA3_DEVICE void at_mamba2_start() const {
+    const float *dS = head_ssm(p, g.dinitial.ssm, sequence, head), *S = head_ssm(p, p.in.initial.ssm, sequence, head);
+    float level = 0;
+    for (int i = threadIdx.x; i < p.P * p.N; i += kStateThreads) level += dS[i] * S[i];
+    level = sum_block(level);
+    if (threadIdx.x == 0) g.ends[slot()].later = 0, g.ends[slot()].level_at_start = level;
+  }
+
   // The sweep entered with S + owed X^T K of the initial state, and has left the gradient of that in dinitial.ssm.
   MAMBA3_DEVICE void at_start(const Chunk& chunk, bool reaches_end) const {
     __shared__ float X[kMaxRanks][kStateThreads], K[kMaxRanks][kStateThreads], dX[kMaxRanks][kStateThreads];
@@ -151,6 +159,7 @@ __global__ void __launch_bounds__(kStateThreads)
   const Span span = row_span(p, ends.sequence);
   if (span.begin == span.end) return ends.empty();
   ends.at_end(span.end - 1);
+  if (g.dinitial.ssm && p.mamba2) return ends.at_mamba2_start();
   const Chunk first = p.chunks[span.begin];
   if (g.dinitial.ssm) return ends.at_start(first, first.sequence == p.chunks[span.end - 1].sequence);
   if (threadIdx.x == 0) g.ends[ends.slot()].later = g.ends[ends.slot()].level_at_start = 0;

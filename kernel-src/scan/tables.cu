@@ -62,6 +62,7 @@ MAMBA3_DEVICE void link_sequence(const Problem& p, const State& final, int from,
   }
   if (!final.ssm || to == kNoRow) return;
   if (span.begin == span.end) return copy_state(p, p.in.initial, final, to, head);
+  if (p.mamba2) return;
   __syncthreads();
 
   const Chunk chunk = last_chunk();
@@ -133,7 +134,7 @@ cudaError_t build_tables(const Problem& p, const State& final, cudaStream_t stre
     if (!p.packed && chunks <= kShortRow)
       return launch(short_rows_kernel<D>, sequences, threads(chunks), 0, stream, p, final);
     const cudaError_t error = launch(chunks_kernel<D>, chunk_blocks(p) * head_groups, 32 * kChunkWarps, 0, stream, p);
-    if (error != cudaSuccess) return error;
+    if (error != cudaSuccess || (p.mamba2 && !final.ssm)) return error;
     return launch(sequences_kernel, sequences, threads((chunks + kBatch - 1) / kBatch), 0, stream, p, final);
   });
 }

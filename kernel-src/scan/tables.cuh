@@ -43,9 +43,11 @@ MAMBA3_DEVICE void write_tables(const Problem& p, const Chunk& chunk, int index,
     const bool followed = t < last || !leaves_sequence<false>(chunk);
     dt[i] = read(p.in.dt, chunk.batch, head, at);
     const float step = kLog2e * read(p.in.adt, chunk.batch, head, at);
+    level[i] = step < kLowestStep ? kLowestStep : step;  // not fmaxf, which would drop a NaN
+    self[i] = later[i] = dt[i];
+    if (p.mamba2) continue;
     const float owed =
         sigmoid(-read(p.in.trap, chunk.batch, head, at + followed)) * read(p.in.dt, chunk.batch, head, at + followed);
-    level[i] = step < kLowestStep ? kLowestStep : step;  // not fmaxf, which would drop a NaN
     self[i] = sigmoid(read(p.in.trap, chunk.batch, head, at)) * dt[i];
     later[i] = self[i] + (followed ? owed : 0);
   }

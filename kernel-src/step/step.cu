@@ -1,38 +1,13 @@
 // A thread block takes one head of one sequence. The pass over its state is the whole cost, so the state is asked for
 // first and arrives while the token's small vectors are prepared. No sum depends on the number of warps.
 #include "pools/slots.cuh"
+#include "step/pieces.cuh"
 #include "step/token.cuh"
 
 namespace mamba3 {
 namespace {
 
 constexpr int kMostWarps = 4;
-constexpr int kRows = 8;    // of the state, that a warp has in flight
-constexpr int kWidth = 4;   // columns a lane
-constexpr int kLine = 128;  // bytes
-
-// kWidth adjacent numbers of the state.
-template <Dtype D>
-struct Piece {
-  using Bits = uint2;
-  static MAMBA3_DEVICE void get(Bits bits, float (&x)[kWidth]) {
-    const float2 low = Bf16::unpack(bits.x), high = Bf16::unpack(bits.y);
-    x[0] = low.x, x[1] = low.y, x[2] = high.x, x[3] = high.y;
-  }
-  static MAMBA3_DEVICE Bits of(const float (&x)[kWidth]) { return {Bf16::pack(x[0], x[1]), Bf16::pack(x[2], x[3])}; }
-};
-
-template <>
-struct Piece<Dtype::Float32> {
-  using Bits = uint4;
-  static MAMBA3_DEVICE void get(Bits bits, float (&x)[kWidth]) {
-    x[0] = __uint_as_float(bits.x), x[1] = __uint_as_float(bits.y);
-    x[2] = __uint_as_float(bits.z), x[3] = __uint_as_float(bits.w);
-  }
-  static MAMBA3_DEVICE Bits of(const float (&x)[kWidth]) {
-    return {__float_as_uint(x[0]), __float_as_uint(x[1]), __float_as_uint(x[2]), __float_as_uint(x[3])};
-  }
-};
 
 template <Dtype D, int R, bool Usual>
 struct Pass {
@@ -77,16 +52,12 @@ struct Pass {
  private:
   using Group = float[kRows][kWidth];
 
-  static MAMBA3_DEVICE void load(float (&x)[kWidth], const float* shared) {
-    const float4 four = *reinterpret_cast<const float4*>(shared);
-    x[0] = four.x, x[1] = four.y, x[2] = four.z, x[3] = four.w;
-  }
-
   // The update of the token `age` before this one.
   MAMBA3_DEVICE void apply(Group& S, int age, float decay, int first, int column) const {
     float k[R][kWidth], last_k[R][kWidth];
 #pragma unroll
-    for (int r = 0; r < R; ++r) load(k[r], token.K(age, r) + column), load(last_k[r], token.K(age + 1, r) + column);
+    for (int r = 0; r < R; ++r)
+      load_piece(k[r], token.K(age, r) + column), load_piece(last_k[r], token.K(age + 1, r) + column);
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const Ranks<R> now = token.X(age)[first + i], before = token.last_X(age)[first + i];
@@ -103,7 +74,7 @@ struct Pass {
     // A lane takes the queries in its own order, so that the first steps of the sum over lanes need no selection.
     float q[R][kWidth], sums[kRows];
 #pragma unroll
-    for (int r = 0; r < R; ++r) load(q[r], exists ? token.Q(r ^ lane() / kRankLanes) + column : token.zeros());
+    for (int r = 0; r < R; ++r) load_piece(q[r], exists ? token.Q(r ^ lane() / kRankLanes) + column : token.zeros());
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       float ranks[R] = {};

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 from harness import DEVICE, assert_close, mamba3
@@ -74,3 +75,11 @@ def test_scan_inputs(vectors, N, H, dtype):
     want = k, q, dt, -torch.where(a >= 0, 1 + a, 1 / (1 - a)).clamp(min=0.25) * dt
     close(got, want)
     close([x[0, 1] * 1e12 for x in got[2:]], [x[0, 1] * 1e12 for x in want[2:]])  # the tiny steps alone
+
+
+def test_tangents_take_the_pytorch_form():
+    x, tangent = normal(2, 8), normal(2, 8)
+    fused.swiglu(x)
+    with forward_ad.dual_level():
+        got = forward_ad.unpack_dual(fused.swiglu(forward_ad.make_dual(x, tangent))).tangent
+    close([got], [torch.func.jvp(lambda x: x[:, :4] * functional.silu(x[:, 4:]), (x,), (tangent,))[1]])

@@ -6,11 +6,11 @@
 // The schemas' lists of tensors: `type` is Tensor or Tensor!, and `prefix` starts each name.
 #define MAMBA3_STATE(type, prefix) \
   type "? " prefix "angle, " type "? " prefix "ssm, " type "? " prefix "k, " type "? " prefix "v"
-#define MAMBA3_TOKENS(type, prefix)                                                                                    \
-  type " " prefix "q, " type " " prefix "k, " type " " prefix "v, " type " " prefix "q_bias, " type " " prefix         \
-       "k_bias, " type "? " prefix "mimo_v, " type "? " prefix "mimo_o, " type " " prefix "angles, " type " " prefix   \
-       "adt, " type " " prefix "dt, " type " " prefix "trap, " type "? " prefix "z, " type "? " prefix "mimo_z, " type \
-       "? " prefix "D, " type "? " prefix "norm_weight, "
+#define MAMBA3_TOKENS(type, prefix)                                                                                   \
+  type " " prefix "q, " type " " prefix "k, " type " " prefix "v, " type "? " prefix "q_bias, " type "? " prefix      \
+       "k_bias, " type "? " prefix "mimo_v, " type "? " prefix "mimo_o, " type "? " prefix "angles, " type " " prefix \
+       "adt, " type " " prefix "dt, " type "? " prefix "trap, " type "? " prefix "z, " type "? " prefix               \
+       "mimo_z, " type "? " prefix "D, " type "? " prefix "norm_weight, "
 #define MAMBA3_OPERANDS(type, prefix) MAMBA3_TOKENS(type, prefix) MAMBA3_STATE(type, prefix "state_")
 
 namespace mamba3 {
@@ -26,12 +26,14 @@ struct StateTensors {
 struct OperandTensors {
   BoxedCall& call;
   const Tensor *q = call.tensor(), *k = call.tensor(), *v = call.tensor();
-  const Tensor *q_bias = call.tensor(), *k_bias = call.tensor();
+  const Tensor *q_bias = call.maybe_tensor(), *k_bias = call.maybe_tensor();
   const Tensor *mimo_v = call.maybe_tensor(), *mimo_o = call.maybe_tensor();
-  const Tensor *angles = call.tensor(), *adt = call.tensor(), *dt = call.tensor(), *trap = call.tensor();
+  const Tensor *angles = call.maybe_tensor(), *adt = call.tensor(), *dt = call.tensor(), *trap = call.maybe_tensor();
   const Tensor *z = call.maybe_tensor(), *mimo_z = call.maybe_tensor();
   const Tensor *D = call.maybe_tensor(), *norm_weight = call.maybe_tensor();
   const StateTensors state{call};
+
+  bool mamba2() const { return !q_bias; }
 };
 
 }  // namespace mamba3

@@ -38,6 +38,28 @@ inline void boxed_step(StableIValue* stack, uint64_t count, uint64_t) {
   check_launch(step(s, device.index, device.stream()));
 }
 
+constexpr char kUpdateState[] =
+    "cuda_update_state(Tensor! state, Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, "
+    "Tensor? dt_bias, Tensor? indices, bool dt_softplus, Tensor! y) -> ()";
+
+inline void boxed_update_state(StableIValue* stack, uint64_t count, uint64_t) {
+  BoxedCall call(stack, count);
+  const Tensor *state = call.tensor(), *x = call.tensor();
+  const OnDevice device(*state);
+  StateUpdate u{};
+  u.state = call.values(state), u.x = call.values(x), u.dt = call.values(call.tensor()),
+  u.A = call.values(call.tensor());
+  const Tensor* keys = call.tensor();
+  u.keys = call.values(keys), u.queries = call.values(call.tensor());
+  u.D = call.values(call.maybe_tensor()), u.z = call.values(call.maybe_tensor()),
+  u.dt_bias = call.values(call.maybe_tensor());
+  u.slots = {call.integers(call.maybe_tensor()), state->size(0)};
+  u.dt_softplus = call.scalar<bool>(), u.y = call.values(call.tensor());
+  u.B = narrow(x->size(0)), u.H = narrow(x->size(1)), u.P = narrow(x->size(2));
+  u.G = narrow(keys->size(1)), u.N = narrow(keys->size(2));
+  check_launch(update_state(u, device.stream()));
+}
+
 constexpr char kMoveStates[] = "cuda_move_states(" MAMBA3_STATE("Tensor", "from_") ", " MAMBA3_STATE(
     "Tensor!", "to_") ", Tensor? indices, int slots, bool into_pool) -> ()";
 

@@ -1,6 +1,6 @@
 """Mamba-3 on precompiled CUDA kernels, with a PyTorch form for every other device."""
 
-from . import compiled, graphs, layers
+from . import compiled, graphs, layers, ssd
 from .nn.block import Block
 from .nn.cache import Cache
 from .nn.config import Mamba3Config
@@ -14,7 +14,14 @@ from .scan.pools import moves
 from .scan.state import State
 from .scan.upstream import mamba3_mimo, mamba3_siso_combined
 
-FAKE_OPS: tuple[str, ...] = (*operators.FAKE_OPS, STEP_OP, *moves.FAKE_OPS, *compiled.OPS, *LOSS_OPS)
+FAKE_OPS: tuple[str, ...] = (
+    *operators.FAKE_OPS,
+    STEP_OP,
+    *moves.FAKE_OPS,
+    ssd.update.UPDATE_OP,
+    *compiled.OPS,
+    *LOSS_OPS,
+)
 
 __all__ = [
     "FAKE_OPS",
@@ -30,5 +37,6 @@ __all__ = [
     "mamba3_mimo",
     "mamba3_siso_combined",
     "reference",
+    "ssd",
     "step",
 ]

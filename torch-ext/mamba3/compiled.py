@@ -6,7 +6,17 @@ import torch
 
 from ._ops import add_op_namespace_prefix, ops
 
-_NAMES = ("scan_forward", "scan_backward", "step", "move_states", "clear_padding", "add_norm", "swiglu", "scan_inputs")
+_NAMES = (
+    "scan_forward",
+    "scan_backward",
+    "step",
+    "update_state",
+    "move_states",
+    "clear_padding",
+    "add_norm",
+    "swiglu",
+    "scan_inputs",
+)
 OPS: tuple[str, ...] = tuple(add_op_namespace_prefix(f"cuda_{x}") for x in _NAMES if hasattr(ops, f"cuda_{x}"))
 
 

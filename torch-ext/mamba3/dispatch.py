@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
 
 def is_plain(tensors: Sequence[Any]) -> bool:
-    """Whether these are ordinary tensors with values, or None after the first, and nothing watches the dispatcher."""
+    """Whether these are ordinary tensors with values, or None after the first, and nothing watches or derives them."""
     return not (
         torch.compiler.is_compiling()
         or not _PLAIN_TYPES.issuperset(map(type, tensors))
@@ -20,6 +21,7 @@ def is_plain(tensors: Sequence[Any]) -> bool:
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
     )
 
 

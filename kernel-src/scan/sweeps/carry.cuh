@@ -9,7 +9,7 @@ namespace mamba3 {
 
 template <class C>
 struct CarryShared {
-  Keys<C> fetched[1], keys[1];
+  Keys<C> keys[2][1];  // as fetched, and prepared. Mamba-2 fetches into each in turn
   Phases<C> phases[2];
   Weights<C> weights[2];
   Bias<C> bias[1];
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kThreads, kCarryBlocksPerSm)
 
   const auto fetch_keys = [&](const Source& source, int parity) {
     shared.weights[parity].fetch(source);
-    fetcher.start(p, source, unit.group, kKey, shared.fetched, shared.phases[parity]);
+    fetcher.start(p, source, unit.group, kKey, shared.keys[C::kMamba2 ? parity : 0], shared.phases[parity]);
   };
   const auto fetch_values = [&](const Stop& stop) {
     if constexpr (Reverse) {
@@ -92,17 +92,26 @@ __global__ void __launch_bounds__(kThreads, kCarryBlocksPerSm)
     const Weights<C>& weights = shared.weights[walk.parity()];
     const Phases<C>& phases = shared.phases[walk.parity()];
     fetcher.await();
-    forms.with(tokens, [&](auto form) {
-      const Source next(walk.next());
-      const char* const ahead = prefetch.first(walk.next());
-      const RawKeys<C, 1, decltype(form)::value> raw(p, shared.fetched, phases, tokens);
+    Keys<C>(&keys)[1] = shared.keys[C::kMamba2 ? walk.parity() : 1];
+    const auto fetch_next = [&](const Source& next, const char* ahead) {
       await_copies();
       __syncthreads();
       fetch_keys(next, walk.parity() ^ 1);
       tokens = count(next.chunk);
       prefetch.start(ahead, tokens);
-      raw.prepare(p, shared.bias, phases, shared.keys);
-    });
+    };
+    if constexpr (C::kMamba2) {
+      settle(keys, tokens);
+      fetch_next(Source(walk.next()), prefetch.first(walk.next()));
+    } else {
+      forms.with(tokens, [&](auto form) {
+        const Source next(walk.next());
+        const char* const ahead = prefetch.first(walk.next());
+        const RawKeys<C, 1, decltype(form)::value> raw(p, shared.keys[0], phases, tokens);
+        fetch_next(next, ahead);
+        raw.prepare(p, shared.bias, phases, keys);
+      });
+    }
 
     PerToken<C> factor = own_tokens<C>(weights.template writing<Reverse>());
 #pragma unroll
@@ -120,7 +129,7 @@ __global__ void __launch_bounds__(kThreads, kCarryBlocksPerSm)
 
     slabs = fetch_values(walk.next());
     state.begin_products(written);
-    state.absorb(written, shared.keys[0]);
+    state.absorb(written, keys[0]);
     end_products();
     state.template await_products<0>(written);
   } while (walk.advance());

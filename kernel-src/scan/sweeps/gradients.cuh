@@ -58,7 +58,7 @@ struct GradientSweeper {
   ValueGradients<C> dvalues;
 
   static constexpr Key kReads = Reverse ? kK : kQ, kWrites = Reverse ? kQ : kK;
-  static constexpr bool kSums = C::R > 1;  // plan_backward gives a slice at most R units
+  static constexpr bool kSums = C::R > 1 || C::kMamba2;  // else plan_backward gives a slice one unit
   const Forms<C> forms{p};
   const ValuePrefetch<C> prefetch{&p.in.v, &sweep.upstream.dy, sweep.upstream.by_rank ? nullptr : &p.in.z};
   Slab<C> v;
@@ -94,7 +94,7 @@ struct GradientSweeper {
       }
       if (sweep.ssm && leaves_sequence<Reverse>(left)) state.store(p, sweep.ssm, leaving_row<Reverse>(p, left), unit);
     } while (walk.advance());
-    dbias.store(p, sweep.bias + (unit.part(p, segment) * p.H + unit.head) * p.R * p.N);
+    if constexpr (!C::kMamba2) dbias.store(p, sweep.bias + (unit.part(p, segment) * p.H + unit.head) * p.R * p.N);
     dvalues.template store<Reverse>(p, sweep, segment, unit, shared.mimo);
     fetcher.await();
   }
@@ -112,17 +112,27 @@ struct GradientSweeper {
       decay = weights.decay();
       return stage_values(spread(v.numbers(), shared.mimo.v), dY, weights);
     });
-    fetcher.await();
-    forms.with(tokens, [&](auto form) {
-      const RawKeys<C, 2, decltype(form)::value> raw(p, shared.keys, shared.phases, tokens);
+    const auto store_state = [&] {
       state.each([&](int m, Sums& sums) {
         store<kPlain>(shared.state[m], pack(sums));
         scale(sums, decay);
       });
-      __syncthreads();
+    };
+    if constexpr (C::kMamba2) {
+      store_state();
+      fetcher.await();
       look_ahead(stop, next, parity, tokens);
-      raw.prepare(p, shared.bias, shared.phases, shared.keys);
-    });
+      settle(shared.keys, tokens);
+    } else {
+      fetcher.await();
+      forms.with(tokens, [&](auto form) {
+        const RawKeys<C, 2, decltype(form)::value> raw(p, shared.keys, shared.phases, tokens);
+        store_state();
+        __syncthreads();
+        look_ahead(stop, next, parity, tokens);
+        raw.prepare(p, shared.bias, shared.phases, shared.keys);
+      });
+    }
     publish_tiles();
 
     Sums scores, dscores, out;
@@ -149,13 +159,16 @@ struct GradientSweeper {
       shared.shares.add_carried(out, unpack(load<kPlain>(shared.reader_scaled)));
     }
     out = scaled<C>(out, weights.template reading<Reverse>());
+    if constexpr (C::kMamba2) {
+      if (Reverse || p.in.z.data) shared.mimo.add_skip(out, load<kPlain>(shared.writer_values));
+    }
     uint2* const plane = stop.dkeys[warp()];
     float* const turn = stop.turn;
     publish_tiles();
 
     // Loads from global memory take long here, so each is issued as early as the registers allow.
     constexpr int kLast = C::kBlocks - 1;
-    const PerToken<C> of_queries = Reverse ? AngleSum<C>::load(turn, tokens) : PerToken<C>{};
+    const PerToken<C> of_queries = Reverse && !C::kMamba2 ? AngleSum<C>::load(turn, tokens) : PerToken<C>{};
     Sums dkeys[C::kBlocks];
     begin_products(out);
     multiply<kAdd, kPlain, kTransposed>(out, shared.writer_values, shared.scores);
@@ -185,7 +198,7 @@ struct GradientSweeper {
     shared.shares.template store<Reverse>(sweep.sums, stop.token, weights, tokens);
     if constexpr (kLast > 0) {
       await_products<0>(dkeys[kLast]);
-      if (MAMBA3_SELDOM(is_turned(p, kLast))) {
+      if (!C::kMamba2 && MAMBA3_SELDOM(is_turned(p, kLast))) {
         float* const sums = turn + int64_t{opaque(p.tokens)} * kBlockPairs;
         const PerToken<C> more = Reverse ? AngleSum<C>::load(sums, tokens) : PerToken<C>{};
         dkeys[kLast] = through_turn(dkeys[kLast], kLast, sums, more, tokens, [] {});
@@ -196,7 +209,7 @@ struct GradientSweeper {
     fetcher.start(p, source, unit.group, kReads, shared.keys, shared.phases);
 #pragma unroll
     for (int m = 0; m < C::kBlocks; ++m) {
-      dbias.add(own[m], m);
+      if constexpr (!C::kMamba2) dbias.add(own[m], m);
 #pragma unroll
       for (int i = 0; i < 16 && kSums; ++i) own[m].x[i] = Bf16::add(own[m].x[i], earlier[m].x[i]);
       SliceSum<C>(plane, m).store(tokens, own[m]);
@@ -239,6 +252,7 @@ struct GradientSweeper {
     prefetch.start(prefetch.first(next), count(source.chunk));
     if constexpr (kSums) SliceSum<C>::prefetch(stop.dkeys[warp()], adds ? tokens : 0);
     if constexpr (Reverse) prefetch_to_l2_if(stop.checkpoint && t < 64 * C::kBlocks, stop.checkpoint + 8 * t);
+    if constexpr (C::kMamba2) return;
     if constexpr (Reverse) prefetch_to_l2_if(t < tokens, stop.turn + t * kBlockPairs);
     prefetch_to_l2_if(warp() == 0 ? lane() == 0 : warp() == 1 && 2 * lane() < count(source.chunk),
                       static_cast<const char*>(source.table) + 128 * lane());
@@ -266,6 +280,7 @@ struct GradientSweeper {
   template <class Meanwhile>
   MAMBA3_DEVICE Sums through_turn(Sums dkeys, int block, float* sums, const PerToken<C>& of_queries, int tokens,
                                   Meanwhile meanwhile) const {
+    if constexpr (C::kMamba2) return meanwhile(), dkeys;
     const Turns<C> turns(shared.phases, block);
     const Packed keys = load<kTransposed>(shared.keys[kReader].block[block]);
     meanwhile();

@@ -57,7 +57,7 @@ struct Bias {
 
   MAMBA3_DEVICE void fill(const Problem& p, Key key, int head) {
 #pragma unroll
-    for (int m = 0; m < C::kBlocks; ++m) {
+    for (int m = 0; m < C::kBlocks && !C::kMamba2; ++m) {
       const int pair = kBlockPairs * m + threadIdx.x / 4;
       block[m].fill([&](int side, int r) {
         const float x = read(key == kQ ? p.in.q_bias : p.in.k_bias, head, min(r, p.R - 1),
@@ -68,6 +68,26 @@ struct Bias {
     }
   }
 };
+
+// Mamba-2's keys are used where they were fetched. This rounds float16 to bfloat16, and clears the rows past the
+// chunk's end, which may hold another sequence's NaN.
+template <class C, int Count>
+MAMBA3_DEVICE void settle(Keys<C> (&keys)[Count], int tokens) {
+  constexpr bool kRounds = !std::is_same_v<typename C::Io, Bf16>;
+  if (!kRounds && !MAMBA3_SELDOM(tokens < C::T)) return;
+  uint4* const pieces = reinterpret_cast<uint4*>(keys) + opaque(threadIdx.x);
+  const auto rounded = [](uint32_t couple) { return Bf16::pack(F16::unpack(couple).x, F16::unpack(couple).y); };
+#pragma unroll
+  for (int i = 0; i < 4 * Count * C::kBlocks; ++i) {
+    uint4& x = pieces[i * kThreads];
+    if (i % 4 * 16 + static_cast<int>(threadIdx.x) / 8 >= tokens) {
+      x = {};
+    } else if (kRounds) {
+      const uint4 raw = x;
+      x = {rounded(raw.x), rounded(raw.y), rounded(raw.z), rounded(raw.w)};
+    }
+  }
+}
 
 // The usual chunk is full, uses every column and turns its first block alone. Code for it has no branches, which lets
 // the compiler overlap its loads with other work.

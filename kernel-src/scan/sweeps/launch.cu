@@ -6,7 +6,10 @@ namespace mamba3 {
 namespace {
 
 Sweeps sweeps(const Problem& p) {
-  return with_types(p, [](auto io, auto r) { return compiled_sweeps<decltype(io), decltype(r)::value>(); });
+  return with_types(p, [&](auto io, auto r) {
+    using Io = decltype(io);
+    return p.mamba2 ? compiled_sweeps<Io, 1, true>() : compiled_sweeps<Io, decltype(r)::value>();
+  });
 }
 
 }  // namespace

@@ -15,11 +15,11 @@ cudaError_t launch_sweep(int64_t blocks, const Problem& p, const Sweep& sweep, c
   return error != cudaSuccess ? error : launch(Kernel, blocks, kThreads, sizeof(Shared), stream, p, sweep);
 }
 
-template <class Io, int R>
+template <class Io, int R, bool Mamba2>
 Sweeps compiled_sweeps() {
   return {
       [](const Problem& p, const CarrySweep& sweep, bool reverse, cudaStream_t stream) {
-        return with_config<Io, R>(p, [&](auto config) {
+        return with_config<Io, R, Mamba2>(p, [&](auto config) {
           using C = decltype(config);
           const int64_t blocks = int64_t{sweep.carry.cut.segments - 1} * p.units;
           return reverse ? launch_sweep<carry_kernel<C, true>, CarryShared<C>>(blocks, p, sweep, stream)
@@ -27,14 +27,14 @@ Sweeps compiled_sweeps() {
         });
       },
       [](const Problem& p, const OutputSweep& sweep, cudaStream_t stream) {
-        return with_config<Io, R>(p, [&](auto config) {
+        return with_config<Io, R, Mamba2>(p, [&](auto config) {
           using C = decltype(config);
           const int64_t blocks = int64_t{sweep.carry.cut.segments} * p.units;
           return launch_sweep<outputs_kernel<C>, OutputShared<C>>(blocks, p, sweep, stream);
         });
       },
       [](const Problem& p, const GradientSweep& sweep, bool reverse, cudaStream_t stream) {
-        return with_config<Io, R>(p, [&](auto config) {
+        return with_config<Io, R, Mamba2>(p, [&](auto config) {
           using C = decltype(config);
           const int64_t blocks = int64_t{sweep.carry.cut.segments} * p.G * sweep.slicing.per_group;
           return reverse ? launch_sweep<gradients_kernel<C, true>, GradientShared<C>>(blocks, p, sweep, stream)

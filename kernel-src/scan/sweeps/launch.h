@@ -1,4 +1,5 @@
-// The sweeps for one dtype and rank. Each such pair has its own source file, so that they compile side by side.
+// The sweeps for one dtype and rank, or for Mamba-2. Each such set has its own source file, so that they compile side
+// by side.
 #pragma once
 
 #include "scan/stages.h"
@@ -11,7 +12,7 @@ struct Sweeps {
   cudaError_t (*gradients)(const Problem&, const GradientSweep&, bool reverse, cudaStream_t);
 };
 
-template <class Io, int R>
+template <class Io, int R, bool Mamba2 = false>
 Sweeps compiled_sweeps();
 
 }  // namespace mamba3

@@ -11,7 +11,7 @@ namespace mamba3 {
 
 template <class C>
 struct OutputShared {
-  Keys<C> fetched[2], keys[2];
+  Keys<C> keys[2][2];  // as fetched, and prepared. Mamba-2 fetches into each in turn
   Tile scores;
   Phases<C> phases;
   Weights<C> weights[2];
@@ -33,7 +33,6 @@ template <class C>
 __global__ void __launch_bounds__(kThreads, kSweepsPerSm)
     outputs_kernel(const __grid_constant__ Problem p, const __grid_constant__ OutputSweep sweep) {
   auto& shared = shared_memory<OutputShared<C>>();
-  const Keys<C>&Q = shared.keys[kQ], &K = shared.keys[kK];
   const Unit unit(p, blockIdx.x % p.units);
   const int segment = blockIdx.x / p.units;
   const Span span = segment_span(p, sweep.carry.cut, segment);
@@ -49,7 +48,7 @@ __global__ void __launch_bounds__(kThreads, kSweepsPerSm)
   const bool gated = p.in.z.data && !sweep.by_rank;
   const auto fetch_keys = [&](const Source& source, int parity) {
     shared.weights[parity].fetch(source);
-    fetcher.start(p, source, unit.group, kQ, shared.fetched, shared.phases);
+    fetcher.start(p, source, unit.group, kQ, shared.keys[C::kMamba2 ? parity : 0], shared.phases);
   };
   const auto fetch_v = [&](const Stop& stop) { return Slab<C>::fetch(p.in.v, stop.v(), unit.tokens(stop.chunk)); };
   fetch_keys(Source(walk.here()), 0);
@@ -73,11 +72,19 @@ __global__ void __launch_bounds__(kThreads, kSweepsPerSm)
     const Weights<C>& weights = shared.weights[walk.parity()];
     fetcher.await();
     Packed entering[C::kBlocks];
-    forms.with(tokens, [&](auto form) {
-      const RawKeys<C, 2, decltype(form)::value> raw(p, shared.fetched, shared.phases, tokens);
-      state.each([&](int m, const Sums& sums) { entering[m] = pack(sums); });
-      raw.prepare(p, shared.bias, shared.phases, shared.keys);
-    });
+    const auto pack_state = [&] { state.each([&](int m, const Sums& sums) { entering[m] = pack(sums); }); };
+    Keys<C>(&keys)[2] = shared.keys[C::kMamba2 ? walk.parity() : 1];
+    const Keys<C>&Q = keys[kQ], &K = keys[kK];
+    if constexpr (C::kMamba2) {
+      settle(keys, tokens);
+      pack_state();
+    } else {
+      forms.with(tokens, [&](auto form) {
+        const RawKeys<C, 2, decltype(form)::value> raw(p, shared.keys[0], shared.phases, tokens);
+        pack_state();
+        raw.prepare(p, shared.bias, shared.phases, keys);
+      });
+    }
     const Source next(walk.next());
     const char* const ahead = prefetch.first(walk.next());
     const PerRank<C::R> mimo_v = shared.mimo.v.get();
@@ -105,7 +112,7 @@ __global__ void __launch_bounds__(kThreads, kSweepsPerSm)
     multiply<kSet, kTransposed>(Y, entering[0], Q.block[0]);
     if constexpr (C::kBlocks > 1) multiply<kAdd, kTransposed>(Y, entering[1], Q.block[1]);
     end_products();
-    const Skip skip(shared.mimo.D);
+    const Skip<C> skip(shared.mimo.D);
     for_mask<C, false>(weights, [&](int k, int h, int e, const MaskEntry& entry) {
 #pragma unroll
       for (int j = k; j < 8; j += C::K) skip.mask(scores, j, h, e, entry.weight);
@@ -118,6 +125,7 @@ __global__ void __launch_bounds__(kThreads, kSweepsPerSm)
     end_products();
     store<kPlain>(shared.scores, pack(scores));
     Y = scaled<C>(Y, weights.in);
+    if constexpr (C::kMamba2) shared.mimo.add_skip(Y, X);
     state.template await_products<0>(written);
     publish_tiles();
 

@@ -58,7 +58,7 @@ struct Carried {
     const State& initial = p.in.initial;
     const int row = entering_row<false>(p, chunk);
     load(p, initial.ssm, row, unit);
-    if (!initial.ssm || row == kNoRow) return;
+    if (C::kMamba2 || !initial.ssm || row == kNoRow) return;
     const int thread = opaque(threadIdx.x), head = opaque(unit.head);
     const float owed = owed_weight(p, chunk, head);
 #pragma unroll 1
@@ -128,7 +128,8 @@ struct Carried {
   template <class Float, class Body>
   MAMBA3_DEVICE void for_quads(const Problem& p, Float* ssm, const Unit& unit, Body body) {
     using Two = std::conditional_t<std::is_const_v<Float>, const float2, float2>;
-    const int thread = opaque(threadIdx.x), step = p.interleaved ? 2 : 1, apart = p.interleaved ? 2 : p.N / 2;
+    const int thread = opaque(threadIdx.x), step = p.interleaved ? 2 : 1;
+    const int apart = C::kMamba2 ? 8 : p.interleaved ? 2 : p.N / 2, onward = C::kMamba2 ? 16 : 8 * step;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       if (unit.column(h, thread) >= p.P) continue;
@@ -137,8 +138,8 @@ struct Carried {
       for (int u = 0; u < 4 * C::kBlocks; ++u) {
         if (16 * u >= p.N) continue;
         Sums& sums = block[u / 4];
-        body(&sums.at(u % 4 * 2, h, 0), &sums.at(u % 4 * 2 + 1, h, 0), reinterpret_cast<Two*>(own + 8 * u * step),
-             reinterpret_cast<Two*>(own + 8 * u * step + apart));
+        body(&sums.at(u % 4 * 2, h, 0), &sums.at(u % 4 * 2 + 1, h, 0), reinterpret_cast<Two*>(own + u * onward),
+             reinterpret_cast<Two*>(own + u * onward + apart));
       }
     }
   }

@@ -29,7 +29,7 @@ struct TokenShares {
   // Takes the sums inside the chunk while it turns the two matrices into A and dA.
   template <bool Reverse>
   MAMBA3_DEVICE void mask_and_add(Sums& scores, Sums& dscores, const Weights<C>& weights, float D) {
-    const Skip skip(D);
+    const Skip<C> skip(D);
     float off[2] = {}, on[2] = {};
     for_mask<C, Reverse>(weights, [&](int k, int h, int e, const MaskEntry& entry) {
       float product = scores.at(k, h, e) * dscores.at(k, h, e);
@@ -87,6 +87,7 @@ struct TokenShares {
       store_if(own, sums.self + first + t, diagonal[t].sum());
     } else {
       store_if(own, sums.level + first + t, carried[t].sum() + earlier[t].sum());
+      if constexpr (C::kMamba2) store_if(own, sums.read + first + t, carried[t].sum());
     }
   }
 
@@ -111,7 +112,7 @@ MAMBA3_DEVICE void store_crossing(const Problem& p, Carried<C>& gradient, const 
     const Sums S = unpack(kept[m]);
 #pragma unroll
     for (int i = 0; i < 32; ++i) level = fmaf(dS.x[i], S.x[i], level);
-    if (!is_turned(p, m)) return;
+    if (C::kMamba2 || !is_turned(p, m)) return;
     float turn[8] = {};
 #pragma unroll
     for (int i = 0; i < 16; ++i) {

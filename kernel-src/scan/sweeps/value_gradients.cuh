@@ -10,7 +10,9 @@ class ValueGradients {
  public:
   // ---- The forward sweep
 
-  MAMBA3_DEVICE void add_ungated(const Sums& Y, const PerValue<C>& dy) { add_products(Y, dy); }
+  MAMBA3_DEVICE void add_ungated(const Sums& Y, const PerValue<C>& dy) {
+    if constexpr (!C::kMamba2) add_products(Y, dy);
+  }
 
   // Returns dz.
   MAMBA3_DEVICE PerValue<C> add_gated(const Sums& Y, const PerValue<C>& dy, const PerValue<C>& z, const Mimo<C>& mimo) {
@@ -21,8 +23,7 @@ class ValueGradients {
       const float half = z.x[k][h][e] * half_z.x[h][r], tanh = fast_tanh(half);
       const float product = x * dy.x[k][h][e], opened = fmaf(product, tanh, product);
       const float dhalf = fmaf(opened, fmaf(-half, tanh, half), opened);
-      mimo_.x[h][r] += opened * half;
-      mimo_z_.x[h][r] += dhalf * z.x[k][h][e];
+      if constexpr (!C::kMamba2) mimo_.x[h][r] += opened * half, mimo_z_.x[h][r] += dhalf * z.x[k][h][e];
       dz.x[k][h][e] += dhalf * o_half_z.x[h][r];
     });
     return dz;
@@ -33,12 +34,15 @@ class ValueGradients {
   // D's gradient may nearly cancel, so it is taken before X and dY are rounded.
   MAMBA3_DEVICE void add_skip(const Sums& X, const Sums& dY) {
 #pragma unroll
-    for (int i = 0; i < 32; ++i) D_ = fmaf(X.x[i], dY.x[i], D_);
+    for (int i = 0; i < 32; ++i) {
+      float& sum = C::kMamba2 ? mimo_.x[i / 2 % 2][0] : D_;
+      sum = fmaf(X.x[i], dY.x[i], sum);
+    }
   }
 
   // Returns dv.
   MAMBA3_DEVICE PerValue<C> add_spread(const Sums& dX, const PerValue<C>& v, const Mimo<C>& mimo) {
-    add_products(dX, v);
+    if constexpr (!C::kMamba2) add_products(dX, v);
     return gather<C>(dX, mimo.v);
   }
 
@@ -51,7 +55,8 @@ class ValueGradients {
       if (!target || unit.column(h) >= p.P || r >= p.R) return;
       target[((int64_t{segment} * p.H + unit.head) * p.R + r) * p.P + unit.column(h)] = sum;
     };
-    finish_rows(mimo_, [&](int h, int r, float sum) { put(sweep.mimo, h, r, sum); });
+    finish_rows(mimo_, [&](int h, int r, float sum) { put(C::kMamba2 ? sweep.D : sweep.mimo, h, r, sum); });
+    if constexpr (C::kMamba2) return;
     if constexpr (Reverse) {
       const float D = sum_lanes(D_);
       if (sweep.D && lane() == 0) sweep.D[(unit.part(p, segment) * kWarps + warp()) * p.H + unit.head] = D;
@@ -66,7 +71,7 @@ class ValueGradients {
     for_elements<C>(matrix, [&](int r, int k, int h, int e, float x) { mimo_.x[h][r] += x * values.x[k][h][e]; });
   }
 
-  PerRank<C::R> mimo_ = {};    // mimo_o's, or in reverse mimo_v's
+  PerRank<C::R> mimo_ = {};    // mimo_o's, or in reverse mimo_v's or Mamba-2's D's
   PerRank<C::R> mimo_z_ = {};  // still without its factor mimo_o / 2
   float D_ = 0;
 };

@@ -89,7 +89,7 @@ class ValuePrefetch {
 };
 
 // D, mimo_v, mimo_o and half of mimo_z: silu(2x) = x + x tanh(x). Ranks and columns that do not exist are zero.
-template <class C>
+template <class C, bool = C::kMamba2>
 struct Mimo {
   RankTable<C::R> v, o, half_z, o_half_z;
   float D;
@@ -107,6 +107,30 @@ struct Mimo {
   }
 };
 
+// Mamba-2 has constants in place of those tables, and a D for each column.
+template <class C>
+struct Mimo<C, true> {
+  template <int Halves>
+  struct Constant {
+    MAMBA3_DEVICE PerRank<1> get() const { return {{{0.5f * Halves}, {0.5f * Halves}}}; }
+  };
+  Constant<2> v, o;
+  Constant<1> half_z, o_half_z;
+  RankTable<1> skips;
+  static constexpr float D = 0;
+
+  MAMBA3_DEVICE void fill(const Problem& p, const Unit& unit) {
+    skips.fill([&](int h, int) { return read_or(0, p.in.D, unit.head, min(unit.column(h), p.P - 1)); });
+  }
+
+  // sums += D values
+  MAMBA3_DEVICE void add_skip(Sums& sums, const Packed& values) const {
+    const PerRank<1> factor = skips.get();
+    const Sums numbers = unpack(values);
+    for_elements<C>(sums, [&](int, int k, int h, int e, float& x) { x += factor.x[h][0] * numbers.at(k, h, e); });
+  }
+};
+
 // Each rank's copy of the values, times its row of the table.
 template <class C>
 MAMBA3_DEVICE Sums spread(const PerValue<C>& values, const PerRank<C::R>& factor) {
@@ -115,17 +139,19 @@ MAMBA3_DEVICE Sums spread(const PerValue<C>& values, const PerRank<C::R>& factor
   return result;
 }
 
-template <class C>
-MAMBA3_DEVICE Sums spread(const PerValue<C>& values, const RankTable<C::R>& table) {
+template <class C, class Table>
+MAMBA3_DEVICE Sums spread(const PerValue<C>& values, const Table& table) {
   return spread(values, table.get());
 }
 
 // The transpose of spread.
-template <class C>
-MAMBA3_DEVICE PerValue<C> gather(const Sums& matrix, const RankTable<C::R>& table) {
+template <class C, class Table>
+MAMBA3_DEVICE PerValue<C> gather(const Sums& matrix, const Table& table) {
   const PerRank<C::R> factor = table.get();
   PerValue<C> result{};
-  for_elements<C>(matrix, [&](int r, int k, int h, int e, float x) { result.x[k][h][e] += x * factor.x[h][r]; });
+  for_elements<C>(matrix, [&](int r, int k, int h, int e, float x) {
+    result.x[k][h][e] = C::kMamba2 ? x : result.x[k][h][e] + x * factor.x[h][r];
+  });
   return result;
 }
 
@@ -158,7 +184,7 @@ struct UpstreamSlabs {
       multiply_elements(dY, spread(dy.numbers(), mimo.o));
       return use(dY);
     }
-    if (!up.by_rank) {
+    if (C::kMamba2 || !up.by_rank) {
       dy.transpose();
       return use(spread(dy.numbers(), mimo.o));
     }

@@ -91,7 +91,9 @@ MAMBA3_DEVICE void for_mask(const Weights<C>& weights, Body body) {
   }
 }
 
-// Masks scores. D joins the diagonal, where the product with the values turns it into D X.
+// Masks scores. D joins the diagonal, where the product with the values turns it into D X. Mamba-2's D, one
+// for each column, cannot.
+template <class C>
 class Skip {
  public:
   MAMBA3_DEVICE explicit Skip(float D)
@@ -100,7 +102,7 @@ class Skip {
 
   MAMBA3_DEVICE void mask(Sums& scores, int j, int h, int e, float weight) const {
     float& score = scores.at(j, h, e);
-    score = j % 2 != h ? score * weight : fmaf(score, weight, j / 2 == warp_ ? D_[e] : 0);
+    score = C::kMamba2 || j % 2 != h ? score * weight : fmaf(score, weight, j / 2 == warp_ ? D_[e] : 0);
   }
 
  private:

@@ -23,9 +23,9 @@ def mix(layer: Any, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None
     _check_input(layer, u, 3, "B, S, d_model")
     B, S, _ = u.shape
     if seq_idx is not None:
-        checks.check_seq_idx(seq_idx, B, S, u.device)
+        checks.check_seq_idx(seq_idx, B, S, u.device, "u")
     if cu_seqlens is not None:
-        checks.check_integers("cu_seqlens", cu_seqlens, u.device)
+        checks.check_integers("cu_seqlens", cu_seqlens, u.device, "u")
     tensors, backend = _project(layer, u), _backend(layer)
     pools = None
     if inference_params is not None:

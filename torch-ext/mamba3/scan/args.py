@@ -17,6 +17,8 @@ class ScanArgs(NamedTuple):
 
     A state has n rows: B of them, or as many as `cu_seqlens` packs. Its fields are all given or all None. With
     `seq_idx` a batch row's first sequence starts from that row's state, and its last one leaves it.
+
+    A Mamba-2 call has R = 1, None for the biases, `angles` and `trap`, a state of `ssm` alone, and a `D` of (H, P).
     """
 
     q: Tensor  # (B, S, R, G, N)
@@ -47,6 +49,10 @@ class ScanArgs(NamedTuple):
     chunk_size: int  # a hint; 0 is none
 
     @property
+    def is_mamba2(self) -> bool:
+        return self.q_bias is None
+
+    @property
     def initial(self) -> State | None:
         return None if self.state_ssm is None else State._make(self[DIFFERENTIABLE - 4 : DIFFERENTIABLE])
 
@@ -67,4 +73,6 @@ def state_layout(args: ScanArgs) -> list[tuple[tuple[int, ...], torch.dtype]]:
     n = B if args.cu_seqlens is None else args.cu_seqlens.shape[0] - 1
     narrow = args.v.dtype
     wide = torch.float64 if narrow == torch.float64 else torch.float32
+    if args.is_mamba2:
+        return [((0,), wide), ((n, H, P, N), wide), ((0,), narrow), ((0,), narrow)]
     return [((n, H, args.angles.shape[3]), wide), ((n, H, P, N), wide), ((n, R, H, N), narrow), ((n, H, P), narrow)]

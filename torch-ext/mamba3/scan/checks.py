@@ -40,7 +40,7 @@ def record(
 ) -> ScanArgs:
     """A call's record, with all but its tensors checked. `tensors` are ScanArgs' fields up to the state."""
     check_options(rotary, norm_eps)
-    hint = 0 if chunk_size is None else _hint(chunk_size)
+    hint = 0 if chunk_size is None else chunk_hint(chunk_size)
     state = _NO_STATE if initial_state is None else state_fields("initial_state", initial_state)
     options = (rotary == "interleaved", float(norm_eps), False, bool(batch_invariant), hint)
     return ScanArgs(*tensors, *state, cu_seqlens, None, *options)  # type: ignore[call-arg]
@@ -70,7 +70,7 @@ def check_offsets(cu_seqlens: Tensor, S: int) -> None:
             raise ValueError(f"cu_seqlens must not decrease, got {offsets[i]} after {offsets[i - 1]} at index {i}")
 
 
-def _hint(chunk_size: int) -> int:
+def chunk_hint(chunk_size: int) -> int:
     if not isinstance(chunk_size, int):
         raise TypeError(f"chunk_size must be an int or None, got {type(chunk_size).__name__}")
     if chunk_size <= 0:
@@ -98,7 +98,7 @@ def check_tensors(args: ScanArgs) -> None:
     except (AttributeError, TypeError, ValueError):
         _check_ranks(args)
         raise
-    n = B if args.cu_seqlens is None else _count_packed(args.cu_seqlens, B, S, device)
+    n = B if args.cu_seqlens is None else count_packed(args.cu_seqlens, B, S, device)
 
     qk, vz, bias, mimo, scalar = (B, S, R, G, N), (B, S, H, P), (H, R, N), (H, R, P), (B, H, S)
     shapes: tuple[tuple[int, ...], ...]
@@ -151,17 +151,17 @@ def check_rank(name: str, x: object, rank: int, tokens: bool = True) -> None:
         raise ValueError(f"{name} must have {rank} axes ({_axes(name, tokens)}), got shape {tuple(x.shape)}") from None
 
 
-def check_integers(name: str, x: object, device: torch.device) -> None:
+def check_integers(name: str, x: object, device: torch.device, beside: str = "v") -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
     if x.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} must be int32 or int64, got {x.dtype}")
     if x.device != device:
-        raise ValueError(f"{name} must be on v's device, {device}, got {x.device}")
+        raise ValueError(f"{name} must be on {beside}'s device, {device}, got {x.device}")
 
 
-def check_seq_idx(seq_idx: Tensor, B: int, S: int, device: torch.device) -> None:
-    check_integers("seq_idx", seq_idx, device)
+def check_seq_idx(seq_idx: Tensor, B: int, S: int, device: torch.device, beside: str = "v") -> None:
+    check_integers("seq_idx", seq_idx, device, beside)
     if seq_idx.shape != (B, S):
         raise ValueError(f"seq_idx must have shape (B, S) = {(B, S)}, got {tuple(seq_idx.shape)}")
 
@@ -178,8 +178,8 @@ def _axes(name: str, tokens: bool) -> str:
     return _AXES[name] if tokens else _AXES[name].replace(", S", "")
 
 
-def _count_packed(cu_seqlens: Tensor, B: int, S: int, device: torch.device) -> int:
-    check_integers("cu_seqlens", cu_seqlens, device)
+def count_packed(cu_seqlens: Tensor, B: int, S: int, device: torch.device, beside: str = "v") -> int:
+    check_integers("cu_seqlens", cu_seqlens, device, beside)
     shape = cu_seqlens.shape
     if len(shape) != 1 or shape[0] == 0 or (shape[0] == 1 and S != 0):
         raise ValueError(f"cu_seqlens must have shape (n + 1,) for n sequences, got {tuple(shape)}")

@@ -53,7 +53,7 @@ def attempt(args: ScanArgs) -> Tensor | None:
     The compiled operator checks its arguments in a tenth of Python's time, but does not say what is wrong.
     """
     v = args.v
-    if v is None or v.dtype not in _DTYPES or args.by_rank or compiled.unavailable(v.device):
+    if v is None or v.dtype not in _DTYPES or args.by_rank or args.is_mamba2 or compiled.unavailable(v.device):
         return None
     try:
         y = torch.empty_like(v, memory_format=torch.contiguous_format)

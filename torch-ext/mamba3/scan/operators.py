@@ -24,8 +24,8 @@ _CONSTANTS = _FIELDS - DIFFERENTIABLE + 3  # the arguments of the forward operat
 
 # Both operators begin with the fields of ScanArgs.
 _RECORD = (
-    "Tensor q, Tensor k, Tensor v, Tensor q_bias, Tensor k_bias, Tensor? mimo_v, Tensor? mimo_o, Tensor angles, "
-    "Tensor adt, Tensor dt, Tensor trap, Tensor? z, Tensor? mimo_z, Tensor? D, Tensor? norm_weight, "
+    "Tensor q, Tensor k, Tensor v, Tensor? q_bias, Tensor? k_bias, Tensor? mimo_v, Tensor? mimo_o, Tensor? angles, "
+    "Tensor adt, Tensor dt, Tensor? trap, Tensor? z, Tensor? mimo_z, Tensor? D, Tensor? norm_weight, "
     "Tensor? state_angle, Tensor? state_ssm, Tensor? state_k, Tensor? state_v, Tensor? cu_seqlens, "
     "Tensor? seq_idx, bool interleaved, float norm_eps, bool by_rank, bool batch_invariant, int chunk_size"
 )
@@ -40,16 +40,18 @@ _BACKWARD_SCHEMA = (
 
 def run(args: ScanArgs, backend: str, return_state: bool) -> tuple[Tensor, State | None]:
     """Check the tensors, and scan by the cheapest way that every active tracer, mode and subclass can still see."""
-    plain, dual = is_plain(args[:_TENSORS]), forward_ad._current_level >= 0
-    if plain and not (return_state or dual or backend == "portable" or needs_gradient(args[:DIFFERENTIABLE])):
-        y = cuda.attempt(args)
-        if y is not None:
-            return y, None
+    direct = not (return_state or backend == "portable" or needs_gradient(args[:DIFFERENTIABLE]))
+    if direct and is_plain(args[:_TENSORS]) and (y := cuda.attempt(args)) is not None:
+        return y, None
     check_tensors(args)
-    if dual:
+    return run_checked(args, backend, return_state)
+
+
+def run_checked(args: ScanArgs, backend: str, return_state: bool) -> tuple[Tensor, State | None]:
+    if forward_ad._current_level >= 0:
         _refuse_tangents(args[:DIFFERENTIABLE])
     save = needs_gradient(args[:DIFFERENTIABLE])
-    if not plain:
+    if not is_plain(args[:_TENSORS]):
         results = _forward_op(*args, backend, return_state, save)
     elif save:
         results = _Scan.apply(*args, backend, return_state, save)
@@ -99,6 +101,8 @@ def _gradients(ctx: Any, dy: Tensor | None, *doutputs: Tensor | None) -> tuple[T
     if dy is None:  # only the state was used
         dy = tensors[2].new_zeros(output_shape(ScanArgs._make((*tensors, *ctx.options[:-1]))))
     dstate = doutputs[:4] if ctx.return_state else (None,) * 4
+    if tensors[3] is None:  # Mamba-2, whose other fields are empty
+        dstate = None, dstate[1], None, None
     # With create_graph the operator must be recorded, so that a second backward meets its refusal.
     direct = is_plain((*tensors, dy, *dstate)) and not torch.is_grad_enabled()
     grads = iter((_backward if direct else _backward_op)(*tensors, *ctx.options, saved, dy, *dstate))

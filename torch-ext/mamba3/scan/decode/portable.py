@@ -1,10 +1,7 @@
-"""A step in PyTorch.
-
-A sequence's bits must not depend on its batch, so this uses neither matrix products nor torch's sums, whose order
-follows the shape, nor sigmoid and silu, which on a CPU round a tensor's last elements in another way.
-"""
+"""A step in PyTorch, in which a sequence's bits do not depend on its batch."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -14,6 +11,7 @@ from ..pools import portable as pools
 from ..portable.rotation import from_pairs, to_pairs
 from ..state import State
 from .args import StepArgs
+from .invariant import sigmoid, sum_last
 
 
 def step(args: StepArgs) -> Tensor:
@@ -23,7 +21,7 @@ def step(args: StepArgs) -> Tensor:
     return y if indices is None else pools.without_padding(y, indices, slots, None)
 
 
-def _advance(args: StepArgs, before: State) -> tuple[Tensor, State]:
+def _advance(args: StepArgs, before: Sequence[Tensor]) -> tuple[Tensor, State]:
     narrow = args.v.dtype
     wide = torch.promote_types(narrow, torch.float32)
     a = args._replace(q=args.q.to(narrow), k=args.k.to(narrow), z=None if args.z is None else args.z.to(narrow))
@@ -39,21 +37,21 @@ def _advance(args: StepArgs, before: State) -> tuple[Tensor, State]:
         for x, bias in ((a.q, a.q_bias), (a.k, a.k_bias))
     )
     decay, X = a.adt.exp()[..., None, None], by_rank(a.v, a.mimo_v)
-    now, late = ((_sigmoid(trap) * a.dt)[..., None, None] for trap in (a.trap, -a.trap))
+    now, late = ((sigmoid(trap) * a.dt)[..., None, None] for trap in (a.trap, -a.trap))
     S = decay * a.state_ssm
     for values, keys in ((decay * late * by_rank(a.state_v, a.mimo_v), a.state_k.transpose(1, 2)), (now * X, K)):
         for r in range(R):
             S += values[:, :, r, :, None] * keys[:, :, r, None]
 
-    Y = torch.stack([_sum(S * Q[:, :, r, None]) for r in range(R)], dim=2)
+    Y = torch.stack([sum_last(S * Q[:, :, r, None]) for r in range(R)], dim=2)
     if a.D is not None:
         Y += a.D[:, None, None] * X
     if a.norm_weight is not None:
-        Y = Y / (_sum(Y * Y) / Y.shape[-1] + a.norm_eps).sqrt()[..., None] * a.norm_weight[:, None]
+        Y = Y / (sum_last(Y * Y) / Y.shape[-1] + a.norm_eps).sqrt()[..., None] * a.norm_weight[:, None]
     if a.z is not None:
         Z = by_rank(a.z, a.mimo_z)
-        Y = Y * (Z * _sigmoid(Z))
-    y = _sum((Y if a.mimo_o is None else Y * a.mimo_o).mT)
+        Y = Y * (Z * sigmoid(Z))
+    y = sum_last((Y if a.mimo_o is None else Y * a.mimo_o).mT)
     return y.to(narrow).contiguous(), State(theta, S, K.transpose(1, 2), a.v)
 
 
@@ -64,15 +62,3 @@ def _rotate(x: Tensor, theta: Tensor, interleaved: bool) -> Tensor:
     cos, sin = theta.cos(), theta.sin()
     turned = torch.stack((first * cos - second * sin, first * sin + second * cos), dim=-1)
     return from_pairs(turned.flatten(-2), interleaved)
-
-
-def _sigmoid(x: Tensor) -> Tensor:
-    return 1 / (1 + torch.exp(-x))
-
-
-def _sum(x: Tensor) -> Tensor:
-    """Over the last axis, by halves."""
-    while x.shape[-1] > 1:
-        first, second = (pad(x, (0, 1)) if x.shape[-1] % 2 else x).chunk(2, dim=-1)
-        x = first + second
-    return x[..., 0]

@@ -30,7 +30,7 @@ def checked_indices(indices: Tensor, slots: int, distinct: bool) -> Tensor:
 
 def take(pool: Sequence[Tensor], indices: Tensor, slots: int) -> State:
     if not _compiled_serves(*pool, indices):
-        return portable.take(pool, indices, slots)
+        return State(*portable.take(pool, indices, slots))
     dtypes = (None, torch.float32, None, None)  # the scan would convert any other ssm
     state = State(*(x.new_empty(len(indices), *x.shape[1:], dtype=d) for x, d in zip(pool, dtypes, strict=True)))
     compiled.ops.cuda_move_states.default(*pool, *state, indices, slots, False)

@@ -8,16 +8,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..state import State
 
-
-def take(pool: Sequence[Tensor], indices: Tensor, slots: int) -> State:
+def take(pool: Sequence[Tensor], indices: Tensor, slots: int) -> list[Tensor]:
     """Each sequence's row, and zeros for padding. It is differentiable."""
     if slots == 0:
-        return State(*(x.new_zeros(indices.shape[0], *x.shape[1:]) for x in pool))
+        return [x.new_zeros(indices.shape[0], *x.shape[1:]) for x in pool]
     live = _live(indices, slots)
     chosen = torch.where(live, indices, 0)
-    return State(*(_only(live, x[chosen]) for x in pool))
+    return [_only(live, x[chosen]) for x in pool]
 
 
 def put(pool: Sequence[Tensor], indices: Tensor | None, slots: int, state: Sequence[Tensor]) -> None:

@@ -1,5 +1,5 @@
 """The scan in chunked PyTorch, for any device, floating dtype and size. Time and memory are linear in S."""
 
-from .sequences import backward, forward
+from .mamba2 import backward, forward
 
 __all__ = ["backward", "forward"]

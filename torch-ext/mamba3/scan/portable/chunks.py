@@ -77,7 +77,7 @@ def scan(a: ScanArgs, block: Block, carry: State, restart: State | None, want_y:
         (scores @ X.flatten(3, 4)).view(X.shape), (Q @ S_in.mT).view(X.shape), from_start[..., None, :, None]
     )
     if a.D is not None:
-        Y = torch.addcmul(Y, X, a.D[:, None, None, None])
+        Y = torch.addcmul(Y, X, a.D.view(len(a.D), 1, 1, -1))
     y = Y.permute(1, 0, 4, 3, 2, 5) if a.by_rank else _read_out(a, Y, C).permute(1, 0, 3, 2, 4)
     return Scanned(y.flatten(1, 2), carry, ends)
 
