@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch import nn
+from torch import distributed, nn
 from torch.nn import functional
 
 from harness import BFLOAT16, DEVICE, FLOAT32, mamba3, offsets
@@ -234,3 +234,23 @@ def test_a_block_takes_any_module():
 def test_bad_input(call, kind, message):
     with pytest.raises(kind, match=message):
         call(small(), ids(2, 6))
+
+
+def test_data_parallel_finds_the_parameters_that_the_output_uses():
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def unreduced(state, bucket):
+        future = torch.futures.Future()
+        future.set_result(bucket.buffer())
+        return future
+
+    model, tokens = small().cpu(), ids(2, 9).cpu()
+    want = gradients(model, model(tokens, tokens).loss)
+    distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    try:
+        wrapped = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+        wrapped.register_comm_hook(None, unreduced)
+        for _ in range(2):
+            assert error(gradients(model, wrapped(tokens, tokens).loss), want) < 1e-6
+    finally:
+        distributed.destroy_process_group()

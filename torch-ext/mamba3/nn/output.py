@@ -31,13 +31,13 @@ class Projection:
             return self.head(hidden)
 
 
+@dataclass(eq=False)  # DistributedDataParallel and FSDP look for tensors in a dataclass, and in no other object
 class Output:
     """`loss` is None without labels. With them, `logits` is computed when it is first read."""
 
-    def __init__(self, loss: Tensor | None, values: Tensor, projection: Projection | None = None) -> None:
-        self.loss = loss
-        self._values = values  # the logits, or while there is a projection its input
-        self._projection = projection
+    loss: Tensor | None
+    _values: Tensor  # the logits, or while there is a projection its input
+    _projection: Projection | None = None
 
     @property
     def logits(self) -> Tensor:
