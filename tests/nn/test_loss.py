@@ -52,12 +52,16 @@ def test_a_frozen_head():
     assert_matches(loss.next_token_loss(hidden, head, labels, None), plain(head(hidden), labels), (hidden,), 1e-5)
 
 
-@pytest.mark.parametrize("change", ["hook", "wrapper"])
+@pytest.mark.parametrize("change", ["hook", "backward hook", "forward", "wrapper"])
 def test_a_changed_head_is_called(change):
     hidden, linear, labels = problem(torch.float32, S=loss.ROWS)
     head = nn.Sequential(linear, nn.Tanh()) if change == "wrapper" else linear
     if change == "hook":
         head.register_forward_hook(lambda module, inputs, output: 2 * output)
+    if change == "backward hook":
+        head.register_full_backward_hook(lambda module, dinputs, doutputs: (2 * dinputs[0],))
+    if change == "forward":
+        head.forward = lambda x: 2 * x @ linear.weight.T
     got = loss.next_token_loss(hidden, head, labels, None)
     assert_matches(got, plain(head(hidden), labels), (hidden, linear.weight), 1e-5)
 

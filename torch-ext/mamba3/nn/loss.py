@@ -5,7 +5,7 @@ The loop is inside two opaque operators: a compiler that saw it would keep forwa
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -30,13 +30,20 @@ def next_token_loss(hidden: Tensor, head: nn.Module, labels: Tensor, cu_seqlens:
     if cu_seqlens is not None:  # nothing predicts a sequence's first token
         targets = targets.index_fill(1, cu_seqlens.long().clamp(0, labels.shape[1]), IGNORE)
     hidden, targets = hidden.flatten(0, 1), targets[:, 1:].flatten()
-    if type(head) is nn.Linear and head.bias is None and not (head._forward_hooks or head._forward_pre_hooks):
+    if _is_bare(head):
         dtype = autocast_dtype(head.weight) or head.weight.dtype
         total = _forward_op(hidden.to(dtype), head.weight.to(dtype), targets)[0].sum()
     else:  # an adapter, a quantised head or a hook, which reading `weight` would skip
         pieces = zip(hidden.split(ROWS), targets.split(ROWS), strict=True)
         total = torch.stack([checkpoint(_called, head, *piece, use_reentrant=False) for piece in pieces]).sum()
     return total / (targets != IGNORE).sum().clamp(min=1)
+
+
+def _is_bare(head: nn.Module) -> TypeGuard[nn.Linear]:
+    """Whether calling it only multiplies by its weight. Offloading libraries replace an instance's `forward`."""
+    if type(head) is not nn.Linear or head.bias is not None or "forward" in head.__dict__:
+        return False
+    return not (head._forward_hooks or head._forward_pre_hooks or head._backward_hooks or head._backward_pre_hooks)
 
 
 def _called(head: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
