@@ -254,3 +254,12 @@ def test_data_parallel_finds_the_parameters_that_the_output_uses():
             assert error(gradients(model, wrapped(tokens, tokens).loss), want) < 1e-6
     finally:
         distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_loading_by_assignment_keeps_the_tie(tied):
+    source, tokens = small(tie_embeddings=tied), ids(2, 9)
+    model = mamba3.Mamba3LM(source.config, "meta")
+    model.load_state_dict(source.state_dict(), assign=True)
+    assert (model.lm_head.weight is model.backbone.embedding.weight) == tied
+    assert error(*(gradients(m, m(tokens, tokens).loss) for m in (model, source))) < 1e-5

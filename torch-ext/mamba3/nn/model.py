@@ -70,6 +70,7 @@ class Mamba3LM(nn.Module):
         self.lm_head = nn.Linear(config.d_model, config.padded_vocab_size, False, head_device, dtype)
         if config.tie_embeddings:
             self.lm_head.weight = self.backbone.embedding.weight
+        self.register_load_state_dict_post_hook(_tie_again)
 
     @property
     def device(self) -> torch.device:
@@ -228,6 +229,15 @@ class Mamba3LM(nn.Module):
         if tied and not self._tied():
             self.lm_head.weight = self.backbone.embedding.weight
         return self
+
+
+def _tie_again(model: Any, _: object) -> None:
+    """Loading by assignment wraps one tensor in two parameters, which would each get a part of its gradient."""
+    head, embedding = getattr(model.lm_head, "weight", None), model.backbone.embedding.weight
+    if not (model.config.tie_embeddings and type(head) is nn.Parameter and head is not embedding):
+        return
+    if head.device == embedding.device and not head.is_meta and head.is_set_to(embedding):
+        model.lm_head.weight = embedding
 
 
 def _foreign_mixer(
