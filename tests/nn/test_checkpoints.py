@@ -238,6 +238,10 @@ def test_a_model_that_would_not_load_is_not_saved(folder):
     model.lm_head = nn.Linear(32, 3)
     with pytest.raises(ValueError, match="no longer matches its config.*lm_head.weight has shape"):
         model.save_pretrained(folder)
+    model = small()
+    model.backbone.layers[1].mixer.A_floor = 0.5
+    with pytest.raises(ValueError, match="layer 1 has A_floor = 0.5, but the config gives 0.0001"):
+        model.save_pretrained(folder)
     with pytest.raises(ValueError, match="meta device"):
         small().to("meta").save_pretrained(folder)
     assert same(load(folder), RECORDED)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
@@ -52,16 +52,20 @@ def _mismatch(files: folder.Files, error: ValueError) -> ValueError:
 
 def save(model: "Mamba3LM", path: Path, plain: type["Mamba3LM"]) -> None:
     """Refuses a model that `plain` could not load back, before it touches the checkpoint that is there."""
-    mixers = [getattr(block.mixer, "_orig_mod", block.mixer) for block in model.backbone.layers]
+    mixers: list[Any] = [getattr(block.mixer, "_orig_mod", block.mixer) for block in model.backbone.layers]
     foreign = [i for i, mixer in enumerate(mixers) if i in model.config.attn_layer_idx or not isinstance(mixer, Mamba3)]
     tensors = weights.gather(model)
     tied = tensors.get(weights.HEAD) is tensors.get(weights.EMBEDDING)
     config = replace(model.config, attn_layer_idx=foreign, tie_embeddings=tied)
 
-    expected = plain(config, "meta", mixers=dict.fromkeys(foreign, nn.Identity)).state_dict()
+    loaded = plain(config, "meta", mixers=dict.fromkeys(foreign, nn.Identity))
     unknown = tuple(f"{weights.LAYERS}{i}.mixer." for i in foreign)
     try:
-        weights.check({name: x for name, x in tensors.items() if not name.startswith(unknown)}, expected)
+        weights.check({name: x for name, x in tensors.items() if not name.startswith(unknown)}, loaded.state_dict())
+        for i, (mixer, block) in enumerate(zip(mixers, loaded.backbone.layers, strict=True)):
+            built: Any = block.mixer
+            if i not in foreign and mixer.A_floor != built.A_floor:  # it changes results, and no shape shows it
+                raise ValueError(f"layer {i} has A_floor = {mixer.A_floor}, but the config gives {built.A_floor}")
     except ValueError as error:
         raise ValueError(f"the model no longer matches its config, so {path} would not load: {error}") from None
     folder.write(path, config.to_dict(), tensors)
