@@ -110,6 +110,7 @@ def test_last_only_gives_an_empty_sequence_zeros():
     want, got = (model(tokens, cu_seqlens=cu_seqlens, last_only=only).logits for only in (False, True))
     assert error(got[[1, 3], 0], want[0, [2, 6]]) < 1e-5
     assert not got[[0, 2]].any()
+    assert torch.equal(model(ids(2, 0), last_only=True).logits, got[[0, 2]])
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -247,10 +247,10 @@ def _foreign_mixer(
 
 
 def _last_positions(hidden: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    if hidden.shape[1] == 0:
+        return hidden.new_zeros(len(hidden) if cu_seqlens is None else len(cu_seqlens) - 1, 1, hidden.shape[2])
     if cu_seqlens is None:
         return hidden[:, -1:]
-    if hidden.shape[1] == 0:
-        return hidden.new_zeros(len(cu_seqlens) - 1, 1, hidden.shape[2])
     last = hidden[0].index_select(0, (cu_seqlens[1:] - 1).clamp(0, hidden.shape[1] - 1))
     return torch.where((cu_seqlens[1:] > cu_seqlens[:-1])[:, None], last, 0)[:, None]  # zeros for an empty sequence
 
