@@ -223,3 +223,10 @@ def test_gradients_flow(capture, manager):
         )
     assert_close(got, want)
     assert counts(manager) == before
+
+
+def test_a_submodule_gets_a_forward_of_its_own(full):
+    model, x = full(torch.nn.Sequential(torch.nn.Tanh())), torch.ones(2, device=DEVICE)
+    model(x)
+    model[0].forward = torch.neg
+    assert all(torch.equal(model(x), -x) for _ in range(2))

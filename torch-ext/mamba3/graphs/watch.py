@@ -185,6 +185,7 @@ class Watch:
             self._sized.append(module._modules)
         if id(module) != self._owner_id:  # the owner's hooks run outside its forward
             self._sized += module._forward_hooks, module._forward_pre_hooks
+            self._sized.append(vars(module))  # which grows when an adapter gives it a forward of its own
         holder, names = self._attributes(module)
         for key in names:
             if key not in _MODULE_INTERNALS:
