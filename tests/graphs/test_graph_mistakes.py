@@ -230,3 +230,15 @@ def test_a_submodule_gets_a_forward_of_its_own(full):
     model(x)
     model[0].forward = torch.neg
     assert all(torch.equal(model(x), -x) for _ in range(2))
+
+
+def test_python_state_that_a_replay_would_freeze_is_reported(full):
+    class Counter(torch.nn.Module):
+        position = 0
+
+        def forward(self, x):
+            self.position += 1
+            return x * self.position
+
+    with pytest.warns(RuntimeWarning, match="changes self.position on every run"):
+        assert full(Counter())(torch.ones(1, device=DEVICE)) == 1

@@ -1,5 +1,6 @@
 """mode="full": one graph for the whole call."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -50,3 +51,6 @@ class FullRunner(Runner):
             self.watch = Watch(self.function, owner)
         if moved:
             raise RuntimeError(f"it assigns a new tensor to {moved}, which a replay cannot do; use copy_")
+        if changed := watch.change():  # only a warning, since a count of calls changes no result
+            message = f"{self.name} changes {changed} on every run, which a replay will not; keep state in a tensor"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
