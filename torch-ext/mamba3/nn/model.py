@@ -70,6 +70,7 @@ class Mamba3LM(nn.Module):
         self.lm_head = nn.Linear(config.d_model, config.padded_vocab_size, False, head_device, dtype)
         if config.tie_embeddings:
             self.lm_head.weight = self.backbone.embedding.weight
+        self.register_load_state_dict_post_hook(_tie_again)
 
     @property
     def device(self) -> torch.device:
@@ -230,6 +231,15 @@ class Mamba3LM(nn.Module):
         return self
 
 
+def _tie_again(model: Any, _: object) -> None:
+    """Loading by assignment wraps one tensor in two parameters, which would each get a part of its gradient."""
+    head, embedding = getattr(model.lm_head, "weight", None), model.backbone.embedding.weight
+    if not (model.config.tie_embeddings and type(head) is nn.Parameter and head is not embedding):
+        return
+    if head.device == embedding.device and not head.is_meta and head.is_set_to(embedding):
+        model.lm_head.weight = embedding
+
+
 def _foreign_mixer(
     mixers: Mixers, i: int, config: Mamba3Config, device: Device, dtype: torch.dtype | None
 ) -> nn.Module:
@@ -237,10 +247,10 @@ def _foreign_mixer(
 
 
 def _last_positions(hidden: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    if hidden.shape[1] == 0:
+        return hidden.new_zeros(len(hidden) if cu_seqlens is None else len(cu_seqlens) - 1, 1, hidden.shape[2])
     if cu_seqlens is None:
         return hidden[:, -1:]
-    if hidden.shape[1] == 0:
-        return hidden.new_zeros(len(cu_seqlens) - 1, 1, hidden.shape[2])
     last = hidden[0].index_select(0, (cu_seqlens[1:] - 1).clamp(0, hidden.shape[1] - 1))
     return torch.where((cu_seqlens[1:] > cu_seqlens[:-1])[:, None], last, 0)[:, None]  # zeros for an empty sequence
 
