@@ -9,6 +9,7 @@ import mamba2_problems as ssd
 from forms import as_mimo, seq_idx_forward
 from harness import BFLOAT16, DEVICE, FLOAT16, STATEFUL, Case, draw, evaluate, keywords, mamba3, outputs, start, tokens
 from models import small
+from ragged_mixer import mixer
 
 # Racecheck runs kernels about a hundred times slower, so these are small.
 SMALL = replace(STATEFUL, B=1, H=2)
@@ -77,6 +78,7 @@ def main():
     other_boundaries_and_outputs()
     serving()
     mamba2()
+    mixer()
     torch.cuda.synchronize()
     print("ran every case")
 

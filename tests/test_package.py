@@ -28,7 +28,16 @@ def test_public_names():
         "step",
     ]
     assert sorted(mamba3.graphs.__all__) == ["GraphManager", "capture", "default_manager"]
-    assert sorted(mamba3.layers.__all__) == ["Mamba3", "Mamba3Scan", "Mamba3Step"]
+    assert sorted(mamba3.layers.__all__) == [
+        "Mamba3",
+        "Mamba3Scan",
+        "Mamba3Step",
+        "causal_conv1d_fn",
+        "causal_conv1d_update",
+        "mamba_chunk_scan_combined",
+        "mamba_split_conv1d_scan_combined",
+        "selective_state_update",
+    ]
     assert mamba3.State._fields == ("angle", "ssm", "k", "v")
 
 

@@ -6,6 +6,7 @@
 
 #ifdef CUDA_KERNEL
 
+#include "binding/conv_ops.h"
 #include "binding/fused_ops.h"
 #include "binding/pool_ops.h"
 #include "binding/scan_ops.h"
@@ -16,6 +17,7 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
        {kScanForward, kScanBackward, kStep, kUpdateState, kMoveStates, kClearPadding, kAddNorm, kSwiglu, kScanInputs}) {
     ops.def(schema);
   }
+  for (const char* schema : {kConvForward, kConvBackward, kConvUpdate, kNormForward, kNormBackward}) ops.def(schema);
 }
 
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, ops) {
@@ -28,6 +30,11 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, ops) {
   ops.impl("cuda_add_norm", &mamba3::boxed_add_norm);
   ops.impl("cuda_swiglu", &mamba3::boxed_swiglu);
   ops.impl("cuda_scan_inputs", &mamba3::boxed_scan_inputs);
+  ops.impl("cuda_conv_forward", &mamba3::boxed_conv_forward);
+  ops.impl("cuda_conv_backward", &mamba3::boxed_conv_backward);
+  ops.impl("cuda_conv_update", &mamba3::boxed_conv_update);
+  ops.impl("cuda_gated_norm_forward", &mamba3::boxed_norm_forward);
+  ops.impl("cuda_gated_norm_backward", &mamba3::boxed_norm_backward);
 }
 
 #endif  // CUDA_KERNEL

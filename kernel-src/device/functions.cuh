@@ -12,6 +12,7 @@ constexpr float kLog2e = 1.44269504088896f;
 
 MAMBA3_DEVICE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-kLog2e * x)); }
 MAMBA3_DEVICE float silu(float x) { return x * sigmoid(x); }
+MAMBA3_DEVICE float silu_slope(float x, float sigmoid_x) { return fmaf(x * sigmoid_x, 1 - sigmoid_x, sigmoid_x); }
 
 // Linear from where torch's is.
 MAMBA3_DEVICE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }

@@ -1,6 +1,7 @@
 // The stages of the scan, in the order that a forward and a backward pass run them. Each queues its kernels.
 #pragma once
 
+#include "parameters.h"
 #include "scan/problem.h"
 
 namespace mamba3 {
@@ -133,20 +134,5 @@ struct TokenGradients {
 };
 
 cudaError_t token_gradients(const Problem& p, const TokenGradients& g, cudaStream_t stream);
-
-// A parameter's gradient, as `parts` arrays of `size` partial sums.
-struct Partials {
-  float* data;
-  int parts, size;
-  void* result;
-  Dtype dtype;
-};
-
-struct ParameterSums {
-  static constexpr int kCount = 7;
-  Partials each[kCount];
-};
-
-cudaError_t sum_parameters(const ParameterSums& sums, cudaStream_t stream);
 
 }  // namespace mamba3

@@ -19,6 +19,9 @@ FAKE_OPS: tuple[str, ...] = (
     STEP_OP,
     *moves.FAKE_OPS,
     ssd.update.UPDATE_OP,
+    *ssd.conv.operators.FAKE_OPS,
+    *ssd.norm.operators.FAKE_OPS,
+    *ssd.split.operators.FAKE_OPS,
     *compiled.OPS,
     *LOSS_OPS,
 )

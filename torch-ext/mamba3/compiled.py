@@ -16,6 +16,11 @@ _NAMES = (
     "add_norm",
     "swiglu",
     "scan_inputs",
+    "conv_forward",
+    "conv_backward",
+    "conv_update",
+    "gated_norm_forward",
+    "gated_norm_backward",
 )
 OPS: tuple[str, ...] = tuple(add_op_namespace_prefix(f"cuda_{x}") for x in _NAMES if hasattr(ops, f"cuda_{x}"))
 

@@ -1,15 +1,28 @@
 """Stateless layers for `kernels.kernelize`, which grafts their `forward` onto a model's own modules."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
+from . import ssd
 from .nn import mixing
 from .scan import api
 from .scan.decode import api as decode
 from .scan.state import State
+from .ssd import keywords
+from .ssd.combined import NO_LIMIT
 
-__all__ = ["Mamba3", "Mamba3Scan", "Mamba3Step"]
+__all__ = [
+    "Mamba3",
+    "Mamba3Scan",
+    "Mamba3Step",
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "mamba_chunk_scan_combined",
+    "mamba_split_conv1d_scan_combined",
+    "selective_state_update",
+]
 
 
 class Mamba3(nn.Module):
@@ -55,3 +68,133 @@ class Mamba3Step(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         return decode.step(*args, **kwargs)
+
+
+# The rest have the names and the signatures of the functions that they replace in transformers. `kwargs` is whatever
+# the model was called with.
+
+
+class causal_conv1d_fn(nn.Module):
+    has_backward = True
+    can_torch_compile = True
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: str | None = None,
+        dilation: int = 1,
+        **kwargs: Any,
+    ) -> Tensor:
+        seq_idx = keywords.seq_idx_of(kwargs, hidden_states.shape[-1])
+        return ssd.causal_conv1d_fn(
+            hidden_states, keywords.dilated(weight, dilation), bias, seq_idx, activation=activation
+        )
+
+
+class causal_conv1d_update(nn.Module):
+    has_backward = False
+    can_torch_compile = True
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        conv_state: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: str | None = None,
+    ) -> Tensor:
+        return ssd.causal_conv1d_update(hidden_states, conv_state, weight, bias, activation)
+
+
+class mamba_chunk_scan_combined(nn.Module):
+    has_backward = True
+    can_torch_compile = True
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        dt: Tensor,
+        A: Tensor,
+        B: Tensor,
+        C: Tensor,
+        chunk_size: int,
+        D: Tensor | None = None,
+        dt_bias: Tensor | None = None,
+        initial_states: Tensor | None = None,
+        dt_softplus: bool = False,
+        dt_limit: Sequence[float] = NO_LIMIT,
+        return_final_states: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        return ssd.mamba_chunk_scan_combined(
+            *(hidden_states, dt, A, B, C, chunk_size, D, kwargs.get("z"), dt_bias, initial_states),
+            seq_idx=keywords.seq_idx_of(kwargs, hidden_states.shape[1]),
+            dt_softplus=dt_softplus,
+            dt_limit=dt_limit,
+            return_final_states=return_final_states,
+        )
+
+
+class mamba_split_conv1d_scan_combined(nn.Module):
+    has_backward = True
+    can_torch_compile = True
+
+    def forward(
+        self,
+        zxbcdt: Tensor,
+        conv1d_weight: Tensor,
+        conv1d_bias: Tensor | None,
+        dt_bias: Tensor,
+        A: Tensor,
+        D: Tensor,
+        chunk_size: int,
+        initial_states: Tensor | None = None,
+        dt_limit: Sequence[float] = NO_LIMIT,
+        return_final_states: bool = False,
+        activation: str = "silu",
+        rmsnorm_weight: Tensor | None = None,
+        rmsnorm_eps: float = 1e-6,
+        outproj_weight: Tensor | None = None,
+        outproj_bias: Tensor | None = None,
+        headdim: int | None = None,
+        ngroups: int = 1,
+        norm_before_gate: bool = True,
+        **kwargs: Any,
+    ) -> Any:
+        return ssd.mamba_split_conv1d_scan_combined(
+            *(zxbcdt, conv1d_weight, conv1d_bias, dt_bias, A, D, chunk_size, initial_states),
+            seq_idx=keywords.seq_idx_of(kwargs, zxbcdt.shape[1]),
+            dt_limit=dt_limit,
+            return_final_states=return_final_states,
+            activation=activation,
+            rmsnorm_weight=rmsnorm_weight,
+            rmsnorm_eps=rmsnorm_eps if rmsnorm_weight is not None else 0,  # a model without the norm passes None
+            outproj_weight=outproj_weight,
+            outproj_bias=outproj_bias,
+            headdim=headdim,
+            ngroups=ngroups,
+            norm_before_gate=norm_before_gate,
+        )
+
+
+class selective_state_update(nn.Module):
+    has_backward = False
+    can_torch_compile = True
+
+    def forward(
+        self,
+        state: Tensor,
+        hidden_states: Tensor,
+        dt: Tensor,
+        A: Tensor,
+        B: Tensor,
+        C: Tensor,
+        D: Tensor | None = None,
+        dt_bias: Tensor | None = None,
+        dt_softplus: bool = False,
+        z: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        return ssd.selective_state_update(state, hidden_states, dt, A, B, C, D, z, dt_bias, dt_softplus)

@@ -127,13 +127,18 @@ def check_operands(x: Tensor, B: Tensor, C: Tensor, D: Tensor | None, z: Tensor 
     shapes.check_sizes(H, P, G, N)
 
 
-def steps(dt: Tensor, bias: Tensor | None, use_softplus: bool, limit: Sequence[float], dtype: torch.dtype) -> Tensor:
-    """dt after its bias, softplus and clamp, in float32 or with a float64 x in that."""
+def checked_limit(limit: Sequence[float]) -> tuple[float, float]:
     if not (isinstance(limit, (tuple, list)) and len(limit) == 2 and all(isinstance(x, (int, float)) for x in limit)):
         raise TypeError(f"dt_limit must be a pair of numbers, got {limit!r}")
     low, high = limit
     if not low <= high:
         raise ValueError(f"dt_limit must be (lowest, highest), got {limit!r}")
+    return low, high
+
+
+def steps(dt: Tensor, bias: Tensor | None, use_softplus: bool, limit: Sequence[float], dtype: torch.dtype) -> Tensor:
+    """dt after its bias, softplus and clamp, in float32 or with a float64 x in that."""
+    low, high = checked_limit(limit)
     wide = torch.promote_types(dtype, torch.float32)
     dt = dt.to(wide) if bias is None else (dt + bias.to(wide)).to(wide)
     dt = softplus(dt) if use_softplus else dt
@@ -156,12 +161,27 @@ def scan(
     return_state: bool,
 ) -> tuple[Tensor, Tensor | None]:
     N = B.shape[3]
-    if N % 2 != 0:  # the scan takes its columns in pairs
+    y, state = operators.run_checked(record(x, dt, adt, B, C, D, z, initial, boundaries, hint), backend, return_state)
+    return y, None if state is None else state.ssm if N % 2 == 0 else state.ssm[..., :N].contiguous()
+
+
+def record(
+    x: Tensor,
+    dt: Tensor,
+    adt: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    initial: Tensor | None,
+    boundaries: tuple[Tensor | None, Tensor | None],
+    hint: int,
+) -> ScanArgs:
+    if B.shape[3] % 2 != 0:  # the scan takes its columns in pairs
         B, C, initial = pad(B, (0, 1)), pad(C, (0, 1)), None if initial is None else pad(initial, (0, 1))
     if D is not None and D.dim() == 1:  # widened first, so that its gradient is summed before it is rounded
         D = D.to(dt.dtype)[:, None].expand(x.shape[2:])
     fields = dict.fromkeys(ScanArgs._fields) | {"q": C[:, :, None], "k": B[:, :, None], "v": x, "z": z, "D": D}
     fields |= {"adt": adt.mT, "dt": dt.mT, "state_ssm": initial, "cu_seqlens": boundaries[0], "seq_idx": boundaries[1]}
     fields |= {"interleaved": False, "norm_eps": 0.0, "by_rank": False, "batch_invariant": False, "chunk_size": hint}
-    y, state = operators.run_checked(ScanArgs._make(fields.values()), backend, return_state)
-    return y, None if state is None else state.ssm if N % 2 == 0 else state.ssm[..., :N].contiguous()
+    return ScanArgs._make(fields.values())

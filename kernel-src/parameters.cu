@@ -1,7 +1,7 @@
 // The parameters' gradients from their partial sums, added in a fixed order.
 #include "device/values.cuh"
 #include "device/warp.cuh"
-#include "scan/stages.h"
+#include "parameters.h"
 
 namespace mamba3 {
 namespace {

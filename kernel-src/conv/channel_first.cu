@@ -1,0 +1,245 @@
+// A team of up to 32 lanes takes a tile of one channel's tokens, and each lane 16 bytes of it at a time. Packs follow
+// the alignment of the result's row, so for any S only those at a row's ends are moved by the element. A lane reads
+// its neighbours' tokens again, from L1.
+#include "conv/layouts.h"
+#include "conv/taps.cuh"
+
+namespace mamba3::channel_first {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kLanePacks = 16;  // enough to pay for reading the taps and adding the lanes' sums
+constexpr int kTilePacks = 32 * kLanePacks;
+constexpr int kHalo = 4;  // tokens in the pack on either side
+
+// Packs whose loads are in flight together: 64 bytes a thread. Blocks on a multiprocessor, which set the registers.
+constexpr int kForwardBatch = 4, kForwardBlocks = 6;
+constexpr int kBackwardBatch = 2, kBackwardBlocks = 4;
+
+struct Teams {
+  int lanes, tiles;  // of a team, and in a row
+
+  explicit Teams(const Conv& c) : lanes(1) {
+    const int V = c.x.dtype == Dtype::Float32 ? 4 : 8, packs = pieces(c.S + (c.S % V ? V - 1 : 0), V);
+    while (lanes < 8 && lanes * kForwardBatch < packs) lanes *= 2;  // eight move a whole line of 128 bytes
+    while (lanes < 32 && lanes * kLanePacks * 3 / 2 < packs) lanes *= 2;
+    tiles = pieces(packs, kTilePacks);
+  }
+
+  int64_t blocks(const Conv& c) const { return pieces(c.B * c.C * tiles, kThreads / lanes); }
+};
+
+template <Dtype D>
+struct Place {
+  static constexpr int V = kWidestPack<D>;
+  int64_t batch;
+  int channel, tile;
+  bool present;
+  Element<D>* result;  // the row, which is contiguous, in a contiguous and aligned tensor
+  int start, end;      // the lane's first pack's first token, which may be negative, and the end of the tile
+  int step;            // tokens between the lane's packs
+
+  MAMBA3_DEVICE Place(const Conv& c, const Teams& teams, const Values& results) : step(teams.lanes * V) {
+    const int64_t team = int64_t{blockIdx.x} * (kThreads / teams.lanes) + threadIdx.x / teams.lanes;
+    present = team < c.B * c.C * teams.tiles;
+    const int64_t row = present ? team / teams.tiles : 0;
+    tile = present ? team - row * teams.tiles : 0, batch = row / c.C, channel = row - batch * c.C;
+    result = elements<D>(results, row * c.S);
+    const int first = tile * kTilePacks * V - static_cast<int>(row * c.S & (V - 1));
+    start = first + (threadIdx.x & (teams.lanes - 1)) * V;
+    end = present ? min(first + kTilePacks * V, c.S) : first;
+  }
+
+  MAMBA3_DEVICE void store(int S, int t, const float* values) const {
+    const bool whole = t >= 0 && t + V <= S;
+    Pack<D, V>::store(whole, result + t, values);
+    if (MAMBA3_SELDOM(!whole)) {
+#pragma unroll
+      for (int i = 0; i < V; ++i) Pack<D, 1>::store(t + i >= 0 && t + i < S, result + t + i, values + i);
+    }
+  }
+};
+
+// A row of an input, read as the pack at token t, with a halo before or after it. Tokens outside the row are zeros.
+template <Dtype D, bool Before, bool After>
+class Reader {
+ public:
+  static constexpr int V = kWidestPack<D>;
+  static constexpr int kSize = kHalo + V + kHalo;
+
+  struct Loaded {
+    Pack<D, kHalo> before, after;
+    Pack<D, V> own;
+  };
+
+  MAMBA3_DEVICE Reader(const Values& t, const Place<D>& p, int S)
+      : row_(elements<D>(t, offset(t, p.batch, p.channel))), stride_(t.stride[2]), S_(S) {
+    aligned_ = stride_ == 1 && (reinterpret_cast<uintptr_t>(row_) ^ reinterpret_cast<uintptr_t>(p.result)) % 16 == 0;
+  }
+
+  MAMBA3_DEVICE Loaded load(bool wanted, int t) const {
+    Loaded loaded;
+    wanted &= aligned_;
+    loaded.own.load(wanted && t >= 0 && t + V <= S_, row_ + t);
+    loaded.before.load(Before && wanted && t >= kHalo, row_ + t - kHalo);
+    loaded.after.load(After && wanted && t + V + kHalo <= S_, row_ + t + V);
+    return loaded;
+  }
+
+  // x[kHalo] becomes token t.
+  MAMBA3_DEVICE void get(const Loaded& loaded, int t, float (&x)[kSize]) const {
+    loaded.before.get(x), loaded.own.get(x + kHalo), loaded.after.get(x + kHalo + V);
+    const bool straddles = S_ % V != 0 && (t < kHalo || t + V + kHalo > S_);
+    if (MAMBA3_SELDOM(!aligned_ || straddles)) {
+      constexpr int kFirst = Before ? -kReach : 0, kEnd = After ? V + kReach : V;
+      const Element<D>* source = row_ + (t + kFirst) * stride_;
+#pragma unroll
+      for (int i = kFirst; i < kEnd; ++i, source += stride_) {
+        Pack<D, 1> element;
+        element.load(static_cast<unsigned>(t + i) < static_cast<unsigned>(S_), source);
+        element.get(x + kHalo + i);
+      }
+    }
+  }
+
+ private:
+  const Element<D>* row_;
+  int64_t stride_;
+  int S_;
+  bool aligned_;
+};
+
+// The initial state, in the place of the zeros before a row.
+class Initial {
+ public:
+  template <Dtype D>
+  MAMBA3_DEVICE Initial(const Conv& c, const Place<D>& p) : needed_(c.initial.data && p.start < kReach) {
+    if (MAMBA3_SELDOM(needed_)) {
+#pragma unroll
+      for (int k = 1; k <= kReach; ++k) values_[k - 1] = read_initial(c, p.batch, p.channel, k);
+    }
+  }
+
+  // x[kHalo] is token t.
+  template <int Size>
+  MAMBA3_DEVICE void insert(int t, float (&x)[Size]) const {
+    if (MAMBA3_SELDOM(needed_ && t < kReach)) {
+#pragma unroll
+      for (int i = kHalo - kReach; i < Size - kHalo; ++i) {
+#pragma unroll
+        for (int k = 1; k <= kReach; ++k) x[i] = t == kHalo - i - k ? values_[k - 1] : x[i];
+      }
+    }
+  }
+
+ private:
+  bool needed_;
+  float values_[kReach] = {};
+};
+
+// A lane has links of its own, which would be a third of the instructions of a call that does not need them.
+template <bool Packed>
+MAMBA3_DEVICE auto links_at(const Conv& c, int64_t batch, int t) {
+  if constexpr (Packed) {
+    return Links(c, batch, t);
+  } else {
+    return Unbroken{c.filter.W};
+  }
+}
+
+template <Dtype D, bool Packed>
+__global__ void __launch_bounds__(kThreads, kForwardBlocks)
+    forward_kernel(const __grid_constant__ Conv c, const __grid_constant__ Values out, const Teams teams) {
+  using Input = Reader<D, true, false>;
+  const Place<D> p(c, teams, out);
+  const Input input(c.x, p, c.S);
+  const Taps taps = read_taps(c.filter, p.channel);
+  const Initial initial(c, p);
+#pragma unroll 1
+  for (int first = p.start; first < p.end; first += kForwardBatch * p.step) {
+    typename Input::Loaded loaded[kForwardBatch];
+#pragma unroll
+    for (int j = 0; j < kForwardBatch; ++j) loaded[j] = input.load(first + j * p.step < p.end, first + j * p.step);
+#pragma unroll
+    for (int j = 0; j < kForwardBatch; ++j) {
+      const int t = first + j * p.step;
+      if (t >= p.end) break;
+      const auto links = links_at<Packed>(c, p.batch, t);
+      float x[Input::kSize], y[Input::V];
+      input.get(loaded[j], t, x), initial.insert(t, x);
+#pragma unroll
+      for (int i = 0; i < Input::V; ++i) y[i] = activate(c.filter, convolve(taps, x + kHalo + i, links, i));
+      p.store(c.S, t, y);
+    }
+  }
+}
+
+// A pack's dx also needs the gradients at the next kReach tokens.
+template <Dtype D, bool Packed>
+__global__ void __launch_bounds__(kThreads, kBackwardBlocks)
+    backward_kernel(const __grid_constant__ Conv c, const __grid_constant__ ConvGradients d, const Teams teams) {
+  using Input = Reader<D, true, true>;
+  using Gradient = Reader<D, false, true>;
+  const Place<D> p(c, teams, d.x);
+  const Input input(c.x, p, c.S);
+  const Gradient gradient(d.out, p, c.S);
+  const Taps taps = read_taps(c.filter, p.channel);
+  const Initial initial(c, p);
+  Taps sums{};
+#pragma unroll 1
+  for (int first = p.start; first < p.end; first += kBackwardBatch * p.step) {
+    typename Input::Loaded loaded[kBackwardBatch];
+    typename Gradient::Loaded dloaded[kBackwardBatch];
+#pragma unroll
+    for (int j = 0; j < kBackwardBatch; ++j) {
+      const int t = first + j * p.step;
+      loaded[j] = input.load(t < p.end, t), dloaded[j] = gradient.load(t < p.end, t);
+    }
+#pragma unroll
+    for (int j = 0; j < kBackwardBatch; ++j) {
+      const int t = first + j * p.step;
+      if (t >= p.end) break;
+      const auto links = links_at<Packed>(c, p.batch, t);
+      float x[Input::kSize], dout[Input::kSize], dx[Input::kSize] = {};
+      input.get(loaded[j], t, x), initial.insert(t, x), gradient.get(dloaded[j], t, dout);
+#pragma unroll
+      for (int i = 0; i < Input::V + kReach; ++i) {
+        differentiate(c.filter, taps, x + kHalo + i, links, i, dout[kHalo + i], dx + kHalo + i, i < Input::V, sums);
+      }
+      p.store(c.S, t, dx + kHalo);
+    }
+  }
+#pragma unroll 1
+  for (int step = teams.lanes / 2; step > 0; step /= 2) {
+#pragma unroll
+    for (int k = 0; k < kTaps; ++k) sums.weight[k] += __shfl_xor_sync(kAllLanes, sums.weight[k], step);
+    sums.bias += __shfl_xor_sync(kAllLanes, sums.bias, step);
+  }
+  if (p.present && (threadIdx.x & (teams.lanes - 1)) == 0) {
+    write_part(d, c.filter.W, p.batch * teams.tiles + p.tile, p.channel, sums);
+  }
+}
+
+}  // namespace
+
+cudaError_t forward(const Conv& c, const Values& out, cudaStream_t stream) {
+  const Teams teams(c);
+  return pick_dtype(c.x.dtype, [&](auto dtype) {
+    constexpr Dtype D = decltype(dtype)::value;
+    return launch(c.openings ? forward_kernel<D, true> : forward_kernel<D, false>, teams.blocks(c), kThreads, 0, stream,
+                  c, out, teams);
+  });
+}
+
+int64_t parts(const Conv& c) { return c.B * Teams(c).tiles; }
+
+cudaError_t backward(const Conv& c, const ConvGradients& d, cudaStream_t stream) {
+  const Teams teams(c);
+  return pick_dtype(c.x.dtype, [&](auto dtype) {
+    constexpr Dtype D = decltype(dtype)::value;
+    return launch(c.openings ? backward_kernel<D, true> : backward_kernel<D, false>, teams.blocks(c), kThreads, 0,
+                  stream, c, d, teams);
+  });
+}
+
+}  // namespace mamba3::channel_first

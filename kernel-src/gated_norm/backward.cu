@@ -1,0 +1,123 @@
+// A team takes one group of every `parts`-th row, and adds up its part of the weight's gradient. With u the
+// norm's input, r its inverse RMS, and g the gradient at u r: du = r (g - u r^2 mean(g u)).
+#include <algorithm>
+
+#include "gated_norm/team.cuh"
+
+namespace mamba3 {
+namespace {
+
+// A multiprocessor holds few rows, and reads nothing while it computes them, unless it asks for the next ones.
+constexpr bool kPrefetch = true;
+
+// A thread's share of the weight's gradient, in shared memory because the registers are full.
+class Sums {
+ public:
+  MAMBA3_DEVICE Sums() : first_(reinterpret_cast<float4*>(dynamic_shared()) + threadIdx.x) {
+#pragma unroll
+    for (int i = 0; i < kShare; i += 4) at(i) = {};
+  }
+
+  // Four elements, from the i-th on.
+  MAMBA3_DEVICE float4& at(int i) const { return first_[i / 4 * blockDim.x]; }
+
+  MAMBA3_DEVICE void add(int i, const float* x) const {
+    const float4 sum = at(i);
+    at(i) = {sum.x + x[0], sum.y + x[1], sum.z + x[2], sum.w + x[3]};
+  }
+
+ private:
+  float4* first_;
+};
+
+template <Dtype D, bool NormFirst>
+__global__ void __launch_bounds__(kLargestTeam, 1)
+    backward_kernel(const __grid_constant__ GatedNorm n, const __grid_constant__ GatedNormGradients d,
+                    const Teams teams) {
+  __shared__ float shares[2][2][kLargestTeam / 32];  // by the parity of the round
+  const Member<D> member(n, teams);
+  constexpr int V = Member<D>::V, kPacks = Member<D>::kPacks;
+  const int parts = d.weight.parts;
+  const bool present = member.first_row < parts, gated = n.z.data;
+  const Sums dweight;
+  float w[kShare];
+  member.read_weights(n.weight, w);
+  int parity = 0;
+#pragma unroll 1
+  for (int64_t base = 0; base < n.rows; base += parts, parity ^= 1) {
+    const int64_t row = base + member.first_row;
+    const bool live = present && row < n.rows;
+    Pack<D, V> xs[kPacks], zs[kPacks], douts[kPacks];
+    member.load(live, n.x, row, xs), member.load(live && gated, n.z, row, zs), member.load(live, d.out, row, douts);
+    if constexpr (kPrefetch) {
+#pragma unroll
+      for (int i = 0; i < kPacks; ++i) {
+        const bool wanted = present && row + parts < n.rows && member.has(i);
+        prefetch_to_l2_if(wanted, member.address(n.x, row + parts, i));
+        prefetch_to_l2_if(wanted && gated, member.address(n.z, row + parts, i));
+        prefetch_to_l2_if(wanted, member.address(d.out, row + parts, i));
+      }
+    }
+
+    float sums[2] = {};  // of u u and g u
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      float x[V], z[V], dout[V];
+      xs[i].get(x), zs[i].get(z), douts[i].get(dout);
+#pragma unroll
+      for (int v = 0; v < V; ++v) {
+        const Gate<NormFirst> gate(n, z[v]);
+        const float u = x[v] * gate.before;
+        sums[0] = fmaf(u, u, sums[0]), sums[1] = fmaf(dout[v] * gate.after * w[V * i + v], u, sums[1]);
+      }
+    }
+    member.sum(sums, shares[parity]);
+    const float r = live ? inverse_rms(n, sums[0]) : 0, along = sums[1] * r * fast_reciprocal(n.size);
+
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      float x[V], z[V], dout[V], dx[V], dz[V], dw[V], out[V];
+      xs[i].get(x), zs[i].get(z), douts[i].get(dout);
+#pragma unroll
+      for (int v = 0; v < V; ++v) {
+        const Gate<NormFirst> gate(n, z[v]);
+        const float weight = w[V * i + v], normed = x[v] * gate.before * r, dscaled = dout[v] * gate.after;
+        const float du = r * (dscaled * weight - normed * along);
+        dw[v] = dscaled * normed;
+        dx[v] = du * gate.before;
+        dz[v] = (NormFirst ? dout[v] * (normed * weight) : du * x[v]) * gate.slope;
+        out[v] = normed * weight * gate.after;
+      }
+#pragma unroll
+      for (int v = 0; v < V; v += 4) dweight.add(V * i + v, dw + v);
+      member.store(live, d.x, row, i, dx), member.store(live && gated, d.z, row, i, dz);
+      member.store(live && n.out.data, n.out, row, i, out);
+    }
+  }
+  float* const part = d.weight.data + member.first_row * d.weight.size;
+#pragma unroll
+  for (int i = 0; i < kShare; i += 4) {
+    if (present && member.has(i / V)) *reinterpret_cast<float4*>(part + member.column(i / V) + i % V) = dweight.at(i);
+  }
+}
+
+}  // namespace
+
+int gated_norm_parts(const GatedNorm& n, int processors) {
+  const Teams teams(n);
+  const int resident = processors * (kLargestTeam / teams.block_threads()) * teams.in_block;
+  return std::min<int64_t>(std::max(resident / n.groups, 1), n.rows);
+}
+
+cudaError_t gated_norm_backward(const GatedNorm& n, const GatedNormGradients& d, cudaStream_t stream) {
+  const Teams teams(n);
+  const cudaError_t error = pick_dtype(n.x.dtype, [&](auto dtype) {
+    constexpr Dtype D = decltype(dtype)::value;
+    return launch(n.norm_before_gate ? backward_kernel<D, true> : backward_kernel<D, false>,
+                  pieces(int64_t{d.weight.parts} * n.groups, teams.in_block), teams.block_threads(),
+                  teams.block_threads() * kShare * sizeof(float), stream, n, d, teams);
+  });
+  return error == cudaSuccess ? sum_parameters({{d.weight}}, stream) : error;
+}
+
+}  // namespace mamba3

@@ -1,0 +1,124 @@
+// The operators of Mamba-2's convolution and gated norm.
+#pragma once
+
+#include "conv.h"
+#include "device.h"
+#include "gated_norm.h"
+
+namespace mamba3 {
+
+// An axis of one element may have any stride, which must not count against the tensor's alignment.
+inline Values lines(BoxedCall& call, const Tensor* t) {
+  if (!t || t->numel() == 0) return {};
+  Values result = call.values(t);
+  for (int axis = 0; axis < t->dim(); ++axis) result.stride[axis] *= t->size(axis) > 1;
+  return result;
+}
+
+inline Partials partials_of(BoxedCall& call, const Tensor* gradient, int64_t parts) {
+  if (!gradient) return {};
+  const Tensor* room = call.hold(empty({parts, gradient->numel()}, kFloat32, *gradient));
+  return {static_cast<float*>(room->data_ptr()), narrow(parts), narrow(gradient->numel()), gradient->data_ptr(),
+          dtype_of(code_of(*gradient))};
+}
+
+#define MAMBA3_FILTER "Tensor weight, Tensor? bias, bool silu, "
+
+inline Filter take_filter(BoxedCall& call) {
+  const Tensor* weight = call.tensor();
+  return {call.values(weight), call.values(call.maybe_tensor()), narrow(weight->size(1)), call.scalar<bool>()};
+}
+
+#define MAMBA3_CONV "Tensor x, " MAMBA3_FILTER "Tensor? initial, Tensor? seq_idx, bool channel_last, "
+
+// Takes the arguments after x, and queues the search for the sequences' openings.
+inline Conv take_conv(BoxedCall& call, const Tensor* x, cudaStream_t stream) {
+  Conv c{x->size(0), narrow(x->size(1)), narrow(x->size(2)), lines(call, x)};
+  c.filter = take_filter(call), c.initial = lines(call, call.maybe_tensor());
+  const Tensor* seq_idx = call.maybe_tensor();
+  c.channel_last = call.scalar<bool>();
+  if (seq_idx) {
+    c.openings = static_cast<uint32_t*>(call.hold(empty({c.B, opening_words(c.S)}, kInt32, *x))->data_ptr());
+    check_launch(find_openings(c, call.integers(seq_idx), stream));
+  }
+  return c;
+}
+
+constexpr char kConvForward[] = "cuda_conv_forward(" MAMBA3_CONV "Tensor! out) -> ()";
+
+inline void boxed_conv_forward(StableIValue* stack, uint64_t count, uint64_t) {
+  BoxedCall call(stack, count);
+  const Tensor* x = call.tensor();
+  const OnDevice device(*x);
+  const Conv c = take_conv(call, x, device.stream());
+  check_launch(conv_forward(c, lines(call, call.tensor()), device.stream()));
+}
+
+constexpr char kConvBackward[] = "cuda_conv_backward(" MAMBA3_CONV
+                                 "Tensor dout, Tensor! dx, Tensor! dweight, Tensor!? dbias, Tensor!? dinitial) -> ()";
+
+inline void boxed_conv_backward(StableIValue* stack, uint64_t count, uint64_t) {
+  BoxedCall call(stack, count);
+  const Tensor* x = call.tensor();
+  const OnDevice device(*x);
+  const Conv c = take_conv(call, x, device.stream());
+  ConvGradients d{lines(call, call.tensor()), lines(call, call.tensor())};
+  d.weight = partials_of(call, call.tensor(), conv_parts(c));
+  d.bias = partials_of(call, call.maybe_tensor(), conv_parts(c));
+  d.initial = lines(call, call.maybe_tensor());
+  check_launch(conv_backward(c, d, device.stream()));
+}
+
+constexpr char kConvUpdate[] =
+    "cuda_conv_update(Tensor x, Tensor! state, " MAMBA3_FILTER "Tensor? lengths, Tensor? indices, Tensor! out) -> ()";
+
+inline void boxed_conv_update(StableIValue* stack, uint64_t count, uint64_t) {
+  BoxedCall call(stack, count);
+  const Tensor *x = call.tensor(), *state = call.tensor();
+  const OnDevice device(*x);
+  ConvUpdate u{x->size(0), state->size(0), narrow(x->size(1)), narrow(x->size(2)), narrow(state->size(2))};
+  u.x = lines(call, x), u.state = lines(call, state), u.filter = take_filter(call);
+  u.lengths = call.integers(call.maybe_tensor()), u.indices = call.integers(call.maybe_tensor());
+  u.out = lines(call, call.tensor());
+  check_launch(conv_update(u, device.stream()));
+}
+
+#define MAMBA3_NORM "Tensor x, Tensor? z, Tensor weight, float eps, int size, bool norm_before_gate, "
+
+inline GatedNorm take_norm(BoxedCall& call, const Tensor* x) {
+  GatedNorm n{x->size(0)};
+  n.x = call.values(x), n.z = call.values(call.maybe_tensor()), n.weight = call.values(call.tensor());
+  n.eps = static_cast<float>(call.scalar<double>());
+  n.size = narrow(call.scalar<int64_t>()), n.groups = narrow(x->size(1) / n.size);
+  n.norm_before_gate = call.scalar<bool>();
+  return n;
+}
+
+constexpr char kNormForward[] = "cuda_gated_norm_forward(" MAMBA3_NORM "Tensor! out) -> ()";
+
+inline void boxed_norm_forward(StableIValue* stack, uint64_t count, uint64_t) {
+  BoxedCall call(stack, count);
+  const Tensor* x = call.tensor();
+  const OnDevice device(*x);
+  GatedNorm n = take_norm(call, x);
+  n.out = call.values(call.tensor());
+  check_launch(gated_norm_forward(n, device.stream()));
+}
+
+constexpr char kNormBackward[] = "cuda_gated_norm_backward(" MAMBA3_NORM
+                                 "Tensor dout, Tensor! dx, Tensor!? dz, Tensor!? out, Tensor! dweight) -> ()";
+
+inline void boxed_norm_backward(StableIValue* stack, uint64_t count, uint64_t) {
+  BoxedCall call(stack, count);
+  const Tensor* x = call.tensor();
+  const OnDevice device(*x);
+  GatedNorm n = take_norm(call, x);
+  GatedNormGradients d{call.values(call.tensor()), call.values(call.tensor()), call.values(call.maybe_tensor())};
+  n.out = call.values(call.maybe_tensor());
+  int processors;
+  check_launch(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device.index));
+  d.weight = partials_of(call, call.tensor(), gated_norm_parts(n, processors));
+  check_launch(gated_norm_backward(n, d, device.stream()));
+}
+
+}  // namespace mamba3

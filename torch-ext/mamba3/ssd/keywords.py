@@ -1,0 +1,24 @@
+"""From the keywords of transformers to the arguments of this package."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+
+def seq_idx_of(keywords: Mapping[str, Any], S: int) -> Tensor | None:
+    """(batch, S), from `seq_idx` or else `cu_seqlens`. Tokens that a cache put in front join the first sequence."""
+    seq_idx, cu_seqlens = keywords.get("seq_idx"), keywords.get("cu_seqlens")
+    if seq_idx is None and cu_seqlens is not None:
+        positions = torch.arange(-S, 0, device=cu_seqlens.device) + cu_seqlens[-1]
+        return torch.searchsorted(cu_seqlens.long().contiguous(), positions.clamp(min=0), right=True)[None]
+    if isinstance(seq_idx, Tensor) and seq_idx.dim() == 2 and 0 < seq_idx.shape[1] < S:
+        return torch.cat((seq_idx[:, :1].expand(-1, S - seq_idx.shape[1]), seq_idx), dim=1)
+    return seq_idx
+
+
+def dilated(weight: Tensor, dilation: int) -> Tensor:
+    """The same convolution without dilation: zeros between the weight's columns."""
+    return weight if dilation == 1 else pad(weight[..., None], (dilation - 1, 0)).flatten(1)[:, dilation - 1 :]

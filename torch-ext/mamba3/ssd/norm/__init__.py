@@ -1,0 +1,1 @@
+"""The gated RMS norm between the scan and the output projection."""

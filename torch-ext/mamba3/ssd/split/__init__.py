@@ -1,0 +1,1 @@
+"""A Mamba-2 layer from its input projection on: convolution, scan, gated norm and output projection."""
