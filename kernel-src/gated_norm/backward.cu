@@ -10,20 +10,33 @@ namespace {
 // A multiprocessor holds few rows, and reads nothing while it computes them, unless it asks for the next ones.
 constexpr bool kPrefetch = true;
 
-// A thread's share of the weight's gradient, in shared memory because the registers are full.
-class Sums {
+// A value for each of a thread's columns, in shared memory because the registers are full.
+class Stash {
  public:
-  MAMBA3_DEVICE Sums() : first_(reinterpret_cast<float4*>(dynamic_shared()) + threadIdx.x) {
+  static constexpr int kBytes = 2 * kShare * sizeof(float);  // a thread, for the weight and its gradient
+
+  MAMBA3_DEVICE Stash(int which, const float (&x)[kShare])
+      : first_(reinterpret_cast<float4*>(dynamic_shared()) + which * kShare / 4 * blockDim.x + threadIdx.x) {
 #pragma unroll
-    for (int i = 0; i < kShare; i += 4) at(i) = {};
+    for (int i = 0; i < kShare; i += 4) at(i) = {x[i], x[i + 1], x[i + 2], x[i + 3]};
   }
 
   // Four elements, from the i-th on.
   MAMBA3_DEVICE float4& at(int i) const { return first_[i / 4 * blockDim.x]; }
 
-  MAMBA3_DEVICE void add(int i, const float* x) const {
-    const float4 sum = at(i);
-    at(i) = {sum.x + x[0], sum.y + x[1], sum.z + x[2], sum.w + x[3]};
+  template <int V>
+  MAMBA3_DEVICE void get(int pack, float (&x)[V]) const {
+#pragma unroll
+    for (int v = 0; v < V; v += 4) {
+      const float4 four = at(V * pack + v);
+      x[v] = four.x, x[v + 1] = four.y, x[v + 2] = four.z, x[v + 3] = four.w;
+    }
+  }
+
+  template <int V>
+  MAMBA3_DEVICE void put(int pack, const float (&x)[V]) const {
+#pragma unroll
+    for (int v = 0; v < V; v += 4) at(V * pack + v) = {x[v], x[v + 1], x[v + 2], x[v + 3]};
   }
 
  private:
@@ -39,9 +52,9 @@ __global__ void __launch_bounds__(kLargestTeam, 1)
   constexpr int V = Member<D>::V, kPacks = Member<D>::kPacks;
   const int parts = d.weight.parts;
   const bool present = member.first_row < parts, gated = n.z.data;
-  const Sums dweight;
-  float w[kShare];
-  member.read_weights(n.weight, w);
+  float all_weights[kShare];
+  member.read_weights(n.weight, all_weights);
+  const Stash weights(0, all_weights), dweights(1, {});
   int parity = 0;
 #pragma unroll 1
   for (int64_t base = 0; base < n.rows; base += parts, parity ^= 1) {
@@ -62,13 +75,13 @@ __global__ void __launch_bounds__(kLargestTeam, 1)
     float sums[2] = {};  // of u u and g u
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      float x[V], z[V], dout[V];
-      xs[i].get(x), zs[i].get(z), douts[i].get(dout);
+      float x[V], z[V], dout[V], w[V];
+      xs[i].get(x), zs[i].get(z), douts[i].get(dout), weights.get(i, w);
 #pragma unroll
       for (int v = 0; v < V; ++v) {
         const Gate<NormFirst> gate(n, z[v]);
         const float u = x[v] * gate.before;
-        sums[0] = fmaf(u, u, sums[0]), sums[1] = fmaf(dout[v] * gate.after * w[V * i + v], u, sums[1]);
+        sums[0] = fmaf(u, u, sums[0]), sums[1] = fmaf(dout[v] * gate.after * w[v], u, sums[1]);
       }
     }
     member.sum(sums, shares[parity]);
@@ -76,20 +89,20 @@ __global__ void __launch_bounds__(kLargestTeam, 1)
 
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      float x[V], z[V], dout[V], dx[V], dz[V], dw[V], out[V];
-      xs[i].get(x), zs[i].get(z), douts[i].get(dout);
+      float x[V], z[V], dout[V], w[V], dx[V], dz[V], dw[V], out[V];
+      dweights.get(i, dw);
+      xs[i].get(x), zs[i].get(z), douts[i].get(dout), weights.get(i, w);
 #pragma unroll
       for (int v = 0; v < V; ++v) {
         const Gate<NormFirst> gate(n, z[v]);
-        const float weight = w[V * i + v], normed = x[v] * gate.before * r, dscaled = dout[v] * gate.after;
+        const float weight = w[v], normed = x[v] * gate.before * r, dscaled = dout[v] * gate.after;
         const float du = r * (dscaled * weight - normed * along);
-        dw[v] = dscaled * normed;
+        dw[v] = fmaf(dscaled, normed, dw[v]);
         dx[v] = du * gate.before;
         dz[v] = (NormFirst ? dout[v] * (normed * weight) : du * x[v]) * gate.slope;
         out[v] = normed * weight * gate.after;
       }
-#pragma unroll
-      for (int v = 0; v < V; v += 4) dweight.add(V * i + v, dw + v);
+      dweights.put(i, dw);
       member.store(live, d.x, row, i, dx), member.store(live && gated, d.z, row, i, dz);
       member.store(live && n.out.data, n.out, row, i, out);
     }
@@ -97,8 +110,18 @@ __global__ void __launch_bounds__(kLargestTeam, 1)
   float* const part = d.weight.data + member.first_row * d.weight.size;
 #pragma unroll
   for (int i = 0; i < kShare; i += 4) {
-    if (present && member.has(i / V)) *reinterpret_cast<float4*>(part + member.column(i / V) + i % V) = dweight.at(i);
+    if (present && member.has(i / V)) *reinterpret_cast<float4*>(part + member.column(i / V) + i % V) = dweights.at(i);
   }
+}
+
+template <Dtype D, bool NormFirst>
+cudaError_t launch_backward(const GatedNorm& n, const GatedNormGradients& d, cudaStream_t stream) {
+  constexpr auto kKernel = backward_kernel<D, NormFirst>;
+  const cudaError_t error = allow_shared<kKernel>(kLargestTeam * Stash::kBytes);
+  if (error != cudaSuccess) return error;
+  const Teams teams(n);
+  const int64_t blocks = pieces(int64_t{d.weight.parts} * n.groups, teams.in_block);
+  return launch(kKernel, blocks, teams.block_threads(), teams.block_threads() * Stash::kBytes, stream, n, d, teams);
 }
 
 }  // namespace
@@ -110,12 +133,9 @@ int gated_norm_parts(const GatedNorm& n, int processors) {
 }
 
 cudaError_t gated_norm_backward(const GatedNorm& n, const GatedNormGradients& d, cudaStream_t stream) {
-  const Teams teams(n);
   const cudaError_t error = pick_dtype(n.x.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
-    return launch(n.norm_before_gate ? backward_kernel<D, true> : backward_kernel<D, false>,
-                  pieces(int64_t{d.weight.parts} * n.groups, teams.in_block), teams.block_threads(),
-                  teams.block_threads() * kShare * sizeof(float), stream, n, d, teams);
+    return (n.norm_before_gate ? launch_backward<D, true> : launch_backward<D, false>)(n, d, stream);
   });
   return error == cudaSuccess ? sum_parameters({{d.weight}}, stream) : error;
 }

@@ -10,7 +10,7 @@
 
 namespace mamba3 {
 
-constexpr int kShare = 16;  // elements a thread: backward holds five values for each, in 128 registers
+constexpr int kShare = 16;  // elements a thread: backward needs all of its 128 registers for them
 constexpr int kLargestTeam = GatedNorm::kWidest / kShare;
 
 struct Teams {

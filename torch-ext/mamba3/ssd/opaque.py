@@ -35,7 +35,7 @@ def differentiate(
     torch.library.register_autograd(backward, refuse)
 
 
-def needs_operator(function: str, tensors: Sequence[Tensor | None]) -> bool:
+def needs_operator(function: str, tensors: Sequence[Any]) -> bool:
     """Whether autograd or a tracer must see the call. Tangents are refused, since an operator would drop them."""
     dual = forward_ad._current_level >= 0
     if dual and any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors):

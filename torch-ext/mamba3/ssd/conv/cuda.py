@@ -58,7 +58,7 @@ def _moves_in_packs(x: Tensor, channel_last: bool) -> bool:
     """Whether x is laid out like the result, but for gaps of 16 bytes."""
     (batch, C, S), (row, channel, token) = x.shape, x.stride()
     if channel_last:
-        step, gaps = channel, (C, row * (batch > 1), token * (S > 1))
+        step, gaps = channel, [C, row * (batch > 1), token * (S > 1)]
     else:
-        step, gaps = token, ((row - C * S) * (batch > 1), (channel - S) * (C > 1))
+        step, gaps = token, [(row - C * S) * (batch > 1), (channel - S) * (C > 1)]
     return step == 1 and math.gcd(x.data_ptr(), math.gcd(*gaps) * x.element_size()) % 16 == 0

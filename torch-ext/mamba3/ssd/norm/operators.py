@@ -24,7 +24,7 @@ def forward(n: Norm, backend: str, out: Tensor | None = None) -> Tensor:
 def backward(
     n: Norm, backend: str, dout: Tensor, dz: Tensor | None = None, out: Tensor | None = None
 ) -> list[Tensor | None]:
-    """The gradients of the four tensors. z's may be written into a given tensor, and the forward's result into `out`."""
+    """The gradients of the four tensors. z's goes into `dz` if that is given, and the forward's result into `out`."""
     grads = empty_gradients(n, dz)
     (cuda if _uses_cuda(n, backend) else portable).backward(n, dout, grads, out)
     return grads

@@ -15,8 +15,9 @@ class _Forward:
     def __init__(self, n: Norm) -> None:
         self._size, self._wide = n.size, torch.promote_types(n.x.dtype, torch.float32)
         self.x, self.weight = self.grouped(n.x), self.grouped(n.weight)
-        gate = 1 if n.z is None else silu(self.grouped(n.z))
-        self.before, self.after = (1, gate) if n.norm_before_gate else (gate, 1)
+        one = self.x.new_ones(())
+        gate = one if n.z is None else silu(self.grouped(n.z))
+        self.before, self.after = (one, gate) if n.norm_before_gate else (gate, one)
         u = self.x * self.before
         self.r = torch.rsqrt((u * u).mean(-1, keepdim=True) + n.eps)
         self.normed = u * self.r

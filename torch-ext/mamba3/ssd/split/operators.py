@@ -30,7 +30,7 @@ def run(m: Mixer) -> tuple[Tensor, Tensor | None]:
 
 
 def _forward(*inputs: Any) -> tuple[Tensor, ...]:
-    """It always saves, since a graph that was traced without gradients may still be trained. What is absent is empty."""
+    """It always saves, since a graph traced without gradients may still be trained. What is absent is empty."""
     out, final, y, saved = passes.forward(Mixer._make(inputs), True)
     states, kept = (inputs[0].new_empty(0) if x is None else x for x in (final, y))
     return out, states, kept, out.new_empty(0, dtype=torch.uint8) if saved is None else saved

@@ -113,7 +113,7 @@ def _through_scan(
 
 
 def _through_conv(m: Mixer, given: Columns, dx: Tensor, dBC: Tensor, d: Columns, grads: Gradients) -> None:
-    """Channels are independent, so x's take a call of their own, and their gradient is not copied beside the others'."""
+    """Channels are independent, so x's take a call of their own, which spares a copy of their gradient."""
     parts = [
         conv.backward(_conv(m, given, channels), m.backend, dout.mT, d.xBC[..., channels].mT)
         for channels, dout in ((slice(m.width), dx), (slice(m.width, None), dBC))
