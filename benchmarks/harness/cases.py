@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Case:
-    """One call of `forward`, with `z` and `D`, or of Mamba-2's scan, with `D` alone. The defaults are the headline's."""
+    """One call of `forward` with `z` and `D`, or of Mamba-2's scan with `D`. The defaults are the headline's."""
 
     B: int = 8
     S: int = 2048

@@ -64,9 +64,6 @@ struct Problem : Shape {
   uint32_t* bases;     // (H, max_chunks, 32 * turned_blocks): the angle at the chunk's start, in 2^-32 turns
 };
 
-// The blocks of a kernel that takes a chunk each. Where seq_idx makes more chunks, they take turns.
-constexpr int chunk_blocks(const Problem& p) { return p.likely_chunks + (p.seq_idx.data ? p.likely_chunks / 2 : 0); }
-
 // The numbers in one unit's padded state.
 constexpr int64_t unit_state_size(const Problem& p) { return p.blocks * 2 * kBlockPairs * kUnitWidth; }
 

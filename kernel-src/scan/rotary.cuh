@@ -22,10 +22,8 @@ MAMBA3_DEVICE Turn turn_by(float radians) { return {__cosf(radians), __sinf(radi
 // <(da, db), J (a, b)> with J the quarter turn: the gradient of the angle that turned (a, b).
 MAMBA3_DEVICE float torque(float da, float db, float a, float b) { return db * a - da * b; }
 
-// The column of q and k that holds the first (side 0) or the second element of a pair. Mamba-2 turns nothing, so
-// its pairs are those that leave the columns in the order of the state's.
+// The column of q and k that holds the first (side 0) or the second element of a pair.
 MAMBA3_DEVICE int pair_column(const Shape& s, int pair, int side) {
-  if (s.mamba2) return pair / 8 * 16 + side * 8 + pair % 8;
   return s.interleaved ? 2 * pair + side : pair + side * (s.N / 2);
 }
 

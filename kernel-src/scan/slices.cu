@@ -9,10 +9,13 @@ namespace {
 constexpr int kBatch = 4;  // slices in flight at once
 
 template <class C>
-MAMBA3_DEVICE void sum_chunk(const Problem& p, uint2* dkeys, int per_group, const Rows& result, Chunk chunk,
-                             int group) {
+__global__ void __launch_bounds__(kThreads* C::kBlocks)
+    slices_kernel(const __grid_constant__ Problem p, uint2* dkeys, int per_group, const __grid_constant__ Rows result) {
   constexpr int kPieces = 8 * C::kBlocks;
   __shared__ uint4 rows[kTile][kPieces + 1];  // (rank, token) x column, as in the result; padded against conflicts
+  const int index = blockIdx.x / p.G, group = blockIdx.x % p.G;
+  if (index >= total_chunks(p)) return;
+  const Chunk chunk = p.chunks[index];
 
   uint2* plane = slice_plane(p, dkeys, group * per_group, warp() % kWarps, chunk);
   Sums sum{};
@@ -32,9 +35,12 @@ MAMBA3_DEVICE void sum_chunk(const Problem& p, uint2* dkeys, int per_group, cons
 
   const int pair = threadIdx.x / 4;
   if (2 * pair < p.N) {
+    const int unmoved = pair / 8 * 16 + pair % 8;  // Mamba-2's columns are in the state's order as they come
+    const int columns[] = {p.mamba2 ? unmoved : pair_column(p, pair, 0),
+                           p.mamba2 ? unmoved + 8 : pair_column(p, pair, 1)};
     for_elements<C>(sum, [&](int r, int k, int side, int e, float x) {
       uint16_t* own = reinterpret_cast<uint16_t*>(rows[r * C::T + 8 * k + 2 * lane_column() + e]);
-      own[pair_column(p, pair, side)] = static_cast<uint16_t>(C::Io::pack(x, 0));
+      own[columns[side]] = static_cast<uint16_t>(C::Io::pack(x, 0));
     });
   }
   __syncthreads();
@@ -46,23 +52,13 @@ MAMBA3_DEVICE void sum_chunk(const Problem& p, uint2* dkeys, int per_group, cons
   }
 }
 
-template <class C>
-__global__ void __launch_bounds__(kThreads* C::kBlocks)
-    slices_kernel(const __grid_constant__ Problem p, uint2* dkeys, int per_group, const __grid_constant__ Rows result) {
-  const int chunks = total_chunks(p);
-  for (int index = blockIdx.x / p.G; index < chunks; index += chunk_blocks(p)) {
-    sum_chunk<C>(p, dkeys, per_group, result, p.chunks[index], blockIdx.x % p.G);
-    __syncthreads();
-  }
-}
-
 }  // namespace
 
 cudaError_t sum_slices(const Problem& p, uint2* dkeys, const Slicing& slicing, const Rows& result,
                        cudaStream_t stream) {
   return with_types(p, [&](auto io, auto r) {
     return with_config<decltype(io), decltype(r)::value>(p, [&](auto config) {
-      return launch(slices_kernel<decltype(config)>, int64_t{chunk_blocks(p)} * p.G, kThreads * p.blocks, 0, stream, p,
+      return launch(slices_kernel<decltype(config)>, int64_t{p.max_chunks} * p.G, kThreads * p.blocks, 0, stream, p,
                     dkeys, slicing.per_group, result);
     });
   });

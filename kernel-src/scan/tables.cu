@@ -81,6 +81,9 @@ MAMBA3_DEVICE void link_sequence(const Problem& p, const State& final, int from,
 
 constexpr int kChunkWarps = 4;
 
+// The chunks that have blocks of their own. Where seq_idx makes more chunks, those take turns.
+constexpr int chunk_blocks(const Problem& p) { return p.likely_chunks + (p.seq_idx.data ? p.likely_chunks / 2 : 0); }
+
 template <Dtype D>
 __global__ void __launch_bounds__(32 * kChunkWarps, kMaxWarps / kChunkWarps)
     chunks_kernel(const __grid_constant__ Problem p) {

@@ -264,3 +264,11 @@ def test_loading_by_assignment_keeps_the_tie(tied):
     model.load_state_dict(source.state_dict(), assign=True)
     assert (model.lm_head.weight is model.backbone.embedding.weight) == tied
     assert error(*(gradients(m, m(tokens, tokens).loss) for m in (model, source))) < 1e-5
+
+
+def test_bad_labels_leave_the_cache_as_it_was():
+    model, tokens = small().cpu(), ids(1, 5).cpu()
+    cache = model.allocate_inference_cache(1)
+    with pytest.raises(ValueError, match="labels must be"):
+        model(tokens, labels=tokens + 1000, cache=cache)
+    assert not cache.key_value_memory_dict[0].ssm.any()

@@ -112,14 +112,8 @@ struct GradientSweeper {
       decay = weights.decay();
       return stage_values(spread(v.numbers(), shared.mimo.v), dY, weights);
     });
-    const auto store_state = [&] {
-      state.each([&](int m, Sums& sums) {
-        store<kPlain>(shared.state[m], pack(sums));
-        scale(sums, decay);
-      });
-    };
     if constexpr (C::kMamba2) {
-      store_state();
+      store_state(decay);
       fetcher.await();
       look_ahead(stop, next, parity, tokens);
       settle(shared.keys, tokens);
@@ -127,7 +121,7 @@ struct GradientSweeper {
       fetcher.await();
       forms.with(tokens, [&](auto form) {
         const RawKeys<C, 2, decltype(form)::value> raw(p, shared.keys, shared.phases, tokens);
-        store_state();
+        store_state(decay);
         __syncthreads();
         look_ahead(stop, next, parity, tokens);
         raw.prepare(p, shared.bias, shared.phases, shared.keys);
@@ -215,6 +209,14 @@ struct GradientSweeper {
       SliceSum<C>(plane, m).store(tokens, own[m]);
     }
     return source.chunk.bits;
+  }
+
+  // Leaves the state for the products, and decays it for the next chunk.
+  MAMBA3_DEVICE void store_state(float decay) {
+    state.each([&](int m, Sums& sums) {
+      store<kPlain>(shared.state[m], pack(sums));
+      scale(sums, decay);
+    });
   }
 
   MAMBA3_DEVICE void fetch_values(const Stop& stop, int tokens) {

@@ -46,6 +46,12 @@ def _is_bare(head: nn.Module) -> TypeGuard[nn.Linear]:
     return not (head._forward_hooks or head._forward_pre_hooks or head._backward_hooks or head._backward_pre_hooks)
 
 
+def check_labels(labels: Tensor, size: int) -> None:
+    """Values on a GPU are not read back."""
+    if labels.is_cpu and len(bad := labels[(labels != IGNORE) & ((labels < 0) | (labels >= size))]):
+        raise ValueError(f"labels must be {IGNORE} or from 0 to {size - 1}, got {int(bad[0])}")
+
+
 def _called(head: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
     logits = head(hidden)
     return functional.cross_entropy(logits.to(_wide(logits)), targets, ignore_index=IGNORE, reduction="sum")
@@ -67,8 +73,7 @@ def _slices(weight: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Te
 def _forward(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's loss and the logarithm of its softmax's divisor, both (T,)."""
     counted = targets != IGNORE
-    if targets.is_cpu and len(bad := targets[counted & ((targets < 0) | (targets >= len(weight)))]):
-        raise ValueError(f"labels must be {IGNORE} or from 0 to {len(weight) - 1}, got {int(bad[0])}")
+    check_labels(targets, len(weight))
     wide = _wide(hidden)
     picked = hidden.new_full((len(hidden), 1), math.nan, dtype=wide)  # stays NaN for a label that no slice holds
     log_sum = torch.full_like(picked, -math.inf)

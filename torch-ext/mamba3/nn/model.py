@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..dispatch import is_plain
 from ..scan.checks import check_backend, check_integers
 from .backbone import Backbone
 from .block import Device
@@ -20,7 +21,7 @@ from .config import Mamba3Config, layer_arguments
 from .decoding import decode
 from .generation import Streamer, Transcript
 from .layer import Mamba3
-from .loss import next_token_loss
+from .loss import check_labels, next_token_loss
 from .output import Output, deferred
 from .precision import autocast_dtype
 from .prompts import Batch, Prompts
@@ -112,6 +113,8 @@ class Mamba3LM(nn.Module):
             last_only: give the logits of each sequence's last position alone, as (n, 1, padded vocabulary).
         """
         _check_inputs(input_ids, labels, cu_seqlens, cache, self.device)
+        if cache is not None and labels is not None and is_plain((labels,)):  # before the cache moves on
+            check_labels(labels, self.config.padded_vocab_size)
         hidden = self.backbone(input_ids, cu_seqlens, cache)
         shown = _last_positions(hidden, cu_seqlens) if last_only else hidden
         if labels is None:
