@@ -192,7 +192,7 @@ struct GradientSweeper {
     shared.shares.template store<Reverse>(sweep.sums, stop.token, weights, tokens);
     if constexpr (kLast > 0) {
       await_products<0>(dkeys[kLast]);
-      if (!C::kMamba2 && MAMBA3_SELDOM(is_turned(p, kLast))) {
+      if (MAMBA3_SELDOM(!C::kMamba2 && is_turned(p, kLast))) {
         float* const sums = turn + int64_t{opaque(p.tokens)} * kBlockPairs;
         const PerToken<C> more = Reverse ? AngleSum<C>::load(sums, tokens) : PerToken<C>{};
         dkeys[kLast] = through_turn(dkeys[kLast], kLast, sums, more, tokens, [] {});
