@@ -24,6 +24,7 @@ def test_public_names():
         "mamba3_mimo",
         "mamba3_siso_combined",
         "reference",
+        "ssd",
         "step",
     ]
     assert sorted(mamba3.graphs.__all__) == ["GraphManager", "capture", "default_manager"]

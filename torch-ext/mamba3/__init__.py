@@ -1,6 +1,6 @@
 """Mamba-3 on precompiled CUDA kernels, with a PyTorch form for every other device."""
 
-from . import compiled, graphs, layers
+from . import compiled, graphs, layers, ssd
 from .nn.block import Block
 from .nn.cache import Cache
 from .nn.config import Mamba3Config
@@ -30,5 +30,6 @@ __all__ = [
     "mamba3_mimo",
     "mamba3_siso_combined",
     "reference",
+    "ssd",
     "step",
 ]
