@@ -1,5 +1,6 @@
 import os
 import subprocess
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,28 @@ def backend(request):
     """Each backend's name. Without a GPU, "cuda" is the kernels on the emulator."""
     if request.param == "cuda" and not torch.cuda.is_available():
         request.getfixturevalue("emulator")
+    return request.param
+
+
+@pytest.fixture
+def triton_kernels():
+    """The package's Triton kernels serve the test: on the GPU, or else in Triton's interpreter."""
+    pytest.importorskip("triton")
+    from triton_tools import interpreted
+
+    with nullcontext() if torch.cuda.is_available() else interpreted():
+        yield
+
+
+@pytest.fixture(params=["triton", "pytorch"])
+def form(request, monkeypatch):
+    """Each form of what has both Triton kernels and PyTorch code."""
+    from harness import mamba3
+
+    if request.param == "triton":
+        request.getfixturevalue("triton_kernels")
+    else:
+        monkeypatch.setattr(mamba3.jit, "serves", lambda device, user: False)
     return request.param
 
 

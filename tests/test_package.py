@@ -29,6 +29,20 @@ def test_public_names():
     ]
     assert sorted(mamba3.graphs.__all__) == ["GraphManager", "capture", "default_manager"]
     assert sorted(mamba3.layers.__all__) == ["Mamba3", "Mamba3Scan", "Mamba3Step"]
+    assert sorted(mamba3.ssd.__all__) == [
+        "_chunk_cumsum_fwd",
+        "_chunk_state_fwd",
+        "_state_passing_fwd",
+        "chunk_scan",
+        "chunk_scan_ref",
+        "chunk_state",
+        "chunk_state_ref",
+        "chunk_state_varlen",
+        "mamba_split_conv1d_scan_ref",
+        "ssd_chunk_scan_combined_ref",
+        "state_passing",
+        "state_passing_ref",
+    ]
     assert mamba3.State._fields == ("angle", "ssm", "k", "v")
 
 

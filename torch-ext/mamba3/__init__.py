@@ -13,8 +13,9 @@ from .scan.decode.api import STEP_OP, step
 from .scan.pools import moves
 from .scan.state import State
 from .scan.upstream import mamba3_mimo, mamba3_siso_combined
+from .ssd.stages.operators import FAKE_OPS as _STAGE_OPS
 
-FAKE_OPS: tuple[str, ...] = (*operators.FAKE_OPS, STEP_OP, *moves.FAKE_OPS, *compiled.OPS, *LOSS_OPS)
+FAKE_OPS: tuple[str, ...] = (*operators.FAKE_OPS, STEP_OP, *moves.FAKE_OPS, *compiled.OPS, *LOSS_OPS, *_STAGE_OPS)
 
 __all__ = [
     "FAKE_OPS",

@@ -192,7 +192,7 @@ def _by_chunk(tokens: Tensor, dt: Tensor) -> Tensor:
     """(batch, S, heads or groups, width) as (batch, H, c, L, width), with zeros past S."""
     _, H, chunks, L = dt.shape
     _, S, groups, _ = tokens.shape
-    if S > chunks * L or H % groups != 0:
+    if chunks * L < S or H % groups != 0:
         raise ValueError(f"dt of shape {tuple(dt.shape)} does not cover {S} tokens in {groups} heads or groups")
     padded = F.pad(tokens.transpose(1, 2), (0, 0, 0, chunks * L - S))
     return padded.repeat_interleave(H // groups, dim=1).unflatten(2, (chunks, L))

@@ -1,0 +1,48 @@
+"""Where Triton kernels run, and their launch. Triton itself is imported when a GPU first needs it."""
+
+import functools
+import importlib
+import warnings
+from typing import Any
+
+import torch
+
+_warned: set[tuple[str, str]] = set()
+
+
+@functools.cache
+def unavailable(device: torch.device) -> str | None:
+    """Why no Triton kernel runs on this device, or None. To torch, a ROCm GPU is a CUDA device too."""
+    if device.type != "cuda":
+        return f"the Triton kernels need a CUDA or ROCm GPU, got {device.type}"
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 8:
+        return f"the Triton kernels need compute capability 8.0 or later, got {major}.{minor}"
+    try:
+        importlib.import_module("triton")
+    except ImportError as error:
+        return f"triton cannot be imported ({error})"
+    return None
+
+
+def serves(device: torch.device, user: str) -> bool:
+    """Whether Triton kernels run on this device. On a GPU where they do not, each `user` warns once."""
+    reason = unavailable(device)
+    if reason is not None and device.type != "cpu" and (user, reason) not in _warned:
+        _warned.add((user, reason))
+        warnings.warn(f"{user} falls back to its slower PyTorch form: {reason}", stacklevel=2)
+    return reason is None
+
+
+def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
+    """Run on the current stream of the device of the first argument, a tensor.
+
+    The grid has one axis, since the other two stop at 65,535.
+    """
+    if programs:
+        with torch.cuda.device(arguments[0].get_device()):
+            kernel[(programs,)](*arguments, **options)
+
+
+def cdiv(size: int, block: int) -> int:
+    return -(-size // block)

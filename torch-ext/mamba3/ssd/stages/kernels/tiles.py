@@ -1,0 +1,116 @@
+"""What the kernels share: the precision of a product, the sizes of tiles, and their loads."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+class Tiling(NamedTuple):
+    """Sized so that two stages of loads fit the 64 KiB of shared memory of gfx942, and no tuning is needed."""
+
+    precision: str
+    tokens: int
+    depth: int  # the most channels that one product sums over
+    width: int = 64  # channels of a result
+
+    def depth_for(self, channels: int) -> int:
+        return self.depth if channels > 64 else min(self.depth, 64)
+
+
+_TILINGS = {
+    torch.bfloat16: Tiling("bfloat16", 64, 128),
+    torch.float16: Tiling("tf32", 64, 64),  # float16's precision with float32's range, which states need
+    torch.float32: Tiling("ieee", 32, 32),  # no tensor cores: each multiply-add is an instruction to compile
+}
+
+
+def tiling(*tokens: Tensor) -> Tiling:
+    """Products are as precise as the inputs. Those of mixed dtypes count as float32."""
+    dtypes = {x.dtype for x in tokens}
+    return _TILINGS[dtypes.pop() if len(dtypes) == 1 else torch.float32]
+
+
+@triton.jit
+def peel(index: tl.tensor, count: tl.tensor) -> tl.tuple:
+    """Take the fastest coordinate off a program's index. It is 64 bits wide, and so is each offset made from it."""
+    return index // count, (index % count).to(tl.int64)
+
+
+@triton.jit
+def tokens_in(c: tl.tensor, S: tl.tensor, L: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.minimum(S - c * L, L), 0).to(tl.int32)
+
+
+@triton.jit
+def corner(tensor: tl.tensor, strides: tl.tuple, i: tl.tensor, j: tl.tensor, k: tl.tensor) -> tl.tensor:
+    return tensor + i * strides[0] + j * strides[1] + k * strides[2]
+
+
+@triton.jit
+def load_tile(
+    base: tl.tensor,
+    rows: tl.tensor,
+    present: tl.tensor,
+    row_stride: tl.tensor,
+    columns: tl.tensor,
+    width: tl.tensor,
+    column_stride: tl.tensor,
+) -> tl.tensor:
+    """Zeros stand for the rows that are not present and the columns past `width`, whose memory is not read."""
+    offsets = rows.to(tl.int64)[:, None] * row_stride + columns.to(tl.int64)[None, :] * column_stride
+    return tl.load(base + offsets, mask=present[:, None] & (columns < width)[None, :], other=0.0)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if PRECISION == "ieee":
+        total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
+    elif PRECISION == "bfloat16":
+        total = tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16), total)
+    elif a.dtype == tl.float16 and b.dtype == tl.float16:
+        total = tl.dot(a, b, total)
+    else:  # the default is TF32 where the GPU has it
+        total = tl.dot(a.to(tl.float32), b.to(tl.float32), total)
+    return total
+
+
+@triton.jit
+def inner_products(
+    a: tl.tensor,
+    a_rows: tl.tensor,
+    a_present: tl.tensor,
+    a_strides: tl.tuple,
+    b: tl.tensor,
+    b_rows: tl.tensor,
+    b_present: tl.tensor,
+    b_strides: tl.tuple,
+    K: tl.tensor,
+    k_tiles: tl.tensor,
+    PRECISION: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """[i, j] = a[a_rows[i]] · b[b_rows[j]] over K channels. The strides are (row, channel).
+
+    Triton specialises an argument that is 1, so with one tile of channels the loop goes and an outer one is pipelined.
+    """
+    total = tl.zeros((a_rows.shape[0], b_rows.shape[0]), tl.float32)
+    for tile in range(k_tiles):
+        channels = tile * BLOCK_K + tl.arange(0, BLOCK_K)
+        left = load_tile(a, a_rows, a_present, a_strides[0], channels, K, a_strides[1])
+        right = load_tile(b, b_rows, b_present, b_strides[0], channels, K, b_strides[1])
+        total = dot(left, tl.trans(right), total, PRECISION)
+    return total
+
+
+@triton.jit
+def decay(span: tl.tensor) -> tl.tensor:
+    """Rounding can lift a difference of running sums above 0. Unlike a minimum, the selection keeps a NaN."""
+    return tl.exp(tl.where(span > 0, 0.0, span))
+
+
+@triton.jit
+def load_scalars(base: tl.tensor, t: tl.tensor, present: tl.tensor) -> tl.tensor:
+    return tl.load(base + t, mask=present, other=0.0).to(tl.float32)
