@@ -34,14 +34,15 @@ def serves(device: torch.device, user: str) -> bool:
     return reason is None
 
 
-def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
+def launch(kernel: Any, programs: int, *arguments: Any, fuse: bool = True, **options: Any) -> None:
     """Run on the current stream of the device of the first argument, a tensor.
 
-    The grid has one axis, since the other two stop at 65,535.
+    The grid has one axis, since the other two stop at 65,535. `fuse` allows fused multiply-adds, for which Triton's
+    default depends on its version.
     """
     if programs:
         with torch.cuda.device(arguments[0].get_device()):
-            kernel[(programs,)](*arguments, **options)
+            kernel[(programs,)](*arguments, enable_fp_fusion=fuse, **options)
 
 
 def cdiv(size: int, block: int) -> int:
