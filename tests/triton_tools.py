@@ -6,6 +6,7 @@ whole process.
 
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -61,7 +62,10 @@ def interpreted():
         rewritten = interpreter.InterpretedFunction.rewritten_fn.get(function.fn)
         return (rewritten or interpreter.InterpretedFunction(function.fn).rewrite())(*arguments, **options)
 
+    # The overflow checks report only in debug mode, but always take their time.
+    unchecked = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
     with ExitStack() as stack:
+        stack.enter_context(patch.object(interpreter.interpreter_builder, "options", unchecked))
         stack.enter_context(_on_the_cpu())
         stack.enter_context(patch.multiple(builder, cast_impl=cast, create_dot=dot))
         stack.enter_context(patch.multiple(JITFunction, run=run, __call__=call))
