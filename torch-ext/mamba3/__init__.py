@@ -22,6 +22,7 @@ FAKE_OPS: tuple[str, ...] = (
     *ssd.conv.operators.FAKE_OPS,
     *ssd.norm.operators.FAKE_OPS,
     *ssd.split.operators.FAKE_OPS,
+    *ssd.stages.operators.FAKE_OPS,
     *compiled.OPS,
     *LOSS_OPS,
 )

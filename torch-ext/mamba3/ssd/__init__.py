@@ -1,19 +1,47 @@
-"""Mamba-2, with the functions, arguments and layouts of `mamba_ssm`."""
+"""Mamba-2 (state-space duality), with the functions, arguments and layouts of `mamba_ssm`."""
 
 from .combined import mamba_chunk_scan, mamba_chunk_scan_combined
 from .conv.api import causal_conv1d_fn, causal_conv1d_update
 from .norm.api import rmsnorm_fn
+from .reference import (
+    chunk_scan_ref,
+    chunk_state_ref,
+    mamba_split_conv1d_scan_ref,
+    ssd_chunk_scan_combined_ref,
+    state_passing_ref,
+)
 from .selective import ssd_selective_scan
 from .split.api import mamba_split_conv1d_scan_combined
+from .stages.api import (
+    _chunk_cumsum_fwd,
+    _chunk_state_fwd,
+    _state_passing_fwd,
+    chunk_scan,
+    chunk_state,
+    chunk_state_varlen,
+    state_passing,
+)
 from .update import selective_state_update
 
 __all__ = [
+    "_chunk_cumsum_fwd",
+    "_chunk_state_fwd",
+    "_state_passing_fwd",
     "causal_conv1d_fn",
     "causal_conv1d_update",
+    "chunk_scan",
+    "chunk_scan_ref",
+    "chunk_state",
+    "chunk_state_ref",
+    "chunk_state_varlen",
     "mamba_chunk_scan",
     "mamba_chunk_scan_combined",
     "mamba_split_conv1d_scan_combined",
+    "mamba_split_conv1d_scan_ref",
     "rmsnorm_fn",
     "selective_state_update",
+    "ssd_chunk_scan_combined_ref",
     "ssd_selective_scan",
+    "state_passing",
+    "state_passing_ref",
 ]
