@@ -38,6 +38,28 @@ def test_public_names():
         "mamba_split_conv1d_scan_combined",
         "selective_state_update",
     ]
+    assert sorted(mamba3.ssd.__all__) == [
+        "_chunk_cumsum_fwd",
+        "_chunk_state_fwd",
+        "_state_passing_fwd",
+        "causal_conv1d_fn",
+        "causal_conv1d_update",
+        "chunk_scan",
+        "chunk_scan_ref",
+        "chunk_state",
+        "chunk_state_ref",
+        "chunk_state_varlen",
+        "mamba_chunk_scan",
+        "mamba_chunk_scan_combined",
+        "mamba_split_conv1d_scan_combined",
+        "mamba_split_conv1d_scan_ref",
+        "rmsnorm_fn",
+        "selective_state_update",
+        "ssd_chunk_scan_combined_ref",
+        "ssd_selective_scan",
+        "state_passing",
+        "state_passing_ref",
+    ]
     assert mamba3.State._fields == ("angle", "ssm", "k", "v")
 
 
