@@ -102,6 +102,12 @@ def test_narrow_dtypes(case, backend):
     assert torch.equal(out[0] if "final" in got else out, got["y"])
 
 
+def test_the_reference_agrees():
+    given = draw(torch.float64, dt_limit=(0.05, 0.3))
+    reference = mamba3.ssd.reference.mamba_split_conv1d_scan_ref
+    assert_close(differentiate(split, given), differentiate(reference, given), torch.float64)
+
+
 def test_an_odd_state_size_and_a_transposed_projection():
     given = draw(torch.float64, S=5, N=3, P=5, stateful=True)
     given["zxbcdt"] = given["zxbcdt"].transpose(0, 2).contiguous().transpose(0, 2)

@@ -3,6 +3,7 @@
 import importlib.util
 from collections import Counter
 
+import kernels
 import pytest
 import torch
 
@@ -125,6 +126,16 @@ def test_kernels_chosen_while_loading(folder, calls):
     got = model(prompts().cpu()).logits.to(DEVICE)
     assert calls == {"causal_conv1d_fn": 2, "mamba_chunk_scan_combined": 2}
     assert_close({"y": got}, {"y": load(folder, False)(prompts()).logits}, torch.float32)
+
+
+def test_kernelize_in_place_of_a_kernel_config(folder, calls):
+    model = load(folder, False)
+    want = model(prompts()).logits
+    mapping = {name: {DEVICE: kernels.LayerRepository("org/mamba3", layer_name=name, version=1)} for name in NAMES}
+    with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
+        kernels.kernelize(model, mode=kernels.Mode.INFERENCE)
+    assert_close({"y": model(prompts()).logits}, {"y": want}, torch.float32)
+    assert calls == {"causal_conv1d_fn": 2, "mamba_chunk_scan_combined": 2}
 
 
 def in_pieces(model, ids):
