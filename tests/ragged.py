@@ -8,7 +8,6 @@ import torch
 import mamba2_problems as ssd
 from forms import as_mimo, seq_idx_forward
 from harness import BFLOAT16, DEVICE, FLOAT16, STATEFUL, Case, draw, evaluate, keywords, mamba3, outputs, start, tokens
-from models import small
 from ragged_mixer import mixer
 
 # Racecheck runs kernels about a hundred times slower, so these are small.
@@ -47,8 +46,17 @@ def serving():
             pool = start(problem)._replace(ssm=problem.inputs["initial.ssm"].to(dtype))
             mamba3.forward(**given, initial_state=pool, out_state=pool, batch_invariant=True)
             mamba3.step(**tokens(given, 0), state=pool)
-    mamba3.nn.decoding.MIN_BACKLOG_BYTES = 0
-    small(BFLOAT16, n_layer=1, rms_norm=False).generate([[1, 2, 3], [4]], 4, cuda_graph=False)
+        pool, token, decode = start(problem), tokens(given, 0), mamba3.scan.decode
+        args = decode.args.checked(tuple(map(token.get, decode.args.StepArgs._fields[:15])), pool, indices, "half", 1.0)
+        decode.api.run(args._replace(backlog=decode.cuda.empty_backlog(pool)), "cuda")
+
+
+def fused():
+    """Not through a model: racecheck itself fails on cuBLAS's kernels."""
+    x, weight = torch.ones(3, 1300, device=DEVICE).bfloat16(), torch.ones(1300, device=DEVICE)
+    mamba3.nn.fused.add_norm(x, x, weight, weight, 1e-5, rms=False, wide=True)
+    mamba3.nn.fused.swiglu(x)
+    mamba3.nn.fused.scan_inputs(x, weight[:202], weight[:202], weight[:44], 1e-5, 1e-4)
 
 
 def mamba2():
@@ -77,6 +85,7 @@ def main():
         outputs(BFLOAT16.forward, problem.with_options(cu_seqlens=cu_seqlens, out_state=pool, state_indices=slots))
     other_boundaries_and_outputs()
     serving()
+    fused()
     mamba2()
     mixer()
     torch.cuda.synchronize()

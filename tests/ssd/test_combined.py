@@ -88,7 +88,13 @@ def test_segments_and_slices(case, processors, backend, monkeypatch):
     ids=str,
 )
 def test_large(case):
-    check("cuda", draw(case, torch.bfloat16))
+    # Over many tokens the slowest head's one number outweighs the rest of A's gradient, and is small by chance now and
+    # then. The gradient of log(−A), which is what models train, weighs the heads more evenly.
+    problem = draw(case, torch.bfloat16)
+    got, want = run("cuda", problem), truth(problem)
+    for results in (got, want):
+        results["grad.A"] *= problem.inputs["A"]
+    assert_close(got, want, torch.bfloat16)
 
 
 def test_the_gradient_of_A_where_heads_forget_fast(backend):
