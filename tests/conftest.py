@@ -84,3 +84,14 @@ def fresh_compiler():
     torch.compiler.reset()
     yield
     torch.compiler.reset()
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """ranks(n).run(function, *arguments) calls the function in n real processes of one gloo group."""
+    from ranks import Ranks
+
+    started = {}
+    yield lambda size: started.setdefault(size, Ranks(size))
+    for group in started.values():
+        group.close()

@@ -1,0 +1,1 @@
+"""Context parallelism: one sequence, split across the ranks of a process group."""
