@@ -50,9 +50,13 @@ struct Queue {
 // The size of the checkpoints that scan_forward leaves for scan_backward.
 size_t checkpoint_bytes(const Shape& shape);
 
-// `final` and `checkpoints` may be absent. Both functions throw std::runtime_error if a launch fails.
+// `final` and `checkpoints` may be absent. These functions throw std::runtime_error if a launch fails.
 void scan_forward(const Shape& shape, const Operands& in, const Rows& y, const State& final, void* checkpoints,
                   const Queue& queue);
+
+// A third of a pass, for Mamba-3 without cu_seqlens. Without dy, `result` gets the final state. With it, `result.ssm`
+// gets the gradient of the initial ssm through y.
+void scan_summary(const Shape& shape, const Operands& in, const Rows& dy, const State& result, const Queue& queue);
 
 // Each field of `dfinal` may be absent. `grad` has a tensor wherever `in` has one.
 void scan_backward(const Shape& shape, const Operands& in, const void* checkpoints, const Rows& dy, const State& dfinal,

@@ -18,6 +18,7 @@ def test_public_names():
         "Mamba3Config",
         "Mamba3LM",
         "State",
+        "distributed",
         "forward",
         "graphs",
         "layers",
@@ -60,6 +61,7 @@ def test_public_names():
         "state_passing",
         "state_passing_ref",
     ]
+    assert mamba3.distributed.__all__ == ["forward"]
     assert mamba3.State._fields == ("angle", "ssm", "k", "v")
 
 

@@ -13,8 +13,8 @@
 
 STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
   using namespace mamba3;
-  for (const char* schema :
-       {kScanForward, kScanBackward, kStep, kUpdateState, kMoveStates, kClearPadding, kAddNorm, kSwiglu, kScanInputs}) {
+  for (const char* schema : {kScanForward, kScanSummary, kScanBackward, kStep, kUpdateState, kMoveStates, kClearPadding,
+                             kAddNorm, kSwiglu, kScanInputs}) {
     ops.def(schema);
   }
   for (const char* schema : {kConvForward, kConvBackward, kConvUpdate, kNormForward, kNormBackward}) ops.def(schema);
@@ -22,6 +22,7 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
 
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, ops) {
   ops.impl("cuda_scan_forward", &mamba3::boxed_forward);
+  ops.impl("cuda_scan_summary", &mamba3::boxed_summary);
   ops.impl("cuda_scan_backward", &mamba3::boxed_backward);
   ops.impl("cuda_step", &mamba3::boxed_step);
   ops.impl("cuda_update_state", &mamba3::boxed_update_state);

@@ -12,15 +12,16 @@ __global__ void __launch_bounds__(kJoinThreads)
     join_kernel(const __grid_constant__ Carry carry, int units, int vectors, bool reverse) {
   const int64_t own = int64_t{blockIdx.x} * kJoinThreads + threadIdx.x, stride = int64_t{units} * vectors;
   const int unit = static_cast<int>(own / vectors), last = carry.cut.segments - 1;
+  const int handing = handing_segments(carry.cut);
   float4* states = reinterpret_cast<float4*>(carry.states) + own;
   float4 before{};
-  for (int base = 0; base < last; base += kBatch) {
+  for (int base = 0; base < handing; base += kBatch) {
     Link links[kBatch] = {};
     float4 handed[kBatch];
     const auto segment = [&](int i) -> int64_t { return reverse ? last - base - i : base + i; };
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (base + i < last) links[i] = carry.links[segment(i) * units + unit];
+      if (base + i < handing) links[i] = carry.links[segment(i) * units + unit];
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)

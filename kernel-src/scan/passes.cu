@@ -86,12 +86,20 @@ void run_tables(const Problem& p, const State& final, cudaStream_t stream) {
 void run_carry(const Problem& p, const CarrySweep& sweep, bool reverse, cudaStream_t stream) {
   if (sweep.carry.cut.whole) return;
   check(sweep_carry(p, sweep, reverse, stream));
-  if (sweep.carry.cut.segments > 2) check(join_carry(p, sweep.carry, reverse, stream));
+  if (handing_segments(sweep.carry.cut) > 1) check(join_carry(p, sweep.carry, reverse, stream));
 }
 
 void run_outputs(const Problem& p, const OutputSweep& sweep, cudaStream_t stream) {
   run_carry(p, {sweep.carry}, false, stream);
   check(sweep_outputs(p, sweep, stream));
+}
+
+// Returns each rank's dY. Y is found again, not kept from the forward pass, where it would be R times the size of y.
+Rows run_norm(const Problem& p, const OutputSweep& outputs, NormGradients norm, cudaStream_t stream) {
+  run_outputs(p, outputs, stream);
+  norm.Y = outputs.y;
+  check(normalize_backward(p, norm, stream));
+  return norm.Y;
 }
 
 class Backward {
@@ -114,7 +122,7 @@ class Backward {
   void run() {
     run_tables(p, {}, stream);
     describe_keys(p, device);
-    if (normed) run_norm();
+    if (normed) sweep.upstream.dy = run_norm(p, outputs, norm, stream);
     run_queries();
     run_keys();
     if (states.ends) check(state_gradients(p, states, stream));
@@ -161,16 +169,9 @@ class Backward {
     mimo_z = take(grad.mimo_z, gate_parts, values);
     D = p.mamba2 ? take(grad.D, segments, values) : take(grad.D, unit_parts * kSweepWarps, p.H);
     norm_weight = take(grad.norm_weight, gate_parts, p.H * p.P);
+    norm.mimo_o = mimo_o.data, norm.mimo_z = mimo_z.data, norm.norm_weight = norm_weight.data;
     states.k_bias = dfinal.k.data && k_bias.data ? k_bias.data + int64_t{unit_parts} * keys : nullptr;
     states.mimo_v = grad.initial.ssm && mimo_v.data ? mimo_v.data + int64_t{segments} * values : nullptr;
-  }
-
-  // Y is found again, not kept from the forward pass, where it would be R times the size of y.
-  void run_norm() {
-    run_outputs(p, outputs, stream);
-    norm.Y = sweep.upstream.dy = outputs.y;
-    norm.mimo_o = mimo_o.data, norm.mimo_z = mimo_z.data, norm.norm_weight = norm_weight.data;
-    check(normalize_backward(p, norm, stream));
   }
 
   void run_queries() {
@@ -227,6 +228,30 @@ void scan_forward(const Shape& shape, const Operands& in, const Rows& y, const S
   describe_keys(p, queue.device);
   run_outputs(p, sweep, queue.stream);
   if (normed) check(normalize(p, sweep.y, y, norm_parts(p, slots), queue.stream));
+}
+
+void scan_summary(const Shape& shape, const Operands& in, const Rows& dy, const State& result, const Queue& queue) {
+  Problem p = size_problem(shape);
+  p.in = in;
+  const int slots = sweep_slots(queue.device);
+  const bool reverse = dy.data, normed = reverse && in.norm_weight.data;
+  CarrySweep sweep{{cut_summary(p, slots)}, {dy, normed}};
+  OutputSweep outputs{{cut_forward(p, slots)}, {}, true};
+  NormGradients norm{{}, dy, {}, norm_parts(p, slots)};
+  Arena::allocate(queue, [&](Arena& arena) {
+    take_tables(arena, p);
+    take_carry(arena, p, sweep.carry);
+    if (!normed) return;
+    take_carry(arena, p, outputs.carry);
+    take_ranks(arena, p, outputs.y);
+    arena.take(norm.norm_weight, int64_t{norm.parts} * p.H * p.P);
+  });
+
+  run_tables(p, reverse ? State{} : result, queue.stream);
+  describe_keys(p, queue.device);
+  if (normed) sweep.upstream.dy = run_norm(p, outputs, norm, queue.stream);
+  run_carry(p, sweep, reverse, queue.stream);
+  check(export_carry(p, sweep.carry, reverse, result.ssm, queue.stream));
 }
 
 void scan_backward(const Shape& shape, const Operands& in, const void* checkpoints, const Rows& dy, const State& dfinal,

@@ -69,12 +69,16 @@ constexpr int64_t unit_state_size(const Problem& p) { return p.blocks * 2 * kBlo
 
 // A division of the chunks into segments.
 struct Cut {
-  enum By : int { kChunks, kStretches, kRows };  // rows of a state
+  // Rows are those of a state. kInRows makes `length` segments of each, and is for a carry that runs to their ends.
+  enum By : int { kChunks, kStretches, kRows, kInRows };
   int segments;
   int length;  // 0 divides the chunks evenly on the device
   By by;
   bool whole;  // no sequence crosses a segment's end
 };
+
+// The segments that hand something on. Unless that is wanted, the one at the sweep's far end does not.
+constexpr int handing_segments(const Cut& cut) { return cut.segments - (cut.by != Cut::kInRows); }
 
 // What a segment hands to its neighbour in the direction of the sweep.
 struct Link {

@@ -65,6 +65,14 @@ inline Cut cut_forward(const Problem& p, int slots) {
   return {ceil_div(p.sequences, rows), rows, Cut::kRows, true};
 }
 
+// For a carry alone, which fits one more block on a multiprocessor than a sweep does.
+inline Cut cut_summary(const Problem& p, int slots) {
+  constexpr double kSetup = 3;  // in chunks
+  const int row = p.likely_chunks / p.B, carry_slots = slots + slots / kSweepsPerSm;
+  const int per_row = ceil_div(row, best_length(row, 1, int64_t{p.B} * p.units, carry_slots, kSetup).length);
+  return {p.B * per_row, per_row, Cut::kInRows, false};
+}
+
 struct BackwardPlan {
   Slicing slicing;
   Cut cut;

@@ -32,6 +32,9 @@ cudaError_t sweep_carry(const Problem& p, const CarrySweep& sweep, bool reverse,
 // Adds to each of those what reaches it from the segments before.
 cudaError_t join_carry(const Problem& p, const Carry& carry, bool reverse, cudaStream_t stream);
 
+// After a carry that ran to the ends of the rows: what it left there, as (B, H, P, N).
+cudaError_t export_carry(const Problem& p, const Carry& carry, bool reverse, float* ssm, cudaStream_t stream);
+
 // ---- Forward
 
 struct OutputSweep {

@@ -1,4 +1,4 @@
-// The scan's two operators.
+// The scan's operators.
 #pragma once
 
 #include "device.h"
@@ -11,7 +11,7 @@
 
 namespace mamba3 {
 
-// What both start with.
+// What all start with.
 class ScanCall {
  public:
   BoxedCall call;
@@ -101,6 +101,18 @@ inline void boxed_forward(StableIValue* stack, uint64_t count, uint64_t) {
   if (!scan.taken()) return;
   scan_forward(scan.shape, scan.view(scan.inputs), scan.output(y), scan.view(final), scan.checkpoints(checkpoints),
                scan.queue());
+}
+
+constexpr char kScanSummary[] =
+    "cuda_scan_summary(" MAMBA3_CALL "Tensor? dy, " MAMBA3_STATE("Tensor!", "result_") ") -> ()";
+
+inline void boxed_summary(StableIValue* stack, uint64_t count, uint64_t) {
+  ScanCall scan(stack, count);
+  const Tensor* dy = scan.call.maybe_tensor();
+  const StateTensors result(scan.call);
+  STD_TORCH_CHECK(scan.taken() && !scan.shape.mamba2 && !scan.shape.cu_seqlens.data,
+                  "mamba3: the CUDA kernels do not summarise these tensors");
+  scan_summary(scan.shape, scan.view(scan.inputs), scan.output(dy), scan.view(result), scan.queue());
 }
 
 constexpr char kScanBackward[] = "cuda_scan_backward(" MAMBA3_CALL "Tensor checkpoints, Tensor dy, " MAMBA3_STATE(

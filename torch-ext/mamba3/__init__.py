@@ -1,6 +1,6 @@
 """Mamba-3 on precompiled CUDA kernels, with a PyTorch form for every other device."""
 
-from . import compiled, graphs, layers, ssd
+from . import compiled, distributed, graphs, layers, ssd
 from .nn.block import Block
 from .nn.cache import Cache
 from .nn.config import Mamba3Config
@@ -35,6 +35,7 @@ __all__ = [
     "Mamba3Config",
     "Mamba3LM",
     "State",
+    "distributed",
     "forward",
     "graphs",
     "layers",

@@ -8,6 +8,7 @@ from ._ops import add_op_namespace_prefix, ops
 
 _NAMES = (
     "scan_forward",
+    "scan_summary",
     "scan_backward",
     "step",
     "update_state",

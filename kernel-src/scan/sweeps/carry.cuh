@@ -18,6 +18,14 @@ struct CarryShared {
   uint64_t arrivals;
 };
 
+// A row has at least as many chunks as segments.
+MAMBA3_DEVICE Span span_in_row(const Problem& p, const Cut& cut, int segment) {
+  const Span row = row_span(p, segment / cut.length);
+  const int nth = segment % cut.length, each = (row.end - row.begin) / cut.length,
+            more = (row.end - row.begin) % cut.length;
+  return {row.begin + nth * each + min(nth, more), row.begin + (nth + 1) * each + min(nth + 1, more)};
+}
+
 MAMBA3_DEVICE float span_decay(const Problem& p, Span span, int head) {
   float level = 0;
   for (int index = span.begin + lane(); index < span.end; index += 32) {
@@ -42,12 +50,14 @@ __global__ void __launch_bounds__(kThreads, kCarryBlocksPerSm)
   constexpr Key kKey = Reverse ? kQ : kK;
   auto& shared = shared_memory<CarryShared<C>>();
   const Unit unit(p, blockIdx.x % p.units);
-  const int segment = blockIdx.x / p.units + Reverse;  // the segment at the sweep's far end hands nothing on
+  const Cut& cut = sweep.carry.cut;
+  const bool to_ends = cut.by == Cut::kInRows;
+  const int segment = blockIdx.x / p.units + (Reverse && !to_ends);
   Link& link = sweep.carry.links[int64_t{segment} * p.units + unit.index];
 
-  const Span whole = segment_span(p, sweep.carry.cut, segment);
+  const Span whole = to_ends ? span_in_row(p, cut, segment) : segment_span(p, cut, segment);
   const Chunk edge = p.chunks[Reverse ? whole.begin : whole.end - 1];  // of an empty segment: the last of all
-  if (leaves_sequence<Reverse>(edge)) {
+  if (leaves_sequence<Reverse>(edge) && !(to_ends && leaving_row<Reverse>(p, edge) != kNoRow)) {
     if (threadIdx.x == 0) link = {Link::kNothing, 0};
     return;
   }

@@ -21,7 +21,7 @@ Sweeps compiled_sweeps() {
       [](const Problem& p, const CarrySweep& sweep, bool reverse, cudaStream_t stream) {
         return with_config<Io, R, Mamba2>(p, [&](auto config) {
           using C = decltype(config);
-          const int64_t blocks = int64_t{sweep.carry.cut.segments - 1} * p.units;
+          const int64_t blocks = int64_t{handing_segments(sweep.carry.cut)} * p.units;
           return reverse ? launch_sweep<carry_kernel<C, true>, CarryShared<C>>(blocks, p, sweep, stream)
                          : launch_sweep<carry_kernel<C, false>, CarryShared<C>>(blocks, p, sweep, stream);
         });

@@ -38,8 +38,9 @@ class Pieces(NamedTuple):
 def agree(group: Any, device: torch.device, describe: Callable[[], tuple[int, Mapping[str, Any]]]) -> Pieces:
     """Exchange the pieces' lengths, and raise on every rank if any has bad input or the ranks differ.
 
-    `describe` checks this rank's input, and returns its length and what must be equal on all. This waits for the device.
+    `describe` checks this rank's input, and returns its length and what must be equal on all.
     A `group` that is already the result of this function is trusted, so a model's layers share one exchange.
+    It waits for the device, unless the group has a backend for the CPU.
     """
     if isinstance(group, Pieces):
         length, expected = describe()[0], group.lengths[group.rank]

@@ -105,7 +105,13 @@ class Mamba3(nn.Module):
         _mark_undecayed(self)
 
     def forward(
-        self, u: Tensor, seq_idx: Tensor | None = None, cu_seqlens: Tensor | None = None, inference_params: Any = None
+        self,
+        u: Tensor,
+        seq_idx: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        inference_params: Any = None,
+        *,
+        group: Any = None,
     ) -> Tensor:
         """(B, S, d_model) -> (B, S, d_model).
 
@@ -114,7 +120,11 @@ class Mamba3(nn.Module):
             cu_seqlens: (n + 1,) offsets that pack n sequences into B = 1. It takes the place of `seq_idx`.
             inference_params: a `Cache`, or upstream's InferenceParams. The call continues from this layer's state in
                 it, and updates that in place. No gradient flows from one call to the one before.
+            group: a process group or a mesh's dimension, whose ranks each pass their piece of u and of `seq_idx`, and
+                the whole sequence's `cu_seqlens`. See `mamba3.distributed.forward`.
         """
+        if group is not None:
+            return mixing.mix_piece(self, u, seq_idx, cu_seqlens, inference_params, group)
         return mixing.mix(self, u, seq_idx, cu_seqlens, inference_params)
 
     def step(

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from ..dispatch import needs_gradient
+from ..distributed import api as split
+from ..distributed.pieces import agree
 from ..scan import checks, operators
+from ..scan.args import ScanArgs
 from ..scan.decode import api as decode
 from ..scan.decode.args import checked
 from ..scan.pools import prefill
@@ -20,12 +23,8 @@ NORM_EPS = 1e-5
 
 def mix(layer: Any, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None, inference_params: Any) -> Tensor:
     """(B, S, d_model) -> (B, S, d_model)"""
-    _check_input(layer, u, 3, "B, S, d_model")
+    _check_call(layer, u, seq_idx, cu_seqlens)
     B, S, _ = u.shape
-    if seq_idx is not None:
-        checks.check_seq_idx(seq_idx, B, S, u.device, "u")
-    if cu_seqlens is not None:
-        checks.check_integers("cu_seqlens", cu_seqlens, u.device, "u")
     tensors, backend = _project(layer, u), _backend(layer)
     pools = None
     if inference_params is not None:
@@ -36,14 +35,35 @@ def mix(layer: Any, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None
         if backlog is not None:
             raise RuntimeError("while generate decodes, its cache takes single tokens without gradients only")
 
-    invariant = getattr(layer, "batch_invariant", False)
-    args = checks.record(tensors, None, cu_seqlens, _rotary(layer), NORM_EPS, layer.chunk_size, invariant)
-    if cu_seqlens is None:  # given both, they say the same, and only cu_seqlens gives each sequence a state
-        args = args._replace(seq_idx=seq_idx)
+    args = _record(layer, tensors, seq_idx, cu_seqlens)
     if pools is None:
         y, _ = operators.run(args, backend, False)
     else:
         y, _ = prefill.run(lambda a, wanted: operators.run(a, backend, wanted), args, pools, False)
+    return layer.out_proj(y.flatten(2))
+
+
+@torch._disable_dynamo  # the ranks exchange their lengths on the host
+def mix_piece(
+    layer: Any, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None, inference_params: Any, group: Any
+) -> Tensor:
+    """`mix` on this rank's piece of the sequence."""
+
+    def describe() -> tuple[int, dict[str, Any]]:
+        _check_call(layer, u, seq_idx, cu_seqlens)
+        if inference_params is not None:
+            raise ValueError("a call with a group takes no inference_params")
+        sizes = layer.d_model, layer.nheads, layer.headdim, layer.d_state, layer.mimo_rank, layer.num_rope_angles
+        return u.shape[1], {
+            "B": len(u),
+            "the layer's (d_model, H, P, N, R, Na)": sizes,
+            "the dtype": u.dtype,
+            "whether gradients are recorded": needs_gradient((u, *layer.parameters())),
+            **split.describe_boundaries(seq_idx, cu_seqlens),
+        }
+
+    pieces = agree(group, layer.D.device, describe)
+    y, _ = split.run(_record(layer, _project(layer, u), seq_idx, cu_seqlens), _backend(layer), False, pieces)
     return layer.out_proj(y.flatten(2))
 
 
@@ -82,6 +102,13 @@ def _project(layer: Any, u: Tensor) -> tuple[Any, ...]:
     return q, k, v, layer.C_bias, layer.B_bias, mimo_v, mimo_o, *scalars, z, mimo_z, layer.D, norm_weight
 
 
+def _record(layer: Any, tensors: tuple[Any, ...], seq_idx: Tensor | None, cu_seqlens: Tensor | None) -> ScanArgs:
+    invariant = getattr(layer, "batch_invariant", False)
+    args = checks.record(tensors, None, cu_seqlens, _rotary(layer), NORM_EPS, layer.chunk_size, invariant)
+    # Given both, they say the same, and only cu_seqlens gives each sequence a state.
+    return args._replace(seq_idx=seq_idx) if cu_seqlens is None else args
+
+
 def _decode(
     layer: Any, tensors: tuple[Any, ...], state: Any, indices: Tensor | None, backlog: Tensor | None = None
 ) -> Tensor:
@@ -103,6 +130,14 @@ def _pools(layer: Any, params: Any, sequences: int) -> prefill.Pools:
         states[layer.layer_idx] = zero_state(layer, sequences, None, None, None)
     state = states[layer.layer_idx]
     return prefill.Pools(state if isinstance(params, Cache) or params.seqlen_offset > 0 else None, state, indices)
+
+
+def _check_call(layer: Any, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None) -> None:
+    _check_input(layer, u, 3, "B, S, d_model")
+    if seq_idx is not None:
+        checks.check_seq_idx(seq_idx, u.shape[0], u.shape[1], u.device, "u")
+    if cu_seqlens is not None:
+        checks.count_packed(cu_seqlens, u.shape[0], u.shape[1], u.device, "u")
 
 
 def _check_input(layer: Any, u: Tensor, rank: int, axes: str) -> None:

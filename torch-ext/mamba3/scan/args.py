@@ -57,7 +57,7 @@ class ScanArgs(NamedTuple):
         return None if self.state_ssm is None else State._make(self[DIFFERENTIABLE - 4 : DIFFERENTIABLE])
 
 
-def starting_from(args: ScanArgs, state: Sequence[Tensor]) -> ScanArgs:
+def starting_from(args: ScanArgs, state: Sequence[Tensor | None]) -> ScanArgs:
     return ScanArgs._make((*args[: DIFFERENTIABLE - 4], *state, *args[DIFFERENTIABLE:]))
 
 

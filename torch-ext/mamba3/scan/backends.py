@@ -54,3 +54,19 @@ def backward(
         saved = cuda.forward(args, False, True)[2]
         assert saved is not None
     return cuda.backward(args, saved, dy, tuple(dstate))
+
+
+def final_state(args: ScanArgs, backend: str) -> State:
+    """Without y, where the backend can leave it out. This and the next take no `cu_seqlens`, and record no gradient."""
+    state = cuda.summary(args, None) if uses_cuda(args, backend) else portable.forward(args, True)[1]
+    assert state is not None
+    return state
+
+
+def initial_gradient(args: ScanArgs, backend: str, dy: Tensor) -> Tensor:
+    """The gradient of the initial state's `ssm` through y."""
+    if uses_cuda(args, backend):
+        return cuda.summary(args, dy).ssm
+    grad = portable.backward(args, dy, (None,) * 4)[ScanArgs._fields.index("state_ssm")]
+    assert grad is not None
+    return grad

@@ -66,7 +66,7 @@ def forward(args: ScanArgs, return_state: bool, save: bool) -> tuple[Tensor, Sta
     """y, the final state if asked for, and with `save` the checkpoints for `backward`."""
     v = args.v
     y = v.new_empty(output_shape(args), dtype=torch.bfloat16 if args.by_rank else None)
-    state = State(*[v.new_empty(shape, dtype=dtype) for shape, dtype in state_layout(args)]) if return_state else None
+    state = _empty_state(args) if return_state else None
     saved = v.new_empty(saved_size(args), dtype=torch.uint8) if save else None
     if not compiled.ops.cuda_scan_forward.default(*args[:_CALL], y, *(state or _NO_STATE), saved):
         raise RuntimeError("mamba3: the CUDA kernels refused a call that had passed its checks")
@@ -82,6 +82,17 @@ def backward(args: ScanArgs, saved: Tensor, dy: Tensor, dstate: tuple[Tensor | N
         grad if x is None or grad is None or grad.dtype is x.dtype else grad.to(x.dtype)
         for x, grad in zip(inputs, grads, strict=True)
     ]
+
+
+def summary(args: ScanArgs, dy: Tensor | None) -> State:
+    """The final state; or with dy, in `ssm` alone, the gradient of the initial one. Not for `cu_seqlens`."""
+    state = _empty_state(args)
+    compiled.ops.cuda_scan_summary.default(*args[:_CALL], dy, *state)
+    return state
+
+
+def _empty_state(args: ScanArgs) -> State:
+    return State(*[args.v.new_empty(shape, dtype=dtype) for shape, dtype in state_layout(args)])
 
 
 def _gradient_of(x: Tensor, narrow: torch.dtype, field: int) -> Tensor:

@@ -1,0 +1,98 @@
+"""The split scan's public entry."""
+
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..dispatch import needs_gradient
+from ..scan import backends, checks
+from ..scan.args import DIFFERENTIABLE, ScanArgs
+from ..scan.state import State
+from . import piece
+from .pieces import Pieces, agree
+
+
+@torch._disable_dynamo  # the ranks exchange their lengths on the host
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_bias: Tensor,
+    k_bias: Tensor,
+    mimo_v: Tensor | None,
+    mimo_o: Tensor | None,
+    angles: Tensor,
+    adt: Tensor,
+    dt: Tensor,
+    trap: Tensor,
+    z: Tensor | None = None,
+    mimo_z: Tensor | None = None,
+    D: Tensor | None = None,
+    chunk_size: int | None = None,
+    *,
+    rotary: str = "half",
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-5,
+    cu_seqlens: Tensor | None = None,
+    initial_state: State | None = None,
+    return_state: bool = False,
+    backend: str = "auto",
+    group: Any = None,
+) -> Tensor | tuple[Tensor, State]:
+    """`mamba3.forward` on a sequence of which each rank of `group` holds the next piece, of any length.
+
+    Every rank must call it, and then run backward through it if any does. A rank gets its piece of y and of the tokens'
+    gradients. The gradients of the other inputs are its share: their sum over the ranks is the whole.
+
+    Args:
+        cu_seqlens: the offsets in the whole sequence, the same on every rank.
+        initial_state: that of the whole sequence, the same on every rank.
+        return_state: every rank gets the whole sequence's. Its gradient is the sum of the ranks'.
+        group: a process group or one dimension of a DeviceMesh. None is the default group.
+    """
+    tensors = (q, k, v, q_bias, k_bias, mimo_v, mimo_o, angles, adt, dt, trap, z, mimo_z, D, norm_weight)
+
+    def record() -> ScanArgs:
+        return checks.record(tensors, initial_state, cu_seqlens, rotary, norm_eps, chunk_size)
+
+    def describe() -> tuple[int, dict[str, Any]]:
+        checks.check_backend(backend)
+        args = record()
+        checks.check_tensors(args)
+        try:
+            backends.uses_cuda(args, backend)
+        except RuntimeError as refusal:  # a rank without tokens would not notice
+            raise ValueError(str(refusal)) from None
+        (B, S, R, G, N), (_, _, H, P) = q.shape, v.shape
+        return S, {
+            **dict(zip(("B", "H", "G", "P", "N", "R", "Na"), (B, H, G, P, N, R, angles.shape[3]), strict=True)),
+            "v's dtype": v.dtype,
+            "rotary": rotary,
+            "the tensors left out": [name for name, x in zip(checks.NAMES, tensors, strict=False) if x is None],
+            "whether there is an initial_state": initial_state is not None,
+            "return_state": bool(return_state),
+            "whether gradients are recorded": needs_gradient(args[:DIFFERENTIABLE]),
+            **describe_boundaries(None, cu_seqlens),
+        }
+
+    device = next((x.device for x in (v, *tensors) if isinstance(x, Tensor)), torch.device("cpu"))
+    pieces = agree(group, device, describe)
+    y, state = run(record(), backend, bool(return_state), pieces)
+    return y if state is None else (y, state)
+
+
+def describe_boundaries(seq_idx: Tensor | None, cu_seqlens: Tensor | None) -> dict[str, Any]:
+    """Values on a GPU are not read back."""
+    offsets = None if cu_seqlens is None else f"{len(cu_seqlens)} offsets"
+    if cu_seqlens is not None and cu_seqlens.is_cpu:
+        offsets = f"{offsets} with checksum {zlib.crc32(str(cu_seqlens.tolist()).encode()):08x}"
+    return {"whether there is a seq_idx": seq_idx is not None, "cu_seqlens, which is the whole sequence's": offsets}
+
+
+def run(args: ScanArgs, backend: str, return_state: bool, pieces: Pieces) -> tuple[Tensor, State | None]:
+    checks.check_tensors(args)
+    if args.cu_seqlens is not None and args.cu_seqlens.is_cpu:
+        checks.check_offsets(args.cu_seqlens, pieces.total)
+    return piece.scan(args, backend, return_state, pieces)
