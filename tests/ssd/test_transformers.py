@@ -9,6 +9,7 @@ import torch
 
 from harness import DEVICE, assert_close, mamba3
 from plain_mixer import normal, numbered, plain_conv
+from ssd_recurrence import draw_scan, recurrence
 
 if importlib.util.find_spec("transformers") is None:  # kernel-builder's runner collects every file
     pytest.skip("needs transformers", allow_module_level=True)
@@ -190,3 +191,14 @@ def test_the_convolution_with_dilation_and_after_a_cache():
     want = plain_conv(x, weight, seq_idx=numbered([9, 11]))
     for keywords in ({"seq_idx": numbered([5, 11])}, {"cu_seqlens": torch.tensor([0, 5, 16], device=DEVICE)}):
         assert_close({"y": layer(x, weight, **keywords)}, {"y": want}, torch.float32)
+
+
+def test_the_scan_of_all_but_the_last_tokens_keeps_its_boundaries():
+    """transformers steps through the tokens whose states a cache records, and passes the same keywords."""
+    layer, given = mamba3.layers.mamba_chunk_scan_combined(), draw_scan(torch.float32, batch=1, S=13)
+    x, dt, A, B, C = (given[name] for name in ("x", "dt", "A", "B", "C"))
+    want = [recurrence(x[:, own], dt[:, own], A, B[:, own], C[:, own])[0] for own in (slice(5), slice(5, 13))]
+    got = layer(x, dt, A, B, C, 16, cu_seqlens=torch.tensor([0, 5, 16], device=DEVICE))
+    assert_close({"y": got}, {"y": torch.cat(want, dim=1)}, torch.float32)
+    with pytest.raises(ValueError, match="seq_idx must have shape"):
+        layer(x, dt, A, B, C, 16, seq_idx=numbered([5, 6]))

@@ -87,7 +87,7 @@ class causal_conv1d_fn(nn.Module):
         dilation: int = 1,
         **kwargs: Any,
     ) -> Tensor:
-        seq_idx = keywords.seq_idx_of(kwargs, hidden_states.shape[-1])
+        seq_idx = keywords.seq_idx_of(kwargs, hidden_states.shape[-1], after_cache=True)
         return ssd.causal_conv1d_fn(
             hidden_states, keywords.dilated(weight, dilation), bias, seq_idx, activation=activation
         )
