@@ -202,3 +202,11 @@ def test_the_scan_of_all_but_the_last_tokens_keeps_its_boundaries():
     assert_close({"y": got}, {"y": torch.cat(want, dim=1)}, torch.float32)
     with pytest.raises(ValueError, match="seq_idx must have shape"):
         layer(x, dt, A, B, C, 16, seq_idx=numbered([5, 6]))
+
+
+def test_the_update_takes_slots():
+    pool, x, keys = torch.zeros(2, 1, 4, 8, device=DEVICE), normal(2, 1, 4), normal(2, 1, 8)
+    slots = torch.tensor([1, -1], device=DEVICE)
+    mamba3.layers.selective_state_update()(pool, x, torch.ones_like(x), -pool[0], keys, keys, state_batch_indices=slots)
+    assert not pool[0].any()
+    assert_close({"state": pool[1]}, {"state": x[0, :, :, None] * keys[0]}, torch.float32)

@@ -197,4 +197,5 @@ class selective_state_update(nn.Module):
         z: Tensor | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        return ssd.selective_state_update(state, hidden_states, dt, A, B, C, D, z, dt_bias, dt_softplus)
+        slots = kwargs.get("state_batch_indices")
+        return ssd.selective_state_update(state, hidden_states, dt, A, B, C, D, z, dt_bias, dt_softplus, slots)
