@@ -159,6 +159,23 @@ def test_in_a_training_stack(backend):
     assert_same_bits({name: x.to(want[name].dtype) if "outproj" in name else x for name, x in got.items()}, want)
 
 
+def test_backward_under_autocast_keeps_float32():
+    given = draw(torch.float32, S=9)
+    zxbcdt = given["zxbcdt"].requires_grad_()
+    out = split(**given)
+    (want,) = torch.autograd.grad(out, zxbcdt, out.detach(), retain_graph=True)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        (got,) = torch.autograd.grad(out, zxbcdt, out.detach())
+    assert torch.equal(got, want)
+
+
+@pytest.mark.parametrize("absent", [(), ("outproj_weight", "outproj_bias", "rmsnorm_weight", "rmsnorm_eps")], ids=len)
+def test_the_result_may_be_changed_in_place(absent):
+    given = draw(torch.float32, S=9) | dict.fromkeys(absent)
+    got = differentiate(lambda **arguments: split(**arguments).mul_(2), given)
+    assert_same_bits(got, differentiate(lambda **arguments: 2 * split(**arguments), given))
+
+
 def test_compiled_with_a_dynamic_length(backend, fresh_compiler):
     compiled = torch.compile(split, fullgraph=True, dynamic=True, backend="aot_eager")
     for S in (9, 20):

@@ -170,7 +170,7 @@ class mamba_split_conv1d_scan_combined(nn.Module):
             return_final_states=return_final_states,
             activation=activation,
             rmsnorm_weight=rmsnorm_weight,
-            rmsnorm_eps=rmsnorm_eps if rmsnorm_weight is not None else 0,  # a model without the norm passes None
+            rmsnorm_eps=rmsnorm_eps,
             outproj_weight=outproj_weight,
             outproj_bias=outproj_bias,
             headdim=headdim,

@@ -61,7 +61,8 @@ def mamba_split_conv1d_scan_combined(
     checks.check_backend(backend)
     hint = checks.chunk_hint(chunk_size)
     low, high = combined.checked_limit(dt_limit)
-    check_eps("rmsnorm_eps", rmsnorm_eps)
+    eps = 0.0 if rmsnorm_weight is None and rmsnorm_eps is None else rmsnorm_eps
+    check_eps("rmsnorm_eps", eps)
     if state_dtype is not None and not (isinstance(state_dtype, torch.dtype) and state_dtype.is_floating_point):
         raise TypeError(f"state_dtype must be a floating torch.dtype or None, got {state_dtype!r}")
     P = D.shape[1] if isinstance(D, Tensor) and D.dim() == 2 and headdim is None else headdim
@@ -73,7 +74,7 @@ def mamba_split_conv1d_scan_combined(
         dt_min=float(low),
         dt_max=float(high),
         silu=is_silu(activation),
-        eps=float(rmsnorm_eps),
+        eps=float(eps),
         norm_before_gate=bool(norm_before_gate),
         chunk_size=hint,
         return_final=bool(return_final_states),

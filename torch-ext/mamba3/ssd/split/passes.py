@@ -33,7 +33,8 @@ def forward(m: Mixer, save: bool) -> tuple[Tensor, Tensor | None, Tensor | None,
     if m.out_weight is not None:
         out = functional.linear(out.to(m.out_weight.dtype), m.out_weight, m.out_bias)
     final = None if state is None else state.ssm[..., : m.N].contiguous()
-    return out, final, y if save and m.keeps_y else None, saved
+    # Autograd forbids changing an operator's result in place if that is a view.
+    return out.detach(), final, y if save and m.keeps_y else None, saved
 
 
 def backward(
@@ -43,7 +44,8 @@ def backward(
     dzxbcdt = m.zxbcdt.new_empty(m.zxbcdt.shape)
     given, d = Columns.of(m, m.zxbcdt), Columns.of(m, dzxbcdt)
     grads: Gradients = {"zxbcdt": dzxbcdt}
-    dy = _after_scan(m, given, y, _rows(dout), out_weight_learns, d, grads)
+    with torch.autocast(dout.device.type, enabled=False):  # the products keep forward's dtype
+        dy = _after_scan(m, given, y, _rows(dout), out_weight_learns, d, grads)
     dx, dBC = _through_scan(m, given, saved, dy, dfinal, d, grads)
     del dy
     _through_conv(m, given, dx, dBC, d, grads)
