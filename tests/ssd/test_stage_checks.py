@@ -60,7 +60,7 @@ def test_a_wrong_rank_dtype_type_or_device_is_named(name):
         ("_chunk_cumsum_fwd", "dt_bias", lambda x: x[1:], "dt_bias must have shape"),
         ("_chunk_cumsum_fwd", "chunk_size", lambda x: 0, "chunk_size must be positive"),
         ("_chunk_cumsum_fwd", "chunk_size", float, "chunk_size must be an int"),
-        ("_chunk_cumsum_fwd", "dt_limit", lambda x: (1.0, 0.0), "dt_limit must be .low, high."),
+        ("_chunk_cumsum_fwd", "dt_limit", lambda x: (1.0, 0.0), "dt_limit must be .lowest, highest."),
         ("_chunk_cumsum_fwd", "dt_limit", lambda x: 1.0, "dt_limit must be a pair"),
         ("_chunk_state_fwd", "B", lambda x: x[:, 1:], "B must have shape"),
         ("_chunk_state_fwd", "B", lambda x: x[:, :, [0, 0, 0]], "G = 3 and H = 4"),

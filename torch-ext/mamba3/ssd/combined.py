@@ -72,8 +72,7 @@ def mamba_chunk_scan_combined(
     shapes.check_optional("initial_states", initial_states, device, rows)
     if seq_idx is not None:
         checks.check_seq_idx(seq_idx, batch, S, device, "x")
-    if state_dtype is not None and not (isinstance(state_dtype, torch.dtype) and state_dtype.is_floating_point):
-        raise TypeError(f"state_dtype must be a floating torch.dtype or None, got {state_dtype!r}")
+    shapes.check_state_dtype(state_dtype)
 
     dt = steps(dt, dt_bias, dt_softplus, dt_limit, x.dtype)
     initial = initial_states
@@ -127,18 +126,9 @@ def check_operands(x: Tensor, B: Tensor, C: Tensor, D: Tensor | None, z: Tensor 
     shapes.check_sizes(H, P, G, N)
 
 
-def checked_limit(limit: Sequence[float]) -> tuple[float, float]:
-    if not (isinstance(limit, (tuple, list)) and len(limit) == 2 and all(isinstance(x, (int, float)) for x in limit)):
-        raise TypeError(f"dt_limit must be a pair of numbers, got {limit!r}")
-    low, high = limit
-    if not low <= high:
-        raise ValueError(f"dt_limit must be (lowest, highest), got {limit!r}")
-    return low, high
-
-
 def steps(dt: Tensor, bias: Tensor | None, use_softplus: bool, limit: Sequence[float], dtype: torch.dtype) -> Tensor:
     """dt after its bias, softplus and clamp, in float32 or with a float64 x in that."""
-    low, high = checked_limit(limit)
+    low, high = shapes.checked_limit(limit)
     wide = torch.promote_types(dtype, torch.float32)
     dt = dt.to(wide) if bias is None else (dt + bias.to(wide)).to(wide)
     dt = softplus(dt) if use_softplus else dt

@@ -1,4 +1,4 @@
-"""What the differentiable operators around the Mamba-2 scan have in common."""
+"""What the operators around the Mamba-2 scan have in common."""
 
 import warnings
 from collections.abc import Callable, Sequence

@@ -1,9 +1,11 @@
-"""Checks of the arguments of the scan and the state update, which read metadata only."""
+"""The checks of arguments that Mamba-2's functions share, which read metadata only."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
+
+from ..scan.checks import check_integers
 
 _FLOATS = frozenset((torch.bfloat16, torch.float32, torch.float16, torch.float64))
 
@@ -44,3 +46,25 @@ def check_sizes(H: int, P: int, G: int, N: int) -> None:
         raise ValueError(f"B must have G ≥ 1 and N ≥ 1, got G = {G} and N = {N}")
     if H % G != 0:
         raise ValueError(f"the groups of B and C must divide the heads of x, got G = {G} and H = {H}")
+
+
+def checked_limit(limit: Sequence[float]) -> tuple[float, float]:
+    if not (isinstance(limit, (tuple, list)) and len(limit) == 2 and all(isinstance(x, (int, float)) for x in limit)):
+        raise TypeError(f"dt_limit must be a pair of numbers, got {limit!r}")
+    low, high = limit
+    if not low <= high:
+        raise ValueError(f"dt_limit must be (lowest, highest), got {limit!r}")
+    return low, high
+
+
+def check_state_dtype(state_dtype: torch.dtype | None) -> None:
+    if state_dtype is not None and not (isinstance(state_dtype, torch.dtype) and state_dtype.is_floating_point):
+        raise TypeError(f"state_dtype must be a floating torch.dtype or None, got {state_dtype!r}")
+
+
+def check_per_sequence(name: str, x: Tensor | None, batch: int, device: torch.device) -> None:
+    """x is None, or has an integer for each sequence."""
+    if x is not None:
+        check_integers(name, x, device, "x")
+        if x.shape != (batch,):
+            raise ValueError(f"{name} must have shape (batch,) = {(batch,)}, got {tuple(x.shape)}")

@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 
 from .. import compiled
-from .._ops import add_op_namespace_prefix, ops
+from .._ops import ops
 from ..dispatch import is_plain
 from ..scan.backends import accepts
-from ..scan.checks import check_backend, check_integers
+from ..scan.checks import check_backend
 from ..scan.decode.invariant import sigmoid, softplus, sum_last
 from ..scan.pools import portable as pools
 from ..scan.pools.checks import check_slots, check_unexpanded
-from . import shapes
+from . import opaque, shapes
 
-UPDATE_OP = add_op_namespace_prefix("selective_state_update")
 _SCHEMA = (
     "(Tensor(a!) state, Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, Tensor? dt_bias, "
     "Tensor? indices, bool dt_softplus, str backend) -> Tensor"
@@ -94,10 +93,7 @@ def _check(u: _Update) -> None:
     shapes.check_optional("dt_bias", u.dt_bias, device, channels)
     shapes.check_sizes(H, P, G, N)
     check_unexpanded("state", u.state)
-    if u.indices is not None:
-        check_integers("state_batch_indices", u.indices, device, "x")
-        if u.indices.shape != (batch,):
-            raise ValueError(f"state_batch_indices must have shape (batch,) = {(batch,)}, got {tuple(u.indices.shape)}")
+    shapes.check_per_sequence("state_batch_indices", u.indices, batch, device)
 
 
 def _run(u: _Update, backend: str) -> Tensor:
@@ -150,6 +146,6 @@ def _fake(state: Tensor, x: Tensor, *others: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-torch.library.define(UPDATE_OP, _SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
-torch.library.impl(UPDATE_OP, "default", lambda *inputs: _run(_Update._make(inputs[:-1]), inputs[-1]))
-torch.library.register_fake(UPDATE_OP, _fake)
+UPDATE_OP = opaque.define(
+    "selective_state_update", _SCHEMA, lambda *inputs: _run(_Update._make(inputs[:-1]), inputs[-1]), _fake
+)

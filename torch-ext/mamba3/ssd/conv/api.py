@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._ops import ops
 from ...dispatch import is_plain
-from ...scan.checks import check_backend, check_integers, check_seq_idx
+from ...scan.checks import check_backend, check_seq_idx
 from ...scan.pools.checks import check_unexpanded
 from .. import opaque, shapes
 from . import operators, portable
@@ -100,11 +100,8 @@ def causal_conv1d_update(
     if L < W - 1:
         raise ValueError(f"conv_state must hold at least W - 1 = {W - 1} tokens, got shape {tuple(conv_state.shape)}")
     check_unexpanded("conv_state", conv_state)
-    for name, integers in (("cache_seqlens", cache_seqlens), ("conv_state_indices", conv_state_indices)):
-        if integers is not None:
-            check_integers(name, integers, device, "x")
-            if integers.shape != (batch,):
-                raise ValueError(f"{name} must have shape (batch,) = {(batch,)}, got {tuple(integers.shape)}")
+    shapes.check_per_sequence("cache_seqlens", cache_seqlens, batch, device)
+    shapes.check_per_sequence("conv_state_indices", conv_state_indices, batch, device)
     u = Update(tokens, conv_state, weight, bias, cache_seqlens, conv_state_indices, is_silu(activation))
     with torch.no_grad():
         out = operators.update(u, backend) if is_plain(u[:6]) else ops.conv_update.default(*u, backend)

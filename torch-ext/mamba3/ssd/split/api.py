@@ -60,11 +60,10 @@ def mamba_split_conv1d_scan_combined(
     """
     checks.check_backend(backend)
     hint = checks.chunk_hint(chunk_size)
-    low, high = combined.checked_limit(dt_limit)
+    low, high = shapes.checked_limit(dt_limit)
     eps = 0.0 if rmsnorm_weight is None and rmsnorm_eps is None else rmsnorm_eps
     check_eps("rmsnorm_eps", eps)
-    if state_dtype is not None and not (isinstance(state_dtype, torch.dtype) and state_dtype.is_floating_point):
-        raise TypeError(f"state_dtype must be a floating torch.dtype or None, got {state_dtype!r}")
+    shapes.check_state_dtype(state_dtype)
     P = D.shape[1] if isinstance(D, Tensor) and D.dim() == 2 and headdim is None else headdim
     m = Mixer(
         *(zxbcdt, conv1d_weight, conv1d_bias, dt_bias, A, D, initial_states, rmsnorm_weight),

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..shapes import checked_limit
+
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _INTEGERS = (torch.int32, torch.int64)
 
@@ -16,10 +18,7 @@ def cumsum(dt: Tensor, A: Tensor, chunk_size: int, dt_bias: Tensor | None, dt_li
     if dt_bias is not None:
         _expect("dt_bias", dt_bias, "H,", (H,), dt.device)
     _check_chunk_size(chunk_size)
-    if not isinstance(dt_limit, (tuple, list)) or not all(isinstance(x, (int, float)) for x in dt_limit):
-        raise TypeError(f"dt_limit must be a pair of numbers, got {dt_limit!r}")
-    if len(dt_limit) != 2 or not dt_limit[0] <= dt_limit[1]:
-        raise ValueError(f"dt_limit must be (low, high) with low ≤ high, got {dt_limit!r}")
+    checked_limit(dt_limit)
 
 
 def chunk_state(

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ... import jit
-from ..._ops import add_op_namespace_prefix, ops
-from ...dispatch import is_plain, needs_gradient
+from ..._ops import ops
+from ...dispatch import is_plain
+from .. import opaque
 from . import portable
 
 
@@ -22,20 +22,18 @@ class Stage:
 
     def __init__(self, name: str, parameters: str, results: int, allocate: Callable[..., Sequence[Tensor]]) -> None:
         self.name, self.allocate, self.tensors = name, allocate, parameters.count("Tensor")
-        self.qualified_name = add_op_namespace_prefix(f"ssd_{name}")
         returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
-        torch.library.define(self.qualified_name, f"({parameters}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
-        torch.library.impl(self.qualified_name, "default", self._run)
-        torch.library.register_fake(self.qualified_name, lambda *arguments: _unwrapped(allocate(*arguments)))
+        self.qualified_name = opaque.define(
+            f"ssd_{name}",
+            f"({parameters}) -> {returns}",
+            self._run,
+            lambda *arguments: _unwrapped(allocate(*arguments)),
+        )
         self.operator = getattr(ops, f"ssd_{name}").default
 
     def __call__(self, *arguments: Any) -> Any:
-        tensors = arguments[: self.tensors]
-        if forward_ad._current_level >= 0 and any(_has_tangent(x) for x in tensors):
-            raise RuntimeError("mamba3.ssd's stages have no forward-mode derivative; their references have")
-        if is_plain(tensors) and not needs_gradient(tensors):
-            return self._run(*arguments)
-        return self.operator(*arguments)
+        watched = opaque.needs_operator("a stage of mamba3.ssd", arguments[: self.tensors])
+        return self.operator(*arguments) if watched else self._run(*arguments)
 
     def into(self, result: Tensor, *arguments: Any) -> Tensor:
         """Write the only result into the caller's tensor. Gradients must be off."""
@@ -66,7 +64,3 @@ class Stage:
 
 def _unwrapped(results: Sequence[Tensor]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
-
-
-def _has_tangent(x: Tensor | None) -> bool:
-    return x is not None and forward_ad.unpack_dual(x).tangent is not None
