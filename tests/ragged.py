@@ -36,6 +36,17 @@ def other_boundaries_and_outputs():
     evaluate(as_mimo, problem)
 
 
+def summaries():
+    for case in (replace(SMALL, S=300, P=80, N=96, norm=True), replace(SMALL, B=3, S=5, R=1)):
+        problem, scan = draw(case, torch.bfloat16), mamba3.scan
+        tensors = tuple(map(problem.inputs.get, scan.args.ScanArgs._fields[:15]))
+        dense = scan.checks.record(tensors, start(problem), None, "half", 1.0, None)
+        seq_idx = (torch.arange(case.B * case.S, device=DEVICE) // 130).view(case.B, -1)
+        for args in (dense, dense._replace(seq_idx=seq_idx)):
+            scan.backends.final_state(args, "cuda")
+            scan.backends.initial_gradient(args, "cuda", problem.cotangents["y"])
+
+
 def serving():
     indices = torch.tensor([2, -1, 10**9], device=DEVICE)
     for case in (replace(SMALL, B=3, S=2, P=48, N=112, R=3, Na=33, norm=True), replace(SMALL, B=3, S=2, R=1, Na=1)):
@@ -84,6 +95,7 @@ def main():
         pool, slots = start(problem), torch.tensor([0, -1, -1, -1], device=DEVICE)
         outputs(BFLOAT16.forward, problem.with_options(cu_seqlens=cu_seqlens, out_state=pool, state_indices=slots))
     other_boundaries_and_outputs()
+    summaries()
     serving()
     fused()
     mamba2()

@@ -88,7 +88,7 @@ def test_sizes_that_do_not_fit(size, message):
         ({"z": None}, ValueError, "mimo_z needs z"),
         ({"rotary": "full"}, ValueError, "rotary must be 'half' or 'interleaved', got 'full'"),
         ({"chunk_size": 0}, ValueError, "chunk_size must be positive, got 0"),
-        ({"chunk_size": 16.0}, TypeError, "chunk_size must be an int or None, got float"),
+        ({"chunk_size": 16.0}, TypeError, "chunk_size must be an int, got float"),
         ({"norm_eps": -1.0}, ValueError, "norm_eps must be at least 0, got -1.0"),
         ({"norm_eps": math.nan}, ValueError, "norm_eps must be at least 0, got nan"),
         ({"norm_eps": None}, TypeError, "norm_eps must be a number, got NoneType"),

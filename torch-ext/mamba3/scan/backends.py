@@ -20,7 +20,11 @@ def uses_cuda(args: ScanArgs, backend: str, warn: bool = False) -> bool:
     if backend == "portable" or v.numel() == 0:
         return False
     reason = cuda.refusal(args)
-    return reason is None or accepts(reason, backend, warn and v.is_cuda and v.dtype in (torch.bfloat16, torch.float16))
+    if reason is None:
+        return True
+    # Those who come from mamba_ssm have had kernels for Mamba-2 in float32.
+    expected = v.dtype in (torch.bfloat16, torch.float16) or (args.is_mamba2 and v.dtype is torch.float32)
+    return accepts(reason, backend, warn and v.is_cuda and expected)
 
 
 def accepts(refusal: str | None, backend: str, warn: bool) -> bool:

@@ -72,7 +72,7 @@ def check_offsets(cu_seqlens: Tensor, S: int) -> None:
 
 def chunk_hint(chunk_size: int) -> int:
     if not isinstance(chunk_size, int):
-        raise TypeError(f"chunk_size must be an int or None, got {type(chunk_size).__name__}")
+        raise TypeError(f"chunk_size must be an int, got {type(chunk_size).__name__}")
     if chunk_size <= 0:
         raise ValueError(f"chunk_size must be positive, got {chunk_size}")
     return min(chunk_size, 2**31 - 1)  # so that it fits any backend's integers
