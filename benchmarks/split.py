@@ -17,7 +17,7 @@ TOKENS = 2**20
 
 
 def middle_rank(case: Case, ranks: int, sent: list[int]) -> Any:
-    class Copied(load_package().distributed.pieces.Pieces):  # type: ignore[misc,name-defined]
+    class Copied(load_package().distributed.pieces.Pieces):  # type: ignore[misc]
         def gather(self, x: torch.Tensor) -> torch.Tensor:
             sent.append(x.nbytes)
             return x.expand(ranks, *x.shape).clone()
