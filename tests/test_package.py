@@ -23,6 +23,7 @@ def test_public_names():
         "layers",
         "mamba3_mimo",
         "mamba3_siso_combined",
+        "mhc",
         "reference",
         "ssd",
         "step",

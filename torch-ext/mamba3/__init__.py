@@ -1,6 +1,6 @@
 """Mamba-3 on precompiled CUDA kernels, with a PyTorch form for every other device."""
 
-from . import compiled, graphs, layers, ssd
+from . import compiled, graphs, layers, mhc, ssd
 from .nn.block import Block
 from .nn.cache import Cache
 from .nn.config import Mamba3Config
@@ -23,6 +23,7 @@ FAKE_OPS: tuple[str, ...] = (
     *ssd.norm.operators.FAKE_OPS,
     *ssd.split.operators.FAKE_OPS,
     *ssd.stages.operators.FAKE_OPS,
+    *mhc.operators.FAKE_OPS,
     *compiled.OPS,
     *LOSS_OPS,
 )
@@ -40,6 +41,7 @@ __all__ = [
     "layers",
     "mamba3_mimo",
     "mamba3_siso_combined",
+    "mhc",
     "reference",
     "ssd",
     "step",

@@ -1,0 +1,109 @@
+"""Time mHC beside a copy of the bytes that each call must move, and `mhc_pre` beside torch.compile. Needs a GPU."""
+
+import argparse
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness import meters
+from harness.tasks import DEVICE, load_package
+
+T, N = 8192, 4
+WIDTHS = (1280, 2560, 7168)
+# TileKernels' `mhc_post` at 36d9e45 on an H100 80GB HBM3, forward and backward, in ms. Ours may take 5% more.
+RECORDED = {1280: (0.063, 0.129), 7168: (0.359, 0.613)}
+ALLOWED = 1.05
+
+Call = Callable[[], object]
+
+
+def normal(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.randn(shape, dtype=dtype, device=DEVICE)
+
+
+def post_inputs(h: int) -> list[Tensor]:
+    return [normal(T, h, dtype=torch.bfloat16), normal(T, N, h, dtype=torch.bfloat16), normal(T, N, 1), normal(T, N, N)]
+
+
+def pre_inputs(h: int, M: int = N * (N + 2), parts: int = 3) -> list[Tensor]:
+    return [normal(T, N, h, dtype=torch.bfloat16), normal(M, N * h) / (N * h) ** 0.5, normal(parts), normal(M)]
+
+
+def calls(function: Callable[..., Any], inputs: list[Tensor]) -> dict[str, Call]:
+    leaves = [x.detach().requires_grad_() for x in inputs]
+
+    def results() -> list[Tensor]:
+        result = function(*leaves)
+        return [result] if isinstance(result, Tensor) else [result[0], *result[1]]
+
+    kept = results()
+    grads = [torch.randn_like(x) for x in kept]
+    return {
+        "forward": torch.no_grad()(results),
+        "backward": lambda: torch.autograd.grad(kept, leaves, grads, retain_graph=True),
+        "both": lambda: torch.autograd.grad(results(), leaves, grads),
+    }
+
+
+def time_ms(call: Call) -> float:
+    call()
+    return meters.graph_ms(call, DEVICE)
+
+
+@functools.cache
+def copy_ms(moved: int) -> float:
+    source = normal(moved // 8)
+    target = torch.empty_like(source)
+    return time_ms(lambda: target.copy_(source))
+
+
+def report(
+    name: str, h: int, call: Call, rows: int, kernels: bool, peer: float | None = None, slack: float = 1
+) -> None:
+    """The call must read and write `rows` rows of h bfloat16 values a token."""
+    moved = 2 * rows * T * h
+    ours, eager, copy = time_ms(call), meters.eager_ms(call, DEVICE), copy_ms(moved)
+    beside = "" if peer is None else f"{peer:.3f}{'' if ours <= peer * slack else ' (short)'}"
+    print(f"| {name} | {h} | {ours:.4f} | {eager:.3f} | {moved / ours / 1e9:.2f} | {copy / ours:.0%} | {beside} |")
+    if kernels:
+        for kernel, ms in meters.kernel_ms(call, DEVICE).items():
+            print(f"    {ms * 1e3:7.1f} µs  {kernel[:110]}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kernels", action="store_true", help="list each GPU kernel's time under its row")
+    parser.add_argument(
+        "--compiled",
+        nargs="*",
+        type=int,
+        default=WIDTHS[:1],
+        choices=WIDTHS,
+        help="widths at which to compile the peer",
+    )
+    options, mhc = parser.parse_args(), load_package().mhc
+    torch.manual_seed(0)
+    print(f"{torch.cuda.get_device_name()}; {T} tokens, n = {N}, bfloat16")
+    print("The peer is TileKernels as recorded for mhc_post, and torch.compile of the reference for mhc_pre.")
+    print("| Call | h | ms | eager, ms | TB/s | Share of the copy rate | Peer, ms |\n|---|---|---|---|---|---|---|")
+    for h in WIDTHS:
+        ours, (forward, backward) = calls(mhc.mhc_post, post_inputs(h)), RECORDED.get(h, (None, None))
+        report("mhc_post, forward", h, ours["forward"], 2 * N + 1, options.kernels, forward, ALLOWED)
+        report("mhc_post, backward", h, ours["backward"], 3 * N + 2, options.kernels, backward, ALLOWED)
+    compiled = torch.compile(mhc.mhc_pre_ref, fullgraph=True, dynamic=False)
+    for h in WIDTHS:
+        inputs = pre_inputs(h)
+        ours, peer = calls(mhc.mhc_pre, inputs), calls(compiled, inputs) if h in options.compiled else None
+        for way, rows in (("forward", N + 1), ("both", 3 * N + 2)):
+            report(f"mhc_pre, {way}", h, ours[way], rows, options.kernels, time_ms(peer[way]) if peer else None)
+    h = WIDTHS[-1]
+    report("mhc_head, forward", h, calls(mhc.mhc_head, pre_inputs(h, N, 1))["forward"], N + 1, options.kernels)
+    hidden = normal(T, h, dtype=torch.bfloat16)
+    report("expand_to_mhc, forward", h, lambda: mhc.expand_to_mhc(hidden, N), N + 1, options.kernels)
+
+
+if __name__ == "__main__":
+    main()

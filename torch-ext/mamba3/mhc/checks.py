@@ -1,0 +1,57 @@
+"""Checks of the arguments, which read metadata only."""
+
+import torch
+from torch import Tensor
+
+MIN_COPIES, MAX_COPIES = 2, 8  # a thread holds a token's n(n + 1) mixes, and their gradients, in registers
+
+_FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
+
+
+def floating(name: str, x: Tensor) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+    if x.dtype not in _FLOATS:
+        raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {x.dtype}")
+
+
+def stream(residual: Tensor) -> None:
+    floating("residual", residual)
+    if residual.dim() < 2 or not MIN_COPIES <= residual.shape[-2] <= MAX_COPIES or residual.shape[-1] == 0:
+        raise ValueError(
+            f"residual must have shape (..., n, h) with n from {MIN_COPIES} to {MAX_COPIES} and h ≥ 1, "
+            f"got {tuple(residual.shape)}"
+        )
+
+
+def companion(name: str, x: Tensor, residual: Tensor, axes: str, shape: tuple[int, ...]) -> None:
+    floating(name, x)
+    if x.device != residual.device:
+        raise ValueError(f"{name} must be on residual's device, {residual.device}, got {x.device}")
+    if x.dim() != len(shape) or x.shape != shape:
+        raise ValueError(f"{name} must have shape ({axes}) = {shape}, got {tuple(x.shape)}")
+
+
+def count(name: str, x: int) -> None:
+    if not isinstance(x, (int, torch.SymInt)) or isinstance(x, bool):
+        raise TypeError(f"{name} must be an int, got {type(x).__name__}")
+    if x < 1:
+        raise ValueError(f"{name} must be at least 1, got {x}")
+
+
+def copies(mhc_mult: int) -> None:
+    count("mhc_mult", mhc_mult)
+    if not MIN_COPIES <= mhc_mult <= MAX_COPIES:
+        raise ValueError(f"mhc_mult must be from {MIN_COPIES} to {MAX_COPIES}, got {mhc_mult}")
+
+
+def number(name: str, x: float) -> float:
+    if not isinstance(x, (float, int)):
+        raise TypeError(f"{name} must be a number, got {type(x).__name__}")
+    return float(x)
+
+
+def eps(name: str, x: float) -> float:
+    if not number(name, x) >= 0:
+        raise ValueError(f"{name} must be at least 0, got {x}")
+    return float(x)
