@@ -39,6 +39,19 @@ def test_public_names():
         "mamba_split_conv1d_scan_combined",
         "selective_state_update",
     ]
+    assert sorted(mamba3.mhc.__all__) == [
+        "HyperConnection",
+        "HyperHead",
+        "expand_to_mhc",
+        "mhc_head",
+        "mhc_head_ref",
+        "mhc_post",
+        "mhc_post_ref",
+        "mhc_pre",
+        "mhc_pre_ref",
+        "sinkhorn_normalize",
+        "sinkhorn_normalize_ref",
+    ]
     assert sorted(mamba3.ssd.__all__) == [
         "_chunk_cumsum_fwd",
         "_chunk_state_fwd",

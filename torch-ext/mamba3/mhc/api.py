@@ -159,7 +159,7 @@ def _projection(
 
 
 def _writable(out: Tensor, stream: Tensor, *others: Tensor) -> bool:
-    """Whether a kernel may write `out` while it reads the rest. It reads each column of the stream before writing it."""
+    """Whether a kernel may write `out` while it reads the rest. It reads a column of the stream before writing it."""
     in_place = stream.data_ptr() == out.data_ptr() and stream.is_contiguous()
     read = others if in_place else (stream, *others)
     return out.is_contiguous() and all(x.untyped_storage().data_ptr() != out.untyped_storage().data_ptr() for x in read)

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..mhc import HyperHead, expand_to_mhc
 from .block import AddNorm, Block, Device
 from .cache import Cache
 from .config import Mamba3Config
+from .hyper_block import HyperBlock
 
 EMBEDDING_STD = 0.02
 
@@ -27,9 +29,11 @@ class Backbone(nn.Module):
     ) -> None:
         super().__init__()
         width, rms, wide = config.d_model, config.rms_norm, config.residual_in_fp32
-        block = partial(Block, rms_norm=rms, residual_in_fp32=wide, device=device, dtype=dtype)
+        kind: Callable[..., Block] = Block if config.mhc_mult == 1 else partial(HyperBlock, mhc_mult=config.mhc_mult)
+        block = partial(kind, rms_norm=rms, residual_in_fp32=wide, device=device, dtype=dtype)
         self.embedding = Embedding(config.padded_vocab_size, width, device=device, dtype=dtype)
         self.layers = nn.ModuleList(block(width, make_mixer(i), config.d_intermediate) for i in range(config.n_layer))
+        self.mhc_head = None if config.mhc_mult == 1 else HyperHead(width, config.mhc_mult, device=device, dtype=dtype)
         self.norm_f = AddNorm(width, rms, wide, device, dtype)
         self.checkpointing: dict[str, Any] | None = None  # the keywords of `checkpoint`, while it is on
         self._branches = config.n_layer * (2 if config.d_intermediate else 1)
@@ -59,12 +63,24 @@ class Backbone(nn.Module):
         x, residual = self.embedding(input_ids), None
         if checkpointing is not None and checkpointing["use_reentrant"] and not x.requires_grad:
             x.requires_grad_()  # behind a frozen embedding, the reentrant kind would give the blocks no gradients
+        if self.mhc_head is not None:
+            return self._hyper_connected(self.mhc_head, x, options, checkpointing)
         for block in self.layers:
             if checkpointing is None:
                 x, residual = block(x, residual, **options)
             else:
                 x, residual = checkpoint(partial(block, **options), x, residual, **checkpointing)
         return self.norm_f(x, residual)[0]
+
+    def _hyper_connected(
+        self, head: HyperHead, x: Tensor, options: dict[str, Any], checkpointing: dict[str, Any] | None
+    ) -> Tensor:
+        wide = torch.promote_types(x.dtype, torch.float32)
+        stream = expand_to_mhc(x.to(wide) if self.norm_f.wide else x, head.mhc_mult)
+        for block in self.layers:
+            run = partial(block, dtype=x.dtype, **options)
+            stream = run(stream) if checkpointing is None else checkpoint(run, stream, **checkpointing)
+        return self.norm_f(head(stream), None)[0].to(x.dtype)
 
 
 def _reset(module: Any) -> None:

@@ -7,6 +7,8 @@ from dataclasses import KW_ONLY, asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from ..mhc.checks import MAX_COPIES
+
 LAYER = "Mamba3"
 MAX_SIZE = 2**31 - 1
 
@@ -36,12 +38,14 @@ class Mamba3Config:
     fused_add_norm: bool = True  # changes no result
     pad_vocab_size_multiple: int = 8
     tie_embeddings: bool = True
+    mhc_mult: int = 1  # copies of the residual stream; more than one are joined by hyper-connections
     extra: dict[str, Any] = field(default_factory=dict, compare=False)  # a file's other entries, saved back as they are
 
     def __post_init__(self) -> None:
         for name in (*_REQUIRED, "pad_vocab_size_multiple"):
             setattr(self, name, _integer(name, getattr(self, name), 1))
         self.d_intermediate = _integer("d_intermediate", self.d_intermediate, 0)
+        self.mhc_mult = _integer("mhc_mult", self.mhc_mult, 1, MAX_COPIES)
         for name in ("rms_norm", "residual_in_fp32", "fused_add_norm", "tie_embeddings"):
             _expect(name, getattr(self, name), bool, "true or false")
         for name in ("ssm_cfg", "attn_cfg", "extra"):
@@ -75,6 +79,8 @@ class Mamba3Config:
     def to_dict(self) -> dict[str, Any]:
         """The contents of its `config.json`."""
         entries = asdict(self)
+        if self.mhc_mult == 1:  # `mamba_ssm` refuses an entry that it does not know
+            del entries["mhc_mult"]
         return entries.pop("extra") | entries
 
 

@@ -77,7 +77,7 @@ def project_backward(
         len(partial) * across,
         *(p.residual, p.residual.stride(), dinput, dinput.stride(), p.fn.contiguous(), pre, g, shrink),
         *(dresidual, partial, T, h, steps),
-        *(n, M, g.shape[2], TERMS[p.residual.dtype], tiling.tokens, tiling.columns),
+        *(n, M, g.shape[2], TERMS[p.residual.dtype], tiling.tokens, tiling.columns, tiling.stages),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
@@ -153,6 +153,7 @@ def _project_backward(
     STREAM_TERMS: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     # The copy is the fastest coordinate, so the programs that read the same dinput run together.
     ORDERS: tl.constexpr = 3 if STREAM_TERMS == 3 else 2  # dresidual is rounded to the stream's dtype
@@ -164,7 +165,8 @@ def _project_backward(
     w = split(tl.load(fn + places, mask=real, other=0.0), ORDERS)
 
     total = tl.zeros((COLUMNS, ROWS), tl.float32)
-    for tile in range(part * steps, tl.minimum((part + 1) * steps, tl.cdiv(T, TOKENS))):
+    # Stages given to the loop also prefetch the loads that feed no product.
+    for tile in tl.range(part * steps, tl.minimum((part + 1) * steps, tl.cdiv(T, TOKENS)), num_stages=STAGES):
         t = (tl.arange(0, TOKENS).to(tl.int64) + tl.cast(tile, tl.int64) * TOKENS)[:, None]
         inside = (t < T) & (c < h)
         r = tl.load(residual + t * strides[0] + i * strides[1] + c * strides[2], mask=inside, other=0.0)

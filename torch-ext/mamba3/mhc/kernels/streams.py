@@ -20,7 +20,7 @@ class Tiling(NamedTuple):
 
 
 FORWARD = Tiling(4, 1024)
-BACKWARD = Tiling(4, 256)  # a warp has a token to itself, so its sums need no barrier
+BACKWARD = Tiling(4, 256)  # a warp has a token to itself, so its sums are shuffles
 
 _PIECE = tl.constexpr(8)  # columns of a thread: 16 bytes of bfloat16
 
@@ -64,17 +64,19 @@ def gather(residual: Tensor, pre: Tensor, out: Tensor) -> None:
 
 def post_backward(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor, dout: Tensor, *grads: Tensor) -> None:
     T, n, h = residual.shape
-    tiles = _tiles(BACKWARD, h) | {"STAGES": BACKWARD.stages}
+    tiles = _tiles(BACKWARD, h)
     inputs = residual, residual.stride(), comb.contiguous(), x, x.stride(), post.contiguous(), dout, dout.stride()
-    launch(_mix_backward, cdiv(T, tiles["TOKENS"]), *inputs, *grads, T, h, N=n, J=n, **tiles)
+    launch(_mix_backward, cdiv(T, tiles["TOKENS"]), *inputs, *grads, T, h, n, n, BACKWARD.stages, **tiles)
 
 
 def gather_backward(residual: Tensor, dout: Tensor, dpre: Tensor) -> None:
     """The gradient of `gather`'s weights alone."""
     T, n, h = residual.shape
-    tiles = _tiles(BACKWARD, h) | {"STAGES": BACKWARD.stages}
+    tiles = _tiles(BACKWARD, h)
     inputs = residual, residual.stride(), None, None, None, None, dout, dout[:, None].stride()
-    launch(_mix_backward, cdiv(T, tiles["TOKENS"]), *inputs, None, None, None, dpre, T, h, N=n, J=1, **tiles)
+    launch(
+        _mix_backward, cdiv(T, tiles["TOKENS"]), *inputs, None, None, None, dpre, T, h, n, 1, BACKWARD.stages, **tiles
+    )
 
 
 @triton.jit
@@ -178,15 +180,15 @@ def _mix(
     program = tl.num_programs(0) - 1 - tl.program_id(0) if REVERSE else tl.program_id(0)
     t, c = _place(program, h, TOKENS, COLUMNS)
     inside = (t < T) & (c < h)
-    copies = _load_copies(residual, residual_strides, t, c, inside, N)
-    if x is not None:
+    weights = _load_mixes(comb, t, T, N * J)
+    if x is None:
+        tiles = _load_copies(residual, residual_strides, t, c, inside, N)
+    else:
+        weights = _load_mixes(post, t, T, J) + weights
         branch = tl.load(x + t * x_strides[0] + c * x_strides[1], mask=inside, other=0.0).to(tl.float32)
-        posts = _load_mixes(post, t, T, J)
-    combs = _load_mixes(comb, t, T, N * J)
+        tiles = (branch,) + _load_copies(residual, residual_strides, t, c, inside, N)
     for j in tl.static_range(J):
-        total = _weighted(combs, j, J, copies)
-        if x is not None:
-            total = tl.fma(posts[j], branch, total)
+        total = _weighted(weights, j, J, tiles)
         tl.store(out + (t * J + j) * h + c, total, mask=inside)
 
 
@@ -208,9 +210,9 @@ def _mix_backward(
     h: tl.tensor,
     N: tl.constexpr,
     J: tl.constexpr,
+    STAGES: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     """Without x, it writes only dcomb."""
     t = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
