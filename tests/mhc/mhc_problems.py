@@ -1,5 +1,6 @@
 """Random arguments for each function of `mhc`, and their comparison with the references in float64."""
 
+import math
 from contextlib import nullcontext
 
 import torch
@@ -13,13 +14,18 @@ NAMES = ("mhc_post", "mhc_pre", "mhc_head", "sinkhorn_normalize", "expand_to_mhc
 LIMITS = {BF16: 2**-8, torch.float16: 2**-11, torch.float32: 1e-5, torch.float64: 1e-11}
 
 
+def seeded(seed, size):
+    """A small problem is the same on any device."""
+    return torch.Generator(DEVICE if size > 2**21 else "cpu").manual_seed(seed)
+
+
 def draw(name, lead=(2, 5), n=4, h=48, dtype=BF16, weighted=False):
     """The function's keywords."""
-    generator = torch.Generator(DEVICE).manual_seed(0)
+    generator = seeded(0, math.prod(lead) * h)
     wide = torch.promote_types(dtype, torch.float32)
 
     def normal(*shape, dtype=wide):
-        return torch.randn(shape, generator=generator, device=DEVICE).to(dtype)
+        return torch.randn(shape, generator=generator, device=generator.device).to(DEVICE, dtype)
 
     if name == "expand_to_mhc":
         return {"hidden": normal(*lead, h, dtype=dtype), "mhc_mult": n}
@@ -46,7 +52,8 @@ def named(result):
 
 def cotangent(x):
     """Values that every dtype holds exactly."""
-    return torch.randn(x.shape, generator=torch.Generator(DEVICE).manual_seed(1), device=DEVICE).to(BF16).half().to(x)
+    generator = seeded(1, x.numel())
+    return torch.randn(x.shape, generator=generator, device=generator.device).to(BF16).half().to(x)
 
 
 def with_gradients(function, arguments, cotangent=cotangent):

@@ -22,10 +22,11 @@ def chain(residual, fn, scale, base, mhc_mult):
 @pytest.mark.parametrize(
     ("gpu", "n", "dtype"), [("sm_80", 4, BF16), ("sm_90", 4, BF16), ("gfx942", 4, BF16), ("sm_80", 8, torch.float32)]
 )
-def test_the_kernels_compile(gpu, n, dtype):
+def test_the_kernels_compile(gpu, n, dtype, monkeypatch):
     pytest.importorskip("triton")
     from triton_tools import assert_shared_memory_fits, compiled_for
 
+    monkeypatch.setattr(torch.version, "hip", "7.0" if gpu == "gfx942" else None)
     with compiled_for(gpu) as kernels:
         counts = []
         for T in (300, 1, 16):

@@ -6,6 +6,7 @@ thread holds the same 8 columns of them all and N need be no power of two.
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -17,6 +18,8 @@ class Tiling(NamedTuple):
     warps: int
     widest: int  # the columns of a tile, at most
     stages: int = 1
+    # Given no limit, ptxas saves registers by starting some loads only when others have arrived.
+    registers: int | None = 255
 
 
 FORWARD = Tiling(4, 1024)
@@ -30,7 +33,8 @@ def _tiles(tiling: Tiling, h: int) -> dict[str, Any]:
     columns = tiling.widest
     while columns > 64 and -h % columns * 8 > h:
         columns //= 2
-    return {"TOKENS": tiling.warps * 32 * _PIECE.value // columns, "COLUMNS": columns, "num_warps": tiling.warps}
+    tiles = {"TOKENS": tiling.warps * 32 * _PIECE.value // columns, "COLUMNS": columns, "num_warps": tiling.warps}
+    return tiles if torch.version.hip else {**tiles, "maxnreg": tiling.registers}
 
 
 def _programs(tiles: dict[str, Any], T: int, h: int) -> int:
