@@ -12,9 +12,9 @@ constexpr int kLanePacks = 16;  // enough to pay for reading the taps and adding
 constexpr int kTilePacks = 32 * kLanePacks;
 constexpr int kHalo = 4;  // tokens in the pack on either side
 
-// Packs whose loads are in flight together: 64 bytes a thread. Blocks on a multiprocessor, which set the registers.
+// Packs whose loads are in flight together. Blocks on a multiprocessor, which set the registers.
 constexpr int kForwardBatch = 4, kForwardBlocks = 6;
-constexpr int kBackwardBatch = 2, kBackwardBlocks = 4;
+constexpr int kBackwardBatch = 3, kBackwardBlocks = 4;
 
 struct Teams {
   int lanes, tiles;  // of a team, and in a row

@@ -6,6 +6,7 @@ thread holds the same 8 columns of them all and N need be no power of two.
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -17,10 +18,12 @@ class Tiling(NamedTuple):
     warps: int
     widest: int  # the columns of a tile, at most
     stages: int = 1
+    # Given no limit, ptxas saves registers by starting some loads only when others have arrived.
+    registers: int | None = 255
 
 
 FORWARD = Tiling(4, 1024)
-BACKWARD = Tiling(4, 256)  # a warp has a token to itself, so its sums need no barrier
+BACKWARD = Tiling(4, 1024, 3)  # a program walks along its tokens, so only stages keep enough loads in flight
 
 _PIECE = tl.constexpr(8)  # columns of a thread: 16 bytes of bfloat16
 
@@ -30,7 +33,8 @@ def _tiles(tiling: Tiling, h: int) -> dict[str, Any]:
     columns = tiling.widest
     while columns > 64 and -h % columns * 8 > h:
         columns //= 2
-    return {"TOKENS": tiling.warps * 32 * _PIECE.value // columns, "COLUMNS": columns, "num_warps": tiling.warps}
+    tiles = {"TOKENS": tiling.warps * 32 * _PIECE.value // columns, "COLUMNS": columns, "num_warps": tiling.warps}
+    return tiles if torch.version.hip else {**tiles, "maxnreg": tiling.registers}
 
 
 def _programs(tiles: dict[str, Any], T: int, h: int) -> int:
@@ -64,17 +68,19 @@ def gather(residual: Tensor, pre: Tensor, out: Tensor) -> None:
 
 def post_backward(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor, dout: Tensor, *grads: Tensor) -> None:
     T, n, h = residual.shape
-    tiles = _tiles(BACKWARD, h) | {"STAGES": BACKWARD.stages}
+    tiles = _tiles(BACKWARD, h)
     inputs = residual, residual.stride(), comb.contiguous(), x, x.stride(), post.contiguous(), dout, dout.stride()
-    launch(_mix_backward, cdiv(T, tiles["TOKENS"]), *inputs, *grads, T, h, N=n, J=n, **tiles)
+    launch(_mix_backward, cdiv(T, tiles["TOKENS"]), *inputs, *grads, T, h, n, n, BACKWARD.stages, **tiles)
 
 
 def gather_backward(residual: Tensor, dout: Tensor, dpre: Tensor) -> None:
     """The gradient of `gather`'s weights alone."""
     T, n, h = residual.shape
-    tiles = _tiles(BACKWARD, h) | {"STAGES": BACKWARD.stages}
+    tiles = _tiles(BACKWARD, h)
     inputs = residual, residual.stride(), None, None, None, None, dout, dout[:, None].stride()
-    launch(_mix_backward, cdiv(T, tiles["TOKENS"]), *inputs, None, None, None, dpre, T, h, N=n, J=1, **tiles)
+    launch(
+        _mix_backward, cdiv(T, tiles["TOKENS"]), *inputs, None, None, None, dpre, T, h, n, 1, BACKWARD.stages, **tiles
+    )
 
 
 @triton.jit
@@ -178,15 +184,15 @@ def _mix(
     program = tl.num_programs(0) - 1 - tl.program_id(0) if REVERSE else tl.program_id(0)
     t, c = _place(program, h, TOKENS, COLUMNS)
     inside = (t < T) & (c < h)
-    copies = _load_copies(residual, residual_strides, t, c, inside, N)
-    if x is not None:
+    weights = _load_mixes(comb, t, T, N * J)
+    if x is None:
+        tiles = _load_copies(residual, residual_strides, t, c, inside, N)
+    else:
+        weights = _load_mixes(post, t, T, J) + weights
         branch = tl.load(x + t * x_strides[0] + c * x_strides[1], mask=inside, other=0.0).to(tl.float32)
-        posts = _load_mixes(post, t, T, J)
-    combs = _load_mixes(comb, t, T, N * J)
+        tiles = (branch,) + _load_copies(residual, residual_strides, t, c, inside, N)
     for j in tl.static_range(J):
-        total = _weighted(combs, j, J, copies)
-        if x is not None:
-            total = tl.fma(posts[j], branch, total)
+        total = _weighted(weights, j, J, tiles)
         tl.store(out + (t * J + j) * h + c, total, mask=inside)
 
 
@@ -208,9 +214,9 @@ def _mix_backward(
     h: tl.tensor,
     N: tl.constexpr,
     J: tl.constexpr,
+    STAGES: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     """Without x, it writes only dcomb."""
     t = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
