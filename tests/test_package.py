@@ -18,6 +18,7 @@ def test_public_names():
         "Mamba3Config",
         "Mamba3LM",
         "State",
+        "det",
         "forward",
         "graphs",
         "layers",
@@ -26,6 +27,15 @@ def test_public_names():
         "reference",
         "ssd",
         "step",
+    ]
+    assert sorted(mamba3.det.__all__) == [
+        "DetLinear",
+        "det_all_reduce",
+        "det_combine",
+        "det_finalize",
+        "det_gemm",
+        "det_gemm_partial",
+        "det_sum",
     ]
     assert sorted(mamba3.graphs.__all__) == ["GraphManager", "capture", "default_manager"]
     assert sorted(mamba3.layers.__all__) == [

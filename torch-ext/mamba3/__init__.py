@@ -1,6 +1,6 @@
 """Mamba-3 on precompiled CUDA kernels, with a PyTorch form for every other device."""
 
-from . import compiled, graphs, layers, ssd
+from . import compiled, det, graphs, layers, ssd
 from .nn.block import Block
 from .nn.cache import Cache
 from .nn.config import Mamba3Config
@@ -23,6 +23,7 @@ FAKE_OPS: tuple[str, ...] = (
     *ssd.norm.operators.FAKE_OPS,
     *ssd.split.operators.FAKE_OPS,
     *ssd.stages.operators.FAKE_OPS,
+    *det.operators.FAKE_OPS,
     *compiled.OPS,
     *LOSS_OPS,
 )
@@ -35,6 +36,7 @@ __all__ = [
     "Mamba3Config",
     "Mamba3LM",
     "State",
+    "det",
     "forward",
     "graphs",
     "layers",

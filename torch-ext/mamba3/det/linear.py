@@ -1,0 +1,37 @@
+"""A linear layer on `det_gemm`."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from . import checks
+from .operators import GEMM
+
+
+class DetLinear(torch.nn.Linear):
+    """(…, in_features) to (…, out_features) in float64, with `nn.Linear`'s parameters and initial values.
+
+    The output and the gradients of x and the weight are `det_gemm`s. The bias is added in float64, and its gradient is
+    a `det_sum`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if dtype is not None and dtype not in checks.FLOATS:
+            raise TypeError(f"dtype must be bfloat16, float16, float32 or float64, got {dtype}")
+        super().__init__(in_features, out_features, bias, device, dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        checks.check_floating("x", x)
+        if x.dim() == 0 or x.shape[-1] != self.in_features:
+            raise ValueError(f"x must have shape (…, in_features = {self.in_features}), got {tuple(x.shape)}")
+        rows = x.reshape(math.prod(x.shape[:-1]), self.in_features)
+        checks.check_factors(rows, self.weight, "weight")
+        return GEMM(rows, self.weight, self.bias, torch.float64).view(*x.shape[:-1], self.weight.shape[0])
