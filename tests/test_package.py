@@ -19,11 +19,13 @@ def test_public_names():
         "Mamba3LM",
         "State",
         "det",
+        "distributed",
         "forward",
         "graphs",
         "layers",
         "mamba3_mimo",
         "mamba3_siso_combined",
+        "mhc",
         "reference",
         "ssd",
         "step",
@@ -70,6 +72,7 @@ def test_public_names():
         "state_passing",
         "state_passing_ref",
     ]
+    assert mamba3.distributed.__all__ == ["forward"]
     assert mamba3.State._fields == ("angle", "ssm", "k", "v")
 
 

@@ -1,6 +1,6 @@
 """Mamba-3 on precompiled CUDA kernels, with a PyTorch form for every other device."""
 
-from . import compiled, det, graphs, layers, ssd
+from . import compiled, det, distributed, graphs, layers, mhc, ssd
 from .nn.block import Block
 from .nn.cache import Cache
 from .nn.config import Mamba3Config
@@ -24,6 +24,7 @@ FAKE_OPS: tuple[str, ...] = (
     *ssd.split.operators.FAKE_OPS,
     *ssd.stages.operators.FAKE_OPS,
     *det.operators.FAKE_OPS,
+    *mhc.operators.FAKE_OPS,
     *compiled.OPS,
     *LOSS_OPS,
 )
@@ -37,11 +38,13 @@ __all__ = [
     "Mamba3LM",
     "State",
     "det",
+    "distributed",
     "forward",
     "graphs",
     "layers",
     "mamba3_mimo",
     "mamba3_siso_combined",
+    "mhc",
     "reference",
     "ssd",
     "step",

@@ -87,7 +87,7 @@ class causal_conv1d_fn(nn.Module):
         dilation: int = 1,
         **kwargs: Any,
     ) -> Tensor:
-        seq_idx = keywords.seq_idx_of(kwargs, hidden_states.shape[-1])
+        seq_idx = keywords.seq_idx_of(kwargs, hidden_states.shape[-1], after_cache=True)
         return ssd.causal_conv1d_fn(
             hidden_states, keywords.dilated(weight, dilation), bias, seq_idx, activation=activation
         )
@@ -170,7 +170,7 @@ class mamba_split_conv1d_scan_combined(nn.Module):
             return_final_states=return_final_states,
             activation=activation,
             rmsnorm_weight=rmsnorm_weight,
-            rmsnorm_eps=rmsnorm_eps if rmsnorm_weight is not None else 0,  # a model without the norm passes None
+            rmsnorm_eps=rmsnorm_eps,
             outproj_weight=outproj_weight,
             outproj_bias=outproj_bias,
             headdim=headdim,
@@ -197,4 +197,5 @@ class selective_state_update(nn.Module):
         z: Tensor | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        return ssd.selective_state_update(state, hidden_states, dt, A, B, C, D, z, dt_bias, dt_softplus)
+        slots = kwargs.get("state_batch_indices")
+        return ssd.selective_state_update(state, hidden_states, dt, A, B, C, D, z, dt_bias, dt_softplus, slots)

@@ -20,7 +20,11 @@ def uses_cuda(args: ScanArgs, backend: str, warn: bool = False) -> bool:
     if backend == "portable" or v.numel() == 0:
         return False
     reason = cuda.refusal(args)
-    return reason is None or accepts(reason, backend, warn and v.is_cuda and v.dtype in (torch.bfloat16, torch.float16))
+    if reason is None:
+        return True
+    # Those who come from mamba_ssm have had kernels for Mamba-2 in float32.
+    expected = v.dtype in (torch.bfloat16, torch.float16) or (args.is_mamba2 and v.dtype is torch.float32)
+    return accepts(reason, backend, warn and v.is_cuda and expected)
 
 
 def accepts(refusal: str | None, backend: str, warn: bool) -> bool:
@@ -54,3 +58,19 @@ def backward(
         saved = cuda.forward(args, False, True)[2]
         assert saved is not None
     return cuda.backward(args, saved, dy, tuple(dstate))
+
+
+def final_state(args: ScanArgs, backend: str) -> State:
+    """Without y, where the backend can leave it out. This and the next take no `cu_seqlens`, and record no gradient."""
+    state = cuda.summary(args, None) if uses_cuda(args, backend) else portable.forward(args, True)[1]
+    assert state is not None
+    return state
+
+
+def initial_gradient(args: ScanArgs, backend: str, dy: Tensor) -> Tensor:
+    """The gradient of the initial state's `ssm` through y."""
+    if uses_cuda(args, backend):
+        return cuda.summary(args, dy).ssm
+    grad = portable.backward(args, dy, (None,) * 4)[ScanArgs._fields.index("state_ssm")]
+    assert grad is not None
+    return grad
