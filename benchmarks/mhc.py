@@ -13,7 +13,8 @@ from harness.tasks import DEVICE, load_package
 
 T, N = 8192, 4
 WIDTHS = (1280, 2560, 7168)
-# TileKernels' `mhc_post` at 36d9e45 on an H100 80GB HBM3, forward and backward, in ms. Ours may take 5% more.
+# TileKernels' `mhc_post` at 36d9e45 on an H100 80GB HBM3, forward and backward, in ms. Each is the lower of a median
+# with L2 flushed and the sum of its kernels in the profiler. Ours, taken in the same way, may be 5% more.
 RECORDED = {1280: (0.063, 0.129), 7168: (0.359, 0.613)}
 ALLOWED = 1.05
 
@@ -66,10 +67,13 @@ def report(
     """The call must read and write `rows` rows of h bfloat16 values a token."""
     moved = 2 * rows * T * h
     ours, eager, copy = time_ms(call), meters.eager_ms(call, DEVICE), copy_ms(moved)
-    beside = "" if peer is None else f"{peer:.3f}{'' if ours <= peer * slack else ' (short)'}"
-    print(f"| {name} | {h} | {ours:.4f} | {eager:.3f} | {moved / ours / 1e9:.2f} | {copy / ours:.0%} | {beside} |")
+    each = meters.kernel_ms(call, DEVICE)
+    summed = sum(each.values()) or ours
+    beside = "" if peer is None else f"{peer:.3f}{'' if min(ours, summed) <= peer * slack else ' (short)'}"
+    times = f"{ours:.4f} | {summed:.4f} | {eager:.3f}"
+    print(f"| {name} | {h} | {times} | {moved / ours / 1e9:.2f} | {copy / ours:.0%} | {beside} |")
     if kernels:
-        for kernel, ms in meters.kernel_ms(call, DEVICE).items():
+        for kernel, ms in each.items():
             print(f"    {ms * 1e3:7.1f} µs  {kernel[:110]}")
 
 
@@ -88,7 +92,11 @@ def main() -> None:
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}; {T} tokens, n = {N}, bfloat16")
     print("The peer is TileKernels as recorded for mhc_post, and torch.compile of the reference for mhc_pre.")
-    print("| Call | h | ms | eager, ms | TB/s | Share of the copy rate | Peer, ms |\n|---|---|---|---|---|---|---|")
+    print(
+        "| Call | h | graph, ms | kernels, ms | eager, ms | TB/s | Share of the copy rate | Peer, ms |\n"
+        + "|---" * 8
+        + "|"
+    )
     for h in WIDTHS:
         ours, (forward, backward) = calls(mhc.mhc_post, post_inputs(h)), RECORDED.get(h, (None, None))
         report("mhc_post, forward", h, ours["forward"], 2 * N + 1, options.kernels, forward, ALLOWED)

@@ -77,7 +77,8 @@ def folder(request, tmp_path_factory):
 
 
 def load(folder, ours, dtype=torch.float32, training=False):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE).train(training)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, use_kernels=False)
+    model = model.to(DEVICE).train(training)
     if ours:
         model.set_use_kernels(True, kernel_config())
     return model

@@ -1,6 +1,6 @@
 """Mamba-3 on precompiled CUDA kernels, with a PyTorch form for every other device."""
 
-from . import compiled, distributed, graphs, layers, mhc, ssd
+from . import compiled, det, distributed, graphs, layers, mhc, ssd
 from .nn.block import Block
 from .nn.cache import Cache
 from .nn.config import Mamba3Config
@@ -23,6 +23,7 @@ FAKE_OPS: tuple[str, ...] = (
     *ssd.norm.operators.FAKE_OPS,
     *ssd.split.operators.FAKE_OPS,
     *ssd.stages.operators.FAKE_OPS,
+    *det.operators.FAKE_OPS,
     *mhc.operators.FAKE_OPS,
     *compiled.OPS,
     *LOSS_OPS,
@@ -36,6 +37,7 @@ __all__ = [
     "Mamba3Config",
     "Mamba3LM",
     "State",
+    "det",
     "distributed",
     "forward",
     "graphs",

@@ -27,7 +27,7 @@ SMALL_FORWARD = Tiling(64, 64, 4, 2)
 SMALL_BACKWARD = Tiling(32, 64, 4, 2)
 
 MIN_STEPS = 10  # tiles of a program, so that its partial sums stay small beside what it reads
-MAX_SPLITS = 16  # of the forward's sum; the next kernel reads them one by one
+MAX_SPLITS = 4  # of the forward's sum; the next kernel reads them one by one
 BACKWARD_PROGRAMS = 1584  # several waves on the largest GPUs
 _ROWS = 32  # of fn in a forward program
 _SPLIT_BLOCK = 1024
