@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from .block import AddNorm, Block, Device
 from .cache import Cache
 from .config import Mamba3Config
+from .sharding import whole
 
 EMBEDDING_STD = 0.02
 
@@ -47,12 +48,16 @@ class Backbone(nn.Module):
             if name.endswith((".mixer.out_proj.weight", ".mlp.fc2.weight")):
                 weight.div_(math.sqrt(self._branches))
 
-    def forward(self, input_ids: Tensor, cu_seqlens: Tensor | None = None, cache: Cache | None = None) -> Tensor:
+    def forward(
+        self, input_ids: Tensor, cu_seqlens: Tensor | None = None, cache: Cache | None = None, group: Any = None
+    ) -> Tensor:
         """(B, S) -> (B, S, d_model), after the last norm."""
         # A mixer is given only the keywords in use, so it need not know the others.
         options: dict[str, Any] = {} if cu_seqlens is None else {"cu_seqlens": cu_seqlens}
         if cache is not None:
             options["inference_params"] = cache
+        if group is not None:
+            options["group"] = group
         # Running a block again would advance a cache twice.
         checkpointing = self.checkpointing if cache is None and torch.is_grad_enabled() else None
 
@@ -69,4 +74,5 @@ class Backbone(nn.Module):
 
 def _reset(module: Any) -> None:
     if hasattr(module, "reset_parameters"):
-        module.reset_parameters()
+        with whole(module):
+            module.reset_parameters()

@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from .._ops import add_op_namespace_prefix, ops
+from ..distributed.pieces import Pieces
 from .precision import autocast_dtype
 
 IGNORE = -100
@@ -24,19 +25,47 @@ _BACKWARD = add_op_namespace_prefix("token_losses_backward")
 LOSS_OPS = (_FORWARD, _BACKWARD)
 
 
-def next_token_loss(hidden: Tensor, head: nn.Module, labels: Tensor, cu_seqlens: Tensor | None) -> Tensor:
-    """The mean over the tokens that have a target, or 0 if none has. `hidden` is (B, S, d) and `labels` (B, S)."""
-    targets = functional.pad(labels.long(), (0, 1), value=IGNORE)
-    if cu_seqlens is not None:  # nothing predicts a sequence's first token
-        targets = targets.index_fill(1, cu_seqlens.long().clamp(0, labels.shape[1]), IGNORE)
-    hidden, targets = hidden.flatten(0, 1), targets[:, 1:].flatten()
-    if _is_bare(head):
+def next_token_loss(
+    hidden: Tensor, head: nn.Module | None, labels: Tensor, cu_seqlens: Tensor | None, pieces: Pieces | None = None
+) -> Tensor:
+    """The mean over the tokens that have a target, on all ranks of `pieces`, or 0 if none has.
+
+    `hidden` is (B, S, d), or the logits if there is no head. `labels` is (B, S).
+    """
+    targets, count = _targets(labels, cu_seqlens) if pieces is None else _split_targets(labels, cu_seqlens, pieces)
+    hidden, targets = hidden.flatten(0, 1), targets.flatten()
+    if head is None:
+        total = _summed(hidden, targets)
+    elif _is_bare(head):
         dtype = autocast_dtype(head.weight) or head.weight.dtype
         total = _forward_op(hidden.to(dtype), head.weight.to(dtype), targets)[0].sum()
     else:  # an adapter, a quantised head or a hook, which reading `weight` would skip
-        pieces = zip(hidden.split(ROWS), targets.split(ROWS), strict=True)
-        total = torch.stack([checkpoint(_called, head, *piece, use_reentrant=False) for piece in pieces]).sum()
-    return total / (targets != IGNORE).sum().clamp(min=1)
+        parts = zip(hidden.split(ROWS), targets.split(ROWS), strict=True)
+        total = torch.stack([checkpoint(_called, head, *part, use_reentrant=False) for part in parts]).sum()
+    if pieces is not None:  # backward multiplies this rank's share by the group's size, which an average divides out
+        total = pieces.add_up(total)
+    return total / count.clamp(min=1)
+
+
+def _targets(labels: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The label after each token, (B, S), and how many of them count."""
+    padded = functional.pad(labels.long(), (0, 1), value=IGNORE)
+    if cu_seqlens is not None:  # nothing predicts a sequence's first token
+        padded = padded.index_fill(1, cu_seqlens.long().clamp(0, labels.shape[1]), IGNORE)
+    return padded[:, 1:], (padded[:, 1:] != IGNORE).sum()
+
+
+def _split_targets(labels: Tensor, cu_seqlens: Tensor | None, pieces: Pieces) -> tuple[Tensor, Tensor]:
+    """The same for one piece, whose last target is on the next rank that has tokens. The count is of all ranks."""
+    B, S = labels.shape
+    starts = (labels.new_zeros(1) if cu_seqlens is None else cu_seqlens).long() - pieces.start
+    starts = torch.where((starts >= 0) & (starts < S), starts, S)  # the padding takes those of other pieces
+    padded = functional.pad(labels.long(), (0, 1), value=IGNORE).index_fill(1, starts, IGNORE)
+    everyone = pieces.gather(torch.cat([padded[:, 0], (padded != IGNORE).sum()[None]]))  # (ranks, B + 1)
+    following = next((r for r in range(pieces.rank + 1, len(pieces.lengths)) if pieces.lengths[r]), None)
+    if following is not None:
+        padded[:, S] = everyone[following, :B]
+    return padded[:, 1:], everyone[:, B].sum()
 
 
 def _is_bare(head: nn.Module) -> TypeGuard[nn.Linear]:
@@ -53,7 +82,10 @@ def check_labels(labels: Tensor, size: int) -> None:
 
 
 def _called(head: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
-    logits = head(hidden)
+    return _summed(head(hidden), targets)
+
+
+def _summed(logits: Tensor, targets: Tensor) -> Tensor:
     return functional.cross_entropy(logits.to(_wide(logits)), targets, ignore_index=IGNORE, reduction="sum")
 
 

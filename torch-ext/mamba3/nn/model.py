@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from ..dispatch import is_plain
-from ..scan.checks import check_backend, check_integers
+from ..scan.checks import check_backend
+from . import sharding, split
 from .backbone import Backbone
 from .block import Device
 from .cache import Cache
@@ -20,6 +21,7 @@ from .checkpoints import hub, models, weights
 from .config import Mamba3Config, layer_arguments
 from .decoding import decode
 from .generation import Streamer, Transcript
+from .inputs import check_inputs
 from .layer import Mamba3
 from .loss import check_labels, next_token_loss
 from .output import Output, deferred
@@ -82,10 +84,21 @@ class Mamba3LM(nn.Module):
         return self.backbone.embedding.weight.dtype
 
     def reset_parameters(self) -> None:
-        """Initialise every parameter as the constructor does, for instance after `to_empty`."""
+        """Initialise every parameter as the constructor does, for instance after `to_empty`.
+
+        On a sharded model every rank must call it, and the weights are those that rank 0 would draw alone.
+        """
+        sharding.reshard(self)
         if not self._tied():
-            self.lm_head.reset_parameters()
+            with sharding.whole(self.lm_head):
+                self.lm_head.reset_parameters()
         self.backbone.reset_parameters()
+
+    def no_weight_decay(self) -> set[str]:
+        """The names of the parameters to exempt from weight decay. `fully_shard` drops the attribute that marks them."""
+        layers = [name for name, module in self.named_modules() if isinstance(module, Mamba3)]
+        marked = {name for name, p in self.named_parameters() if getattr(p, "_no_weight_decay", False)}
+        return marked | {f"{layer}.{name}" for layer in layers for name in ("dt_bias", "D")}
 
     def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: Mapping[str, Any] | None = None) -> None:
         """Keep only each block's input for backward. The keywords go to `torch.utils.checkpoint.checkpoint`."""
@@ -102,6 +115,7 @@ class Mamba3LM(nn.Module):
         cache: Cache | None = None,
         *,
         last_only: bool = False,
+        group: Any = None,
     ) -> Output:
         """`.logits`, (B, S, padded vocabulary), and `.loss`.
 
@@ -111,15 +125,27 @@ class Mamba3LM(nn.Module):
             cu_seqlens: (n + 1,) offsets that pack n sequences into B = 1.
             cache: the call continues from it, and updates it in place.
             last_only: give the logits of each sequence's last position alone, as (n, 1, padded vocabulary).
+            group: a process group or a 1-D DeviceMesh. Each rank passes its consecutive piece of `input_ids` and
+                `labels`, and the whole sequence's `cu_seqlens`. The loss is the whole sequence's on every rank, and
+                the average of the ranks' gradients is one process's.
         """
-        _check_inputs(input_ids, labels, cu_seqlens, cache, self.device)
+        pieces = None
+        if group is None:
+            check_inputs(input_ids, labels, cu_seqlens, cache, self.device)
+        else:
+            pieces = split.agree_on_call(self, group, input_ids, labels, cu_seqlens, cache, last_only)
         if cache is not None and labels is not None and is_plain((labels,)):  # before the cache moves on
             check_labels(labels, self.config.padded_vocab_size)
-        hidden = self.backbone(input_ids, cu_seqlens, cache)
-        shown = _last_positions(hidden, cu_seqlens) if last_only else hidden
+        shown = hidden = self.backbone(input_ids, cu_seqlens, cache, pieces)
+        if last_only:
+            shown = split.last_positions(hidden, cu_seqlens, pieces) if pieces else _last_positions(hidden, cu_seqlens)
         if labels is None:
             return Output(None, self.lm_head(shown))
-        return deferred(next_token_loss(hidden, self.lm_head, labels, cu_seqlens), shown, self.lm_head)
+        if sharding.is_unit(self.lm_head):  # its calls are collectives, so their number cannot follow a rank's length
+            logits = self.lm_head(hidden)
+            loss = next_token_loss(logits, None, labels, cu_seqlens, pieces)
+            return Output(loss, self.lm_head(shown) if last_only else logits)
+        return deferred(next_token_loss(hidden, self.lm_head, labels, cu_seqlens, pieces), shown, self.lm_head)
 
     def allocate_inference_cache(
         self, batch_size: int, max_seqlen: int | None = None, *, ssm_dtype: torch.dtype | None = None
@@ -171,6 +197,11 @@ class Mamba3LM(nn.Module):
         if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
             raise TypeError(f"streamer must have the methods put and end, got {type(streamer).__name__}")
         try:
+            if any(map(sharding.is_unit, self.modules())):
+                raise RuntimeError(
+                    "generate needs an unsharded model, since ranks that stop at different tokens would wait for each "
+                    f"other: {sharding.HOW_TO_GATHER}, then load that with from_pretrained"
+                )
             if not (isinstance(max_new_tokens, Integral) and max_new_tokens >= 0):
                 raise ValueError(f"max_new_tokens must be an integer, 0 or more, got {max_new_tokens!r}")
             sampler = Sampler(temperature, top_k, top_p, generator)
@@ -218,9 +249,12 @@ class Mamba3LM(nn.Module):
             weights.assign(model, tensors, target, convert=dtype is not None)
         return model.eval()
 
-    def save_pretrained(self, path: str | os.PathLike[str]) -> None:
-        """Write `config.json` and `pytorch_model.bin`, replacing the folder's checkpoint as a whole or not at all."""
-        models.save(self, Path(path).expanduser(), Mamba3LM)
+    def save_pretrained(self, path: str | os.PathLike[str], *, state_dict: Mapping[str, Tensor] | None = None) -> None:
+        """Write `config.json` and `pytorch_model.bin`, replacing the folder's checkpoint as a whole or not at all.
+
+        `state_dict` is saved in place of the model's own tensors. A sharded model needs it: this is never a collective.
+        """
+        models.save(self, Path(path).expanduser(), Mamba3LM, state_dict)
 
     def _tied(self) -> bool:
         return getattr(self.lm_head, "weight", None) is self.backbone.embedding.weight
@@ -269,27 +303,3 @@ def _check_options(dtype: torch.dtype | None, mixers: Mixers | None, backend: st
                 f"mixers[{i}] must be a class or a function that makes a module, got {type(factory).__name__}"
             )
     check_backend(backend)
-
-
-def _check_inputs(
-    input_ids: Tensor, labels: Tensor | None, cu_seqlens: Tensor | None, cache: Cache | None, device: torch.device
-) -> None:
-    for name, x in (("input_ids", input_ids), ("labels", labels)):
-        if x is None and name == "labels":
-            continue
-        if not isinstance(x, Tensor) or x.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"{name} must be an int32 or int64 tensor, got {getattr(x, 'dtype', type(x).__name__)}")
-        if x.device != device:
-            raise ValueError(f"{name} must be on the model's device, {device}, got {x.device}")
-    if input_ids.dim() != 2:
-        raise ValueError(f"input_ids must have shape (B, S), got {tuple(input_ids.shape)}")
-    if labels is not None and labels.shape != input_ids.shape:
-        raise ValueError(
-            f"labels must have the shape of input_ids, {tuple(input_ids.shape)}, got {tuple(labels.shape)}"
-        )
-    if cu_seqlens is not None:
-        check_integers("cu_seqlens", cu_seqlens, device)
-        if len(input_ids) != 1:
-            raise ValueError(f"cu_seqlens needs input_ids of shape (1, S), got {tuple(input_ids.shape)}")
-    if cache is not None and not hasattr(cache, "key_value_memory_dict"):
-        raise TypeError(f"cache must be a Cache, as allocate_inference_cache returns, got {type(cache).__name__}")

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree
 
 from .precision import autocast_dtype
+from .sharding import is_shard
 
 
 @dataclass(frozen=True)
@@ -16,11 +17,17 @@ class Projection:
     """A call of the head that is put off, with the modes in which it would have run."""
 
     head: nn.Module
+    input_dtype: torch.dtype
     dtype: torch.dtype | None  # autocast's
     grad: bool
     versions: tuple[int, ...] | None
 
     def __call__(self, hidden: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling() and any(map(is_shard, self.head.parameters())):
+            raise RuntimeError(  # gathering it here would hang if only some ranks read the logits
+                "the head's weight is sharded again, so .logits cannot be computed: read it before backward, with "
+                "reshard_after_forward=False on the root, or call the model without labels"
+            )
         if self.versions is not None and _versions(self.head) not in (None, self.versions):
             message = "these logits come from the head's updated weights; read .logits before the optimizer's step"
             warnings.warn(message, stacklevel=3)
@@ -28,7 +35,9 @@ class Projection:
             return self.head(hidden)
         autocast = torch.autocast(hidden.device.type, self.dtype, enabled=self.dtype is not None)
         with autocast, torch.set_grad_enabled(self.grad):
-            return self.head(hidden)
+            if hidden.dtype == self.input_dtype:
+                return self.head(hidden)
+            return self.head(hidden.to(self.input_dtype)).to(hidden.dtype)  # a wrapper has cast the model's results
 
 
 @dataclass(eq=False)  # DistributedDataParallel and FSDP look for tensors in a dataclass, and in no other object
@@ -50,7 +59,8 @@ class Output:
 
 
 def deferred(loss: Tensor, hidden: Tensor, head: nn.Module) -> Output:
-    return Output(loss, hidden, Projection(head, autocast_dtype(hidden), torch.is_grad_enabled(), _versions(head)))
+    projection = Projection(head, hidden.dtype, autocast_dtype(hidden), torch.is_grad_enabled(), _versions(head))
+    return Output(loss, hidden, projection)
 
 
 def _versions(head: nn.Module) -> tuple[int, ...] | None:

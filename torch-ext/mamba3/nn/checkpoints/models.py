@@ -1,12 +1,12 @@
 """Loading and saving a whole model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..config import Mamba3Config, read_config
 from ..layer import Mamba3
@@ -50,11 +50,11 @@ def _mismatch(files: folder.Files, error: ValueError) -> ValueError:
     return ValueError(f"{files.weights} does not match {files.config}: {error}")
 
 
-def save(model: "Mamba3LM", path: Path, plain: type["Mamba3LM"]) -> None:
+def save(model: "Mamba3LM", path: Path, plain: type["Mamba3LM"], state_dict: Mapping[str, Tensor] | None) -> None:
     """Refuses a model that `plain` could not load back, before it touches the checkpoint that is there."""
     mixers: list[Any] = [getattr(block.mixer, "_orig_mod", block.mixer) for block in model.backbone.layers]
     foreign = [i for i, mixer in enumerate(mixers) if i in model.config.attn_layer_idx or not isinstance(mixer, Mamba3)]
-    tensors = weights.gather(model)
+    tensors = weights.gather(model.state_dict(keep_vars=True)) if state_dict is None else _given(model, state_dict)
     tied = tensors.get(weights.HEAD) is tensors.get(weights.EMBEDDING)
     config = replace(model.config, attn_layer_idx=foreign, tie_embeddings=tied)
 
@@ -69,3 +69,14 @@ def save(model: "Mamba3LM", path: Path, plain: type["Mamba3LM"]) -> None:
     except ValueError as error:
         raise ValueError(f"the model no longer matches its config, so {path} would not load: {error}") from None
     folder.write(path, config.to_dict(), tensors)
+
+
+def _given(model: "Mamba3LM", state_dict: Mapping[str, Tensor]) -> weights.Weights:
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(f"state_dict must be a dictionary of tensors, got {type(state_dict).__name__}")
+    if not state_dict:
+        raise ValueError("state_dict is empty, as a gathered one is on every rank but 0; save from rank 0 alone")
+    tensors = weights.gather(state_dict)
+    if model._tied():  # gathering makes a copy for each name
+        weights.tie(tensors)
+    return tensors

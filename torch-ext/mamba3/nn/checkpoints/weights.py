@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from ..sharding import HOW_TO_GATHER, is_shard
 from .folder import SAFETENSORS
 
 EMBEDDING, HEAD, LAYERS = "backbone.embedding.weight", "lm_head.weight", "backbone.layers."
@@ -96,11 +97,15 @@ def assign(model: nn.Module, weights: Weights, device: torch.device, convert: bo
     model.load_state_dict({name: copies[id(x)] for name, x in old.items()}, assign=True)
 
 
-def gather(model: nn.Module) -> Weights:
-    """The model's tensors on the CPU, each with a storage of just its size. Shared ones stay shared."""
+def gather(state_dict: Mapping[str, Tensor]) -> Weights:
+    """The tensors on the CPU, each with a storage of just its size. Shared ones stay shared."""
     weights: Weights = {}
     copies: dict[int, Tensor] = {}
-    for name, x in model.state_dict(keep_vars=True).items():
+    for name, x in state_dict.items():
+        if not isinstance(x, Tensor):
+            raise TypeError(f"state_dict must hold tensors, but its {name!r} is {type(x).__name__}")
+        if is_shard(x):
+            raise ValueError(f"{name} is sharded, so this rank has only a part of it: {HOW_TO_GATHER}")
         if x.is_meta:
             raise ValueError(f"{name} is on the meta device, so it has no values to save")
         if id(x) not in copies:

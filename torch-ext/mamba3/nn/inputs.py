@@ -1,0 +1,31 @@
+"""The checks on a call of the language model."""
+
+import torch
+from torch import Tensor
+
+from ..scan.checks import check_integers
+from .cache import Cache
+
+
+def check_inputs(
+    input_ids: Tensor, labels: Tensor | None, cu_seqlens: Tensor | None, cache: Cache | None, device: torch.device
+) -> None:
+    for name, x in (("input_ids", input_ids), ("labels", labels)):
+        if x is None and name == "labels":
+            continue
+        if not isinstance(x, Tensor) or x.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{name} must be an int32 or int64 tensor, got {getattr(x, 'dtype', type(x).__name__)}")
+        if x.device != device:
+            raise ValueError(f"{name} must be on the model's device, {device}, got {x.device}")
+    if input_ids.dim() != 2:
+        raise ValueError(f"input_ids must have shape (B, S), got {tuple(input_ids.shape)}")
+    if labels is not None and labels.shape != input_ids.shape:
+        raise ValueError(
+            f"labels must have the shape of input_ids, {tuple(input_ids.shape)}, got {tuple(labels.shape)}"
+        )
+    if cu_seqlens is not None:
+        check_integers("cu_seqlens", cu_seqlens, device)
+        if len(input_ids) != 1:
+            raise ValueError(f"cu_seqlens needs input_ids of shape (1, S), got {tuple(input_ids.shape)}")
+    if cache is not None and not hasattr(cache, "key_value_memory_dict"):
+        raise TypeError(f"cache must be a Cache, as allocate_inference_cache returns, got {type(cache).__name__}")
