@@ -95,7 +95,7 @@ class Mamba3LM(nn.Module):
         self.backbone.reset_parameters()
 
     def no_weight_decay(self) -> set[str]:
-        """The names of the parameters to exempt from weight decay. `fully_shard` drops the attribute that marks them."""
+        """The parameters to exempt from weight decay, by name: `fully_shard` drops the attribute that marks them."""
         layers = [name for name, module in self.named_modules() if isinstance(module, Mamba3)]
         marked = {name for name, p in self.named_parameters() if getattr(p, "_no_weight_decay", False)}
         return marked | {f"{layer}.{name}" for layer in layers for name in ("dt_bias", "D")}

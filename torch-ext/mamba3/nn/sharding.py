@@ -1,4 +1,4 @@
-"""What the model must know of FSDP2. Its classes are recognised by their methods, since importing them takes a second."""
+"""What the model must know of FSDP2. Its classes are slow to import, so they are recognised by their methods."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -6,7 +6,7 @@ import zlib
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from ..distributed.pieces import Pieces, agree
@@ -81,7 +81,7 @@ def _check_ids(input_ids: Tensor, size: int) -> None:
         raise ValueError(f"input_ids must be from 0 to {size - 1}, got {int(bad[0])}")
 
 
-def _check_mixer(index: int, mixer: nn.Module) -> None:
+def _check_mixer(index: int, mixer: Any) -> None:
     """One that swallowed the keyword in **kwargs would silently take its piece for the whole sequence."""
     for wrapped in ("_orig_mod", "_checkpoint_wrapped_module", "_orig_mod"):  # torch's wrappers, in either order
         mixer = getattr(mixer, wrapped, mixer)
