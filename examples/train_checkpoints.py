@@ -1,0 +1,101 @@
+"""The checkpoints of train.py, which resume at any world size, and which a kill cannot corrupt.
+
+The ranks write into PARTIAL. Once all have finished, rank 0 renames it to step-N, and only then removes the one before.
+"""
+
+import json
+import os
+import re
+import shutil
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+PARTIAL, RECORD = ".partial", "run.json"
+
+
+class RunError(Exception):
+    """What the user can put right, and needs no traceback for."""
+
+
+class Progress(NamedTuple):
+    step: int  # how many are done
+    loss: float  # of the last
+
+
+class Checkpoints:
+    """Every rank makes the same calls, and sees the same folder. A run resumes only with the same `settings`."""
+
+    def __init__(
+        self, folder: Path, settings: dict[str, Any], model: torch.nn.Module, optimizer: torch.optim.Optimizer
+    ) -> None:
+        self.folder, self.settings, self.model, self.optimizer = folder, settings, model, optimizer
+        self.leads = not dist.is_initialized() or dist.get_rank() == 0
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise RunError(f"cannot make the folder {folder}: {error.strerror}") from None
+        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")  # running alone is no mistake
+
+    def resume(self) -> Progress:
+        """Load the latest checkpoint, if there is one."""
+        if not (saved := self._saved()):
+            return Progress(0, float("nan"))
+        latest = saved[-1]
+        try:
+            record = json.loads((latest / RECORD).read_bytes())
+            progress = Progress(record["step"], record["loss"])
+            for name in self.settings | record["settings"]:
+                if (theirs := record["settings"].get(name)) != (ours := self.settings.get(name)):
+                    raise RunError(
+                        f"{latest} is of another run: there {name} is {theirs}, and here {ours}; "
+                        "use the same settings, or another --out"
+                    )
+            state = self._state()
+            dcp.load(state, checkpoint_id=latest)
+        except (OSError, ValueError, KeyError, TypeError, dcp.CheckpointException) as error:
+            raise RunError(f"{latest} is damaged, or is no checkpoint of this script: {_cause(error)}") from None
+        set_state_dict(self.model, self.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+        return progress
+
+    def save(self, progress: Progress) -> None:
+        partial = self.folder / PARTIAL
+        if self.leads:  # a killed run's, perhaps from more ranks
+            shutil.rmtree(partial, ignore_errors=True)
+        if dist.is_initialized():
+            dist.barrier()
+        try:
+            dcp.save(self._state(), checkpoint_id=partial)  # it returns once every rank's files are on the disk
+        except dcp.CheckpointException as error:
+            raise RunError(f"cannot write {partial}: {_cause(error)}") from None
+        if not self.leads:
+            return
+        with open(partial / RECORD, "w", encoding="utf-8") as file:
+            json.dump(progress._asdict() | {"settings": self.settings}, file, indent=4)
+            file.flush()
+            os.fsync(file.fileno())
+        earlier = self._saved()
+        partial.rename(self.folder / f"step-{progress.step}")
+        for folder in earlier:
+            shutil.rmtree(folder)
+
+    def _saved(self) -> list[Path]:
+        """Oldest first."""
+        found = [path for path in self.folder.iterdir() if re.fullmatch(r"step-[0-9]+", path.name)]
+        return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+
+    def _state(self) -> dict[str, Any]:
+        model, optimizer = get_state_dict(self.model, self.optimizer)
+        return {"model": model, "optimizer": optimizer}
+
+
+def _cause(error: BaseException) -> str:
+    """torch's exception holds a whole traceback from each rank that failed."""
+    if isinstance(error, dcp.CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    return f"{type(error).__name__}: {error}".partition("\n")[0]
