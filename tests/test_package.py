@@ -76,7 +76,7 @@ def test_reference_takes_the_arguments_of_forward():
     ("name", "expected"),
     [
         ("__init__", "config device dtype * mixers backend batch_invariant"),
-        ("forward", "input_ids labels cu_seqlens cache * last_only"),
+        ("forward", "input_ids labels cu_seqlens cache * last_only group"),
         ("allocate_inference_cache", "batch_size max_seqlen * ssm_dtype"),
         (
             "generate",
@@ -87,7 +87,7 @@ def test_reference_takes_the_arguments_of_forward():
             "from_pretrained",
             "path_or_repo_id device dtype * mixers backend batch_invariant revision cache_dir token local_files_only",
         ),
-        ("save_pretrained", "path"),
+        ("save_pretrained", "path * state_dict"),
     ],
 )
 def test_the_language_model_keeps_its_signatures(name, expected):
