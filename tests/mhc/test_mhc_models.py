@@ -35,7 +35,7 @@ def test_with_constant_mixes_a_new_model_is_the_plain_one():
 
 def test_a_model_learns_and_its_copies_part():
     torch.manual_seed(0)
-    model = mamba3.Mamba3LM(small_config(mhc_mult=4), DEVICE)
+    model = mamba3.Mamba3LM(small_config(mhc_mult=4)).to(DEVICE)
     before = {name: x.clone() for name, x in model.named_parameters()}
     optimizer, text, losses = torch.optim.Adam(model.parameters(), 1e-2), ids(2, 16), []
     for _ in range(25):

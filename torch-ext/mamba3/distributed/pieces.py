@@ -26,10 +26,12 @@ class Pieces(NamedTuple):
     def total(self) -> int:
         return sum(self.lengths)
 
+    @torch._disable_dynamo
     def gather(self, x: Tensor) -> Tensor:
         """Every rank's x, along a new first axis. It is not differentiable."""
         return _gather(x, self.group)
 
+    @torch._disable_dynamo  # traced by torch 2.11, its gradient is wrong
     def add_up(self, x: Tensor) -> Tensor:
         """The sum of every rank's x. Its gradient is the sum of every rank's."""
         return _AddUp.apply(x, self.group)

@@ -18,7 +18,7 @@ TERM_POSITION = tl.constexpr(format.TERM_POSITION)
 TERMS = 2**25  # held at once, 256 MiB; with fewer, the last wave of each launch counts for more
 MIN_SPAN = 8  # blocks; each further span reads and writes the state, which costs as much as 3.5 blocks' terms
 MAX_SPAN = 256  # blocks; one program folds a span's terms in turn
-FOLD_ROWS, FOLD_COLUMNS = 8, 64  # four results a thread
+FOLD_ROWS, FOLD_COLUMNS = 4, 64  # two results a thread
 
 
 def gemm(x: Tensor, w: Tensor) -> Tensor:

@@ -22,9 +22,9 @@ class Tiles(NamedTuple):
 
 
 # Five accumulators of 64 x 64 take 160 registers in each thread of four warps, so no tile is larger for its warps.
-HOPPER = Tiles(128, 64, 64, 8, 3)  # a stage takes 48 to 60 KiB
+HOPPER = Tiles(64, 64, 64, 4, 3)  # two programs share a multiprocessor, and fill each other's waits
 ELSEWHERE = Tiles(64, 64, 64, 4, 2)  # within 64 KiB
-GROUP = 16  # tiles of rows that run side by side, whose digits stay in L2 while w's go by
+GROUP = 8  # tiles of rows that run side by side, whose digits stay in L2 while w's go by
 FLAG_ROWS, FLAG_COLUMNS, FLAG_STEP = 64, 64, 32
 
 
