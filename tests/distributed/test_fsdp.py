@@ -144,9 +144,11 @@ def test_a_model_sharded_on_the_meta_device_gets_the_weights_of_one_process(rank
 
 
 def _undecayed():
-    marked = {name for name, p in cpu_model().named_parameters() if getattr(p, "_no_weight_decay", False)}
-    assert len(marked) == 4
-    assert shard(cpu_model()).no_weight_decay() == marked
+    for mhc_mult, count in ((1, 4), (3, 14)):
+        model = cpu_model(mhc_mult=mhc_mult)
+        marked = {name for name, p in model.named_parameters() if getattr(p, "_no_weight_decay", False)}
+        assert len(marked) == count
+        assert shard(model).no_weight_decay() == marked
 
 
 def test_the_undecayed_parameters_are_known_after_sharding(ranks):

@@ -1,5 +1,6 @@
 """The modules, and language models with hyper-connections."""
 
+import copy
 import json
 
 import pytest
@@ -110,3 +111,15 @@ def test_a_model_from_the_meta_device_is_initialised():
             assert model.get_parameter(name).std().item() == pytest.approx(96**-0.5, rel=0.25)
         elif ".mhc" in name:
             assert torch.equal(model.get_parameter(name), x)
+
+
+def test_scale_and_base_stay_undecayed_in_new_parameters(tmp_path):
+    model = small(mhc_mult=3, n_layer=1)
+    model.save_pretrained(tmp_path)
+    owners = ("layers.0.mhc", "layers.0.mhc2", "mhc_head")
+    want = {f"backbone.{owner}.{name}" for owner in owners for name in ("scale", "base")}
+    want |= {"backbone.layers.0.mixer.dt_bias", "backbone.layers.0.mixer.D"}
+    emptied = mamba3.Mamba3LM(model.config, "meta").to_empty(device="cpu")
+    for other in (model, emptied, copy.deepcopy(model), mamba3.Mamba3LM.from_pretrained(tmp_path)):
+        assert {name for name, p in other.named_parameters() if hasattr(p, "_no_weight_decay")} == want
+        assert other.no_weight_decay() == want

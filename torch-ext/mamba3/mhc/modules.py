@@ -28,8 +28,8 @@ class _Projection(nn.Module):
         self.fn = nn.Parameter(torch.empty(M, mhc_mult * d_model, device=device, dtype=wide))
         self.scale = nn.Parameter(torch.empty(1 if head else 3, device=device, dtype=wide))
         self.base = nn.Parameter(torch.empty(M, device=device, dtype=wide))
-        for parameter in (self.scale, self.base):
-            vars(parameter)["_no_weight_decay"] = True
+        _mark_undecayed(self)
+        self.register_load_state_dict_post_hook(_mark_undecayed)
         self.reset_parameters()
 
     @torch.no_grad()
@@ -44,6 +44,20 @@ class _Projection(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.d_model}, mhc_mult={self.mhc_mult}"
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "_Projection":
+        super()._apply(*args, **kwargs)
+        _mark_undecayed(self)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _mark_undecayed(self)
+
+
+def _mark_undecayed(module: Any, *_: object) -> None:
+    """Leaving the meta device, loading by assignment and copying all make new parameters, without these marks."""
+    module.scale._no_weight_decay = module.base._no_weight_decay = True
 
 
 class HyperHead(_Projection):

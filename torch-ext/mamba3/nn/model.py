@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..dispatch import is_plain
+from ..mhc.modules import HyperHead, Mixing
 from ..scan.checks import check_backend
 from . import sharding, split
 from .backbone import Backbone
@@ -96,9 +97,13 @@ class Mamba3LM(nn.Module):
 
     def no_weight_decay(self) -> set[str]:
         """The parameters to exempt from weight decay, by name: `fully_shard` drops the attribute that marks them."""
-        layers = [name for name, module in self.named_modules() if isinstance(module, Mamba3)]
-        marked = {name for name, p in self.named_parameters() if getattr(p, "_no_weight_decay", False)}
-        return marked | {f"{layer}.{name}" for layer in layers for name in ("dt_bias", "D")}
+        names = {name for name, p in self.named_parameters() if getattr(p, "_no_weight_decay", False)}
+        for owner, module in self.named_modules():
+            if isinstance(module, Mamba3):
+                names |= {f"{owner}.dt_bias", f"{owner}.D"}
+            elif isinstance(module, (Mixing, HyperHead)):
+                names |= {f"{owner}.scale", f"{owner}.base"}
+        return names
 
     def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: Mapping[str, Any] | None = None) -> None:
         """Keep only each block's input for backward. The keywords go to `torch.utils.checkpoint.checkpoint`."""
