@@ -1,5 +1,7 @@
 """The language model under DistributedDataParallel and FSDP2, against one process."""
 
+import warnings
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -57,21 +59,26 @@ def test_mixed_precision_keeps_the_stream_and_the_gradients_in_float32(ranks):
     ranks(2).run(_policy)
 
 
-def _mixed_parameters():
-    assert {p.dtype for p in cpu_model(torch.bfloat16).parameters()} == {torch.bfloat16, torch.float32}
-    assert_trains_alike(DistributedDataParallel(cpu_model(torch.bfloat16)), cpu_model(torch.bfloat16), torch.bfloat16)
-    model = cpu_model(torch.bfloat16)
+def _mixed_parameters(mhc_mult):
+    model, replicated, single = (cpu_model(torch.bfloat16, mhc_mult=mhc_mult) for _ in range(3))
+    assert {p.dtype for p in model.parameters()} == {torch.bfloat16, torch.float32}
+    assert_trains_alike(DistributedDataParallel(replicated), single, torch.bfloat16)
     for block in model.backbone.layers:
         for module in block.modules():
             if isinstance(module, nn.Linear):
                 fully_shard(module, mesh=mesh())
             elif not any(module.children()):
                 module.float()
-    assert_trains_alike(shard(model), cpu_model(torch.bfloat16), torch.bfloat16)
+    if model.backbone.mhc_head is not None:
+        fully_shard(model.backbone.mhc_head, mesh=mesh())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*FSDPHyper.* returned a view")
+        assert_trains_alike(shard(model), single, torch.bfloat16)
 
 
-def test_layers_that_mix_float32_and_bfloat16(ranks):
-    ranks(2).run(_mixed_parameters)
+@pytest.mark.parametrize("mhc_mult", [1, 3])
+def test_layers_that_mix_float32_and_bfloat16(ranks, mhc_mult):
+    ranks(2).run(_mixed_parameters, mhc_mult)
 
 
 def _sharded_head():

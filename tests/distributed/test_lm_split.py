@@ -137,6 +137,28 @@ def test_the_average_of_ddp_or_fsdp_is_the_gradient_of_one_process(ranks, wrappe
     ranks(shape[0] * shape[1]).run(_wrapped, wrapper, shape, lengths, reentrant)
 
 
+def _hyper_connected(wrapper, lengths, reentrant):
+    model, single = cpu_model(mhc_mult=3), cpu_model(mhc_mult=3)
+    # While the copies are equal, the head's gradient is a difference of nearly equal numbers.
+    for name, p in (*model.named_parameters(), *single.named_parameters()):
+        if name.endswith(".scale"):
+            nn.init.ones_(p)
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model, batch = wrapper(model), on_cpu(2, sum(lengths))
+    own = piece(batch, lengths)
+    got = results(model, model(own, own, group=dist.group.WORLD).loss)
+    assert_matches(got, results(single, single(batch, batch).loss))
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "lengths", "reentrant"),
+    [(DistributedDataParallel, (0, 9), None), (shard, (9, 0), False), (shard, (4, 5), True)],
+)
+def test_with_hyper_connections(ranks, wrapper, lengths, reentrant):
+    ranks(2).run(_hyper_connected, wrapper, lengths, reentrant)
+
+
 def _disagreements():
     model, row, frozen, recomputing = cpu_model(), on_cpu(1, 4), cpu_model(), cpu_model()
     frozen.backbone.layers[0].requires_grad_(False)

@@ -80,7 +80,7 @@ def mhc_post(
     post, comb = post_layer_mix.reshape(-1, n).to(wide), comb_res_mix.reshape(-1, n, n).to(wide)
     x, stream = x.reshape(-1, h), residual.reshape(-1, n, h)
     if out is None:
-        return POST(x, stream, post, comb).view(residual.shape)
+        return _shaped(POST(x, stream, post, comb), residual.shape)
 
     checks.companion("out", out, residual, "..., n, h", (*lead, n, h))
     if out.dtype != residual.dtype:
@@ -110,7 +110,7 @@ def mhc_head(
     """Close the stream: (..., n, h) -> (..., h). As `mhc_pre`, with fn (n, n·h), scale () or (1,), and base (n,)."""
     tensors = _projection(residual, fn, scale, base, norm_weight, mhc_mult, n_splits, head=True)
     p = Pre(*tensors, checks.eps("norm_eps", norm_eps), checks.eps("pre_eps", pre_eps))
-    return PRE(*p)[0].view(*residual.shape[:-2], residual.shape[-1])
+    return _shaped(PRE(*p)[0], (*residual.shape[:-2], residual.shape[-1]))
 
 
 def sinkhorn_normalize(x: Tensor, repeat: int = 10, eps: float = 1e-6) -> Tensor:
@@ -156,6 +156,11 @@ def _projection(
     wide = wide_dtype(residual, fn, scale, base, norm_weight)
     fn = fn.to(wide) if norm_weight is None else fn.to(wide) * norm_weight
     return residual.reshape(-1, n, h), fn, scale.to(wide), base.to(wide)
+
+
+def _shaped(result: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A result that nothing else holds, and to autograd no view: FSDP2 warns of a unit that returns one."""
+    return torch.ops.aten._unsafe_view.default(result, shape) if result.requires_grad else result.view(shape)
 
 
 def _writable(out: Tensor, stream: Tensor, *others: Tensor) -> bool:
