@@ -186,6 +186,7 @@ def refuse_on_every_rank():
     for second, error, message in [
         (wider, ValueError, "disagree about P: rank 0 has 64, and rank 1 has 32"),
         (given | {"v": given["v"].double()}, ValueError, "disagree about v's dtype"),
+        (given | {"norm_eps": 1.0}, ValueError, "disagree about norm_eps"),
         (given | {"return_state": True}, ValueError, "disagree about return_state"),
         (given | {"q": given["q"].clone().requires_grad_()}, ValueError, "disagree about whether gradients"),
         (given | {"cu_seqlens": offsets((12,))}, ValueError, "disagree about cu_seqlens"),
@@ -230,6 +231,9 @@ def split_the_layer(boundaries):
     assert_close(got | {"y": part}, results(y, dy) | {"y": y[:, span]}, torch.float32)
     with pytest.raises(ValueError, match="d_model = 32"):
         layer(u[..., mesh["cp"].get_local_rank() :], group=mesh["cp"])
+    other = mamba3.Mamba3(32, d_state=16, headdim=16, ngroups=1 + mesh["cp"].get_local_rank()).to(DEVICE)
+    with pytest.raises(ValueError, match="disagree about num_bc_heads"):
+        other(u, group=mesh["cp"])
     with pytest.raises(ValueError, match="one dimension of a mesh"):
         layer(u, group=mesh)
 

@@ -70,6 +70,7 @@ def forward(
             **dict(zip(("B", "H", "G", "P", "N", "R", "Na"), (B, H, G, P, N, R, angles.shape[3]), strict=True)),
             "v's dtype": v.dtype,
             "rotary": rotary,
+            "norm_eps": float(norm_eps),
             "the tensors left out": [name for name, x in zip(checks.NAMES, tensors, strict=False) if x is None],
             "whether there is an initial_state": initial_state is not None,
             "return_state": bool(return_state),

@@ -19,6 +19,8 @@ from .cache import Cache
 from .fused import scan_inputs
 
 NORM_EPS = 1e-5
+_SIZES = ("d_model", "nheads", "num_bc_heads", "headdim", "d_state", "mimo_rank", "num_rope_angles")
+_SETTINGS = (*_SIZES, "is_mimo", "is_outproj_norm", "A_floor")
 
 
 def mix(layer: Any, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None, inference_params: Any) -> Tensor:
@@ -53,10 +55,9 @@ def mix_piece(
         _check_call(layer, u, seq_idx, cu_seqlens)
         if inference_params is not None:
             raise ValueError("a call with a group takes no inference_params")
-        sizes = layer.d_model, layer.nheads, layer.headdim, layer.d_state, layer.mimo_rank, layer.num_rope_angles
         return u.shape[1], {
             "B": len(u),
-            "the layer's (d_model, H, P, N, R, Na)": sizes,
+            **{name: getattr(layer, name) for name in _SETTINGS},
             "the dtype": u.dtype,
             "whether gradients are recorded": needs_gradient((u, *layer.parameters())),
             **split.describe_boundaries(seq_idx, cu_seqlens),
