@@ -26,7 +26,8 @@ from harness import (
 )
 
 CASE = replace(STATEFUL, H=2, P=32, N=32, Na=7, decay=0.05)
-NORMED = replace(CASE, H=16 if GPU else 2, R=2, norm=True, decay=1.0)
+# With the norm, two heads of one-token sequences have too few gradients of `trap` for their error to be steady.
+NORMED = replace(CASE, H=16 if GPU else 6, R=2, norm=True, decay=1.0)
 ROWS = [
     [(1, 15, 17, 65), (98,), (97, 1)],
     [(1,) * 40, (39, 1)],
