@@ -24,9 +24,7 @@ from stage_chains import (
 )
 
 
-@pytest.mark.parametrize(
-    "dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.kernels_ci)], ids=str
-)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_the_stages_together_are_the_recurrence(form, dtype):
     check_scan(draw_scan(dtype, S=70))
 
