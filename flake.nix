@@ -8,5 +8,10 @@
     kernel-builder.lib.genKernelFlakeOutputs {
       inherit self;
       path = ./.;
+      # pytest imports every test module before it selects those marked kernels_ci.
+      pythonCheckInputs = packages: [
+        packages.numpy
+        packages.safetensors
+      ];
     };
 }

@@ -222,15 +222,16 @@ MAMBA3_DEVICE int opaque(int x) {
 // ---- Launching
 
 // Past 48 KB a kernel must ask for its shared memory. Asking costs the host a microsecond, so it is done once a device.
-template <auto Kernel>
-cudaError_t allow_shared(int bytes) {
+// scripts/check_binary.py reads each kernel's Bytes from the symbol of `allowed`.
+template <auto Kernel, int Bytes>
+cudaError_t allow_shared() {
   static std::atomic<uint64_t> allowed;  // a bit a device; any past the 64th asks every time
   int device;
   cudaError_t error = cudaGetDevice(&device);
   if (error != cudaSuccess) return error;
   const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
   if (allowed & bit) return cudaSuccess;
-  error = cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
+  error = cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, Bytes);
   if (error == cudaSuccess) allowed |= bit;
   return error;
 }

@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(kLargestTeam, 1)
 template <Dtype D, bool NormFirst>
 cudaError_t launch_backward(const GatedNorm& n, const GatedNormGradients& d, cudaStream_t stream) {
   constexpr auto kKernel = backward_kernel<D, NormFirst>;
-  const cudaError_t error = allow_shared<kKernel>(kLargestTeam * Stash::kBytes);
+  const cudaError_t error = allow_shared<kKernel, kLargestTeam * Stash::kBytes>();
   if (error != cudaSuccess) return error;
   const Teams teams(n);
   const int64_t blocks = pieces(int64_t{d.weight.parts} * n.groups, teams.in_block);

@@ -136,7 +136,7 @@ __global__ void __launch_bounds__(32 * kMostWarps, R == 1 || (Usual && D == Dtyp
 template <Dtype D, int R, bool Usual>
 cudaError_t launch_step(const Step& s, int processors, cudaStream_t stream) {
   constexpr int kWidest = 512, kWarpsPerSm = 12;
-  const cudaError_t error = allow_shared<step_kernel<D, R, Usual>>(token_bytes(kWidest, kWidest, R, true));
+  const cudaError_t error = allow_shared<step_kernel<D, R, Usual>, token_bytes(kWidest, kWidest, R, true)>();
   if (error != cudaSuccess) return error;
   const int64_t heads = int64_t{s.B} * s.H;
   // More warps finish one head sooner and read memory in longer runs, but wait while one prepares the keys. That

@@ -1,1 +1,1 @@
-"""The build recipe: build.toml in, variants that `kernels.get_kernel` loads out."""
+"""The build recipe: build.toml in, variants that `kernels.get_kernel` loads, or a wheel, out."""

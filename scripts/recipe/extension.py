@@ -14,8 +14,9 @@ from .toolchain import Toolchain
 OBJECTS = Path("build/.objects")
 SUPPORT = Path(__file__).parents[1] / "include"
 
-COMMON_FLAGS = ["-std=c++17", "-O3", "-DNDEBUG", "-DCUDA_KERNEL", "-DUSE_CUDA=1"]
-HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden"]
+# What kernel-builder passes by itself. Any other flag belongs in build.toml, where both builds see it.
+COMMON_FLAGS = ["-std=c++20", "-O3", "-DNDEBUG", "-DCUDA_KERNEL", "-DUSE_CUDA=1"]
+HOST_FLAGS = ["-fPIC", "-fno-gnu-unique"]
 PYTHON_ABI = "0x03090000"
 # What the library may leave for the process to supply: Python's and torch's stable C interfaces.
 STABLE_SYMBOLS = ("Py", "_Py", "aoti_torch_", "torch_")
@@ -25,20 +26,27 @@ STABLE_SYMBOLS = ("Py", "_Py", "aoti_torch_", "torch_")
 class Extension:
     project: Project
     tools: Toolchain
-    archs: list[Arch]
+    archs: list[Arch]  # in place of the project's
+    kind: str  # "cuda" or "wheel". They share the kernels' objects, and each has its own binding
 
     def settings(self) -> str:
         """All that shapes the library besides the text of its sources."""
-        return repr((self.project.binding, self.project.cuda_kernels, self.archs, self.tools.nvcc_release))
+        return repr((self.project.binding, self.project.cuda_kernels, self.archs, self.tools.nvcc.release))
+
+    def declared_archs(self) -> list[str]:
+        """Those of all sections, united as kernel-builder unites them."""
+        united = {arch for kernel in self.project.cuda_kernels for arch in self._archs(kernel)}
+        return [arch.declared for arch in sorted(united)]
 
     def build(self, namespace: str, jobs: int) -> bytes:
         """Only the binding sees `namespace`, so a new one recompiles no kernel."""
-        steps = [step for kernel in self.project.cuda_kernels for step in self._compile(kernel, [])]
-        steps += self._compile(self.project.binding, self._binding_flags(namespace), self.tools.torch_release)
-        run_steps(self.project.root, steps, jobs)
-        link = self._link([step.output for step in steps])
-        run_steps(self.project.root, [link], 1)
-        library = self.project.root / link.output
+        project, own = self.project, self._folder / self.kind
+        steps = [step for k in project.cuda_kernels if self._archs(k) for step in self._compile(k, self._folder, [])]
+        steps += self._compile(project.binding, own, self._binding_flags(namespace), self.tools.torch_release)
+        run_steps(project.root, steps, jobs)
+        link = self._link([step.output for step in steps], own / "library.so")
+        run_steps(project.root, [link], 1)
+        library = project.root / link.output
         _check_symbols(library)
         return library.read_bytes()
 
@@ -47,10 +55,10 @@ class Extension:
         """One for each choice of architectures, so that going back to an earlier choice compiles nothing."""
         return OBJECTS / "_".join(map(str, self.archs))
 
-    @property
-    def _support(self) -> str:
-        """Relative, so that its files count as inputs."""
-        return os.path.relpath(SUPPORT, self.project.root)
+    def _archs(self, section: Section) -> list[Arch]:
+        if section.archs == self.project.archs:
+            return self.archs
+        return [arch for arch in section.archs if arch.capability in self.tools.capabilities]
 
     def _binding_flags(self, namespace: str) -> list[str]:
         major, minor = self.project.stable_abi
@@ -58,36 +66,35 @@ class Extension:
             f"-DTORCH_EXTENSION_NAME={namespace}",
             f"-DTORCH_TARGET_VERSION=0x{major:02x}{minor:02x}{0:012x}",
             f"-DPy_LIMITED_API={PYTHON_ABI}",
-            f"-I{self._support}",
+            f"-I{os.path.relpath(SUPPORT, self.project.root)}",  # relative, so that its files count as inputs
             *("-isystem", str(self.tools.torch_root / "include")),
             *("-isystem", self.tools.python_include),
         ]
 
-    def _compile(self, section: Section, extra_flags: list[str], extra_tools: str = "") -> list[Step]:
+    def _compile(self, section: Section, folder: Path, extra_flags: list[str], extra_tools: str = "") -> list[Step]:
         tools = self.tools
-        device = [tools.nvcc, "-ccbin", tools.cxx, f"-Xcompiler={','.join(HOST_FLAGS)}", "-Xptxas=-v"]
-        device += [*(flag for arch in self.archs for flag in arch.flags), *COMMON_FLAGS, *section.cuda_flags]
+        device = [tools.nvcc.path, "-ccbin", tools.cxx, "-Xcompiler=-fPIC", "-Xptxas=-v", "-Wno-deprecated-gpu-targets"]
+        device += [*(flag for arch in self._archs(section) for flag in arch.flags), *COMMON_FLAGS, *section.cuda_flags]
         host = [tools.cxx, "-Wall", *HOST_FLAGS, *COMMON_FLAGS, *section.cxx_flags]
-        host += [f"-isystem{folder}" for folder in tools.cuda_include]
+        host += [f"-isystem{include}" for include in tools.cuda_include]
         compilers = {".cu": device, ".cpp": host, ".cc": host}
         steps = []
         for source in section.sources:
             if compiler := compilers.get(Path(source).suffix):
-                output = self._folder / f"{source}.o"
-                command = [*compiler, *extra_flags, *(f"-I{folder}" for folder in section.include)]
+                output = folder / f"{source}.o"
+                command = [*compiler, *extra_flags, *(f"-I{include}" for include in section.include)]
                 command += ["-MMD", "-MF", f"{output}.d", "-c", source, "-o", str(output)]
-                steps.append(Step(source, command, output, f"{tools.nvcc_release} {tools.cxx_release} {extra_tools}"))
+                steps.append(Step(source, command, output, f"{tools.nvcc.release} {tools.cxx_release} {extra_tools}"))
         return steps
 
-    def _link(self, objects: list[Path]) -> Step:
-        tools, output = self.tools, self._folder / "library.so"
+    def _link(self, objects: list[Path], output: Path) -> Step:
+        tools = self.tools
         command = [tools.cxx, "-shared", *map(str, objects), "-o", str(output), f"-Wl,--dependency-file={output}.d"]
-        command += [f"-Wl,--version-script={self._support}/exports.map"]
         command += [f"-L{folder}" for folder in (*tools.cuda_libraries, tools.torch_root / "lib")]
-        command += ["-lcudart_static", "-ldl", "-lrt", "-pthread"]
+        command += ["-lcudart_static", "-Wl,--exclude-libs=ALL", "-ldl", "-lrt", "-pthread"]
         # A CUDA torch supplies the stream functions through libtorch, from which a CPU torch links no symbol.
         command += ["-Wl,--no-as-needed", "-ltorch", "-ltorch_cpu"]
-        return Step("link", command, output, f"{tools.nvcc_release} {tools.cxx_release}")
+        return Step("link", command, output, f"{tools.nvcc.release} {tools.cxx_release}")
 
 
 def _check_symbols(library: Path) -> None:

@@ -1,49 +1,55 @@
-"""Which variants this machine gets."""
+"""Which variants this machine gets, in build/ or for a wheel."""
 
-import fcntl
 import platform
 import shutil
+import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from .archs import choose_archs
 from .errors import CannotCompile
 from .extension import Extension
 from .project import Project
-from .toolchain import Toolchain, local_gpus, torch_backend
+from .toolchain import Nvcc, Toolchain, local_gpus, torch_backend
 from .variant import Variant, unique_namespace
 
 
 def build(project: Project, archs: str | None, jobs: int) -> None:
     """Bring build/ up to date. Architectures that are asked for by name are compiled, or the build fails."""
     out = project.root / "build"
-    out.mkdir(exist_ok=True)
-    with (out / ".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        written = []
-        for variant in _variants(project, archs, jobs):
+    with _locked(project):
+        variants = [_portable(project, "cpu"), _for_cuda(project, "cuda", archs, jobs)]
+        if variants[1].library is None and torch_backend() != "cuda":
+            del variants[1]
+        # get_kernel never gives torch-cpu to a torch that was built for an accelerator.
+        if torch_backend() not in ("cpu", "cuda"):
+            variants.append(_portable(project, torch_backend()))
+        for variant in variants:
             variant.write(out / variant.name)
-            written.append(variant.name)
-            contents = "portable" if variant.archs is None else f"CUDA kernels for {', '.join(variant.archs)}"
-            print(f"build/{variant.name}: {contents}", flush=True)
+            print(f"build/{variant.name}: {variant.contents}", flush=True)
         for folder in out.glob("torch*"):
-            if folder.is_dir() and folder.name not in written:
+            if folder.is_dir() and all(folder.name != variant.name for variant in variants):
                 shutil.rmtree(folder)
 
 
-def _variants(project: Project, archs: str | None, jobs: int) -> Iterator[Variant]:
-    yield _portable(project, "cpu")
-    served = {"cpu"}
-    if archs != "none":
-        try:
-            yield _compiled(project, archs, jobs)
-            served.add("cuda")
-        except CannotCompile as reason:
-            if archs is not None:
-                raise
-            print(f"The CUDA kernels were not compiled: {reason}. The portable backend will run.", flush=True)
-    # get_kernel never gives torch-cpu to a torch that was built for an accelerator.
-    if torch_backend() not in served:
-        yield _portable(project, torch_backend())
+def wheel_variant(project: Project, archs: str | None, jobs: int) -> Variant:
+    with _locked(project):
+        return _for_cuda(project, "wheel", archs, jobs)
+
+
+def _for_cuda(project: Project, kind: str, archs: str | None, jobs: int) -> Variant:
+    """With the kernels if they can be compiled. Otherwise it is portable, and keeps the reason."""
+    try:
+        if archs == "none":
+            raise CannotCompile("no architecture was asked for")
+        return _compiled(project, kind, archs, jobs)
+    except CannotCompile as reason:
+        if archs not in (None, "none"):
+            raise
+        print(f"The CUDA kernels were not compiled: {reason}. The portable backend will run.", flush=True)
+        package = project.package_files()
+        namespace = unique_namespace(project, kind, package, str(reason))
+        return Variant(project, "torch-cuda", "cuda", namespace, package, not_compiled=str(reason))
 
 
 def _portable(project: Project, backend: str) -> Variant:
@@ -51,15 +57,29 @@ def _portable(project: Project, backend: str) -> Variant:
     return Variant(project, f"torch-{backend}", backend, unique_namespace(project, backend, package), package)
 
 
-def _compiled(project: Project, request: str | None, jobs: int) -> Variant:
+def _compiled(project: Project, kind: str, request: str | None, jobs: int) -> Variant:
     package, native = project.package_files(), project.native_files()
-    if not any(name.endswith(".cu") for name in native):
-        raise CannotCompile("build.toml lists no CUDA source")
-    archs = choose_archs(request, project.capabilities, local_gpus())
-    tools = Toolchain.find(project)
-    extension = Extension(project, tools, archs)
-    namespace = unique_namespace(project, "cuda", package | native, extension.settings())
-    abi, cuda = ("".join(map(str, version)) for version in (project.stable_abi, tools.cuda_version))
+    if not project.archs:
+        raise CannotCompile("build.toml lists no CUDA architecture")
+    nvcc = Nvcc.find(project)
+    if kind != "wheel":
+        nvcc.check_get_kernel_accepts()
+    tools = Toolchain.around(nvcc, project)
+    extension = Extension(project, tools, choose_archs(request, project.archs, tools.capabilities, local_gpus()), kind)
+    namespace = unique_namespace(project, kind, package | native, extension.settings())
+    abi, cuda = ("".join(map(str, version)) for version in (project.stable_abi, nvcc.version))
     name = f"torch-stable-abi{abi}-cu{cuda}-{platform.machine()}-linux"
     library = extension.build(namespace, jobs)
-    return Variant(project, name, "cuda", namespace, package, library, [arch.declared for arch in archs])
+    return Variant(project, name, "cuda", namespace, package, library, extension.declared_archs(), f"cu{cuda}")
+
+
+@contextmanager
+def _locked(project: Project) -> Iterator[None]:
+    """One build at a time in a checkout. Windows compiles nothing, and has no such lock."""
+    (project.root / "build").mkdir(exist_ok=True)
+    with (project.root / "build/.lock").open("w") as lock:
+        if sys.platform != "win32":
+            import fcntl
+
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

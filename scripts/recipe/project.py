@@ -1,18 +1,24 @@
 """What build.toml says."""
 
-import tomllib
+import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
+from .archs import Arch, Version, parse_version
 from .errors import BuildError
 
-Version = tuple[int, int]
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 
-def parse_version(text: str) -> Version:
-    major, minor = text.split(".")[:2]
-    return int(major), int(minor)
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise BuildError(f"cannot read {path}: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -23,11 +29,12 @@ class Section:
     include: list[str]
     cxx_flags: list[str]
     cuda_flags: list[str]
-    capabilities: list[str]
+    archs: list[Arch]
 
     @classmethod
-    def from_table(cls, table: dict[str, Any]) -> Self:
-        return cls(*(table.get(key, []) for key in ("src", "include", "cxx-flags", "cuda-flags", "cuda-capabilities")))
+    def from_table(cls, table: dict[str, Any]) -> "Section":
+        sources, include, cxx, cuda = (table.get(key, []) for key in ("src", "include", "cxx-flags", "cuda-flags"))
+        return cls(sources, include, cxx, cuda, sorted(map(Arch.parse, table.get("cuda-capabilities", []))))
 
 
 @dataclass(frozen=True)
@@ -44,9 +51,9 @@ class Project:
     cuda_kernels: list[Section]
 
     @classmethod
-    def read(cls, root: Path) -> Self:
+    def read(cls, root: Path) -> "Project":
+        config = read_toml(root / "build.toml")
         try:
-            config = tomllib.loads((root / "build.toml").read_text(encoding="utf-8"))
             general, binding = config["general"], config["torch"]
             return cls(
                 root=root,
@@ -62,7 +69,7 @@ class Project:
             )
         except KeyError as key:
             raise BuildError(f"{root / 'build.toml'} lacks the key {key}") from None
-        except (OSError, ValueError) as error:
+        except ValueError as error:
             raise BuildError(f"cannot read {root / 'build.toml'}: {error}") from None
 
     @property
@@ -70,9 +77,9 @@ class Project:
         return self.name.replace("-", "_")
 
     @property
-    def capabilities(self) -> list[str]:
-        """The architectures of all CUDA sections, united as kernel-builder unites them."""
-        return list(dict.fromkeys(name for kernel in self.cuda_kernels for name in kernel.capabilities))
+    def archs(self) -> list[Arch]:
+        """Those of the kernels proper: the section that starts latest. The others only admit older GPUs."""
+        return max((kernel.archs for kernel in self.cuda_kernels), default=[])
 
     def package_files(self) -> dict[str, bytes]:
         """The Python package, by path inside a variant."""

@@ -1,4 +1,4 @@
-"""One folder of build/, laid out as kernel-builder lays it out."""
+"""One variant's files, laid out as kernel-builder lays them out."""
 
 import base64
 import hashlib
@@ -14,11 +14,14 @@ OPS_MODULE = '''\
 import torch
 {load_library}
 ops = torch.ops.{namespace}
+NOT_COMPILED = {not_compiled!r}
 
 
 def add_op_namespace_prefix(op_name: str) -> str:
     return f"{namespace}::{{op_name}}"
 '''
+# Only a torch for CUDA has the functions that the library calls, and a wheel may be installed beside any.
+LOAD_LIBRARY = "\nif torch.version.cuda is not None:\n    from . import {namespace}\n"
 
 
 @dataclass(frozen=True)
@@ -30,16 +33,25 @@ class Variant:
     package: dict[str, bytes]
     library: bytes | None = None
     archs: list[str] | None = None
+    label: str = "portable"  # or the toolkit's, as in torch's version
+    not_compiled: str | None = None  # why a variant for CUDA has no library
 
-    def write(self, folder: Path) -> None:
+    @property
+    def contents(self) -> str:
+        return "portable" if self.archs is None else f"CUDA kernels; admits {', '.join(self.archs)}"
+
+    def files(self) -> dict[str, bytes]:
         files = dict(self.package)
         load_library = ""
         if self.library is not None:
             files[f"{self.namespace}.abi3.so"] = self.library
-            load_library = f"\nfrom . import {self.namespace}\n"
-        files["_ops.py"] = OPS_MODULE.format(namespace=self.namespace, load_library=load_library).encode()
-        files["metadata.json"] = self._metadata(files)
-        _mirror(files, folder)
+            load_library = LOAD_LIBRARY.format(namespace=self.namespace)
+        ops = OPS_MODULE.format(namespace=self.namespace, load_library=load_library, not_compiled=self.not_compiled)
+        files["_ops.py"] = ops.encode()
+        return files | {"metadata.json": self._metadata(files)}
+
+    def write(self, folder: Path) -> None:
+        _mirror(self.files(), folder)
 
     def _metadata(self, files: dict[str, bytes]) -> bytes:
         metadata = {
@@ -54,10 +66,10 @@ class Variant:
         return json.dumps(metadata, indent=2).encode() + b"\n"
 
 
-def unique_namespace(project: Project, backend: str, sources: dict[str, bytes], settings: str = "") -> str:
+def unique_namespace(project: Project, kind: str, sources: dict[str, bytes], settings: str = "") -> str:
     """The name of the operators' namespace and of the module. Builds that differ can share a process."""
     identity = json.dumps([project.version, settings, _digests(sources)])
-    return f"_{project.python_name}_{backend}_{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
+    return f"_{project.python_name}_{kind}_{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
 
 
 def _digests(files: dict[str, bytes]) -> dict[str, str]:

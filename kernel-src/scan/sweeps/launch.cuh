@@ -11,7 +11,7 @@ namespace mamba3 {
 template <auto Kernel, class Shared, class Sweep>
 cudaError_t launch_sweep(int64_t blocks, const Problem& p, const Sweep& sweep, cudaStream_t stream) {
   static_assert(sizeof(Shared) <= kSweepSharedBytes);
-  const cudaError_t error = allow_shared<Kernel>(sizeof(Shared));
+  const cudaError_t error = allow_shared<Kernel, sizeof(Shared)>();
   return error != cudaSuccess ? error : launch(Kernel, blocks, kThreads, sizeof(Shared), stream, p, sweep);
 }
 

@@ -102,8 +102,8 @@ inline float fast_rsqrt(float x) { return 1 / std::sqrt(x); }
 inline float fast_tanh(float x) { return std::tanh(x); }
 inline int opaque(int x) { return x; }
 
-template <auto Kernel>
-cudaError_t allow_shared(int) {
+template <auto Kernel, int Bytes>
+cudaError_t allow_shared() {
   return cudaSuccess;
 }
 

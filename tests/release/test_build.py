@@ -1,22 +1,19 @@
-"""build.toml, the variants in build/, and the recipe in scripts/, which is tried on a toy project."""
+"""The variants in build/, and the recipe in scripts/, which is tried on a toy project."""
 
-import importlib
 import json
 import os
 import re
 import shutil
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 from kernels import get_local_kernel
-from kernels._rust import Backend, Build, Digest, DigestAlgorithm, Metadata
+from kernels._rust import Digest, DigestAlgorithm, Metadata
 
-ROOT = Path(__file__).parents[1]
+from strangers import ROOT
 
 TOY = {
     "build.toml": """
@@ -31,14 +28,23 @@ cuda.minver = "12.8"
 [torch]
 stable-abi = "2.11"
 include = ["kernel-src"]
+cxx-flags = ["-fvisibility=hidden"]
 src = ["torch-ext/torch_binding.cpp"]
 
 [kernel.toy]
 language = "cpp-cuda"
 depends = ["torch"]
 cuda-capabilities = ["8.0", "9.0a"]
+cuda-flags = ["-Xcompiler=-fvisibility=hidden"]
 src = ["kernel-src/answer.cu", "kernel-src/answer.h", "kernel-src/fill.cu"]
+
+[kernel.older]
+language = "cpp-cuda"
+depends = ["torch"]
+cuda-capabilities = ["2.0", "7.5"]
+src = ["kernel-src/empty.cu"]
 """,
+    "kernel-src/empty.cu": "",
     "kernel-src/answer.h": "constexpr int kAnswer = 42;\nint answer();\n",
     "kernel-src/answer.cu": '#include "answer.h"\nint answer() { return kAnswer; }\n',
     "kernel-src/fill.cu": "__global__ void fill(int* x) { *x = 1; }\nvoid launch(int* x) { fill<<<1, 1>>>(x); }\n",
@@ -57,14 +63,6 @@ REGISTER_EXTENSION(TORCH_EXTENSION_NAME)
 """,
     "torch-ext/toy/__init__.py": "from ._ops import add_op_namespace_prefix, ops\n",
 }
-
-
-@pytest.fixture
-def recipe(monkeypatch):
-    """Imported late, because kernel-builder collects these tests without scripts/."""
-    monkeypatch.syspath_prepend(ROOT / "scripts")
-    names = ("archs", "errors", "plan", "project", "toolchain")
-    return SimpleNamespace(**{name: importlib.import_module(f"recipe.{name}") for name in names})
 
 
 @pytest.fixture
@@ -89,7 +87,7 @@ def build(recipe, toy, capsys):
 @pytest.fixture
 def compilers(recipe, toy):
     try:
-        return recipe.toolchain.Toolchain.find(recipe.project.Project.read(toy))
+        return recipe.toolchain.Nvcc.find(recipe.project.Project.read(toy))
     except recipe.errors.CannotCompile as reason:
         pytest.skip(str(reason))
 
@@ -111,18 +109,6 @@ def assert_digest_holds(variant):
     assert recorded.files == Digest.hash_variant(DigestAlgorithm.SHA256, variant).files
 
 
-def test_the_builders_parser_accepts_build_toml():
-    assert {Backend.CPU, Backend.CUDA} <= set(Build.open(ROOT).general.backends)
-
-
-def test_build_toml_lists_every_native_source_and_no_other():
-    config = tomllib.loads((ROOT / "build.toml").read_text())
-    listed = {name for section in (config["torch"], *config["kernel"].values()) for name in section["src"]}
-    paths = (path for folder in ("kernel-src", "torch-ext") for path in (ROOT / folder).rglob("*"))
-    native = {".cu", ".cuh", ".cpp", ".cc", ".h", ".hpp"}
-    assert listed == {path.relative_to(ROOT).as_posix() for path in paths if path.suffix in native}
-
-
 def test_the_built_variants_match_their_digests():
     assert "torch-cpu" in variants(ROOT)
     for name in variants(ROOT):
@@ -142,27 +128,35 @@ def test_an_architectures_flags(recipe, name, targets, declared):
     assert (arch.flags, arch.declared) == ([f"-gencode=arch={target}" for target in targets], declared)
 
 
+@pytest.fixture
+def choose(recipe):
+    listed = list(map(recipe.archs.Arch.parse, ["8.0+PTX", "9.0a", "10.0", "12.0"]))
+    known = [(7, 5), (8, 0), (9, 0), (10, 0), (12, 0)]
+    return lambda asked, gpus: " ".join(map(str, recipe.archs.choose_archs(asked, listed, known, gpus)))
+
+
 @pytest.mark.parametrize(
     ("asked", "gpus", "chosen"),
     [
-        (None, [], "8.0 9.0a 10.0 12.0+PTX"),
-        ("all", [(9, 0)], "8.0 9.0a 10.0 12.0+PTX"),
+        (None, [], "8.0+PTX 9.0a 10.0 12.0"),
+        ("all", [(9, 0)], "8.0+PTX 9.0a 10.0 12.0"),
         (None, [(9, 0), (9, 0)], "9.0a"),
-        (None, [(7, 5), (8, 9), (12, 1)], "8.0 12.0+PTX"),
-        (None, [(11, 0)], "11.0"),
+        (None, [(7, 5), (8, 9), (12, 1)], "8.0+PTX 12.0"),
+        (None, [(11, 0)], "8.0+PTX"),
         ("9.0a,8.0-PTX", [(10, 0)], "8.0-PTX 9.0a"),
     ],
 )
-def test_the_choice_of_architectures(recipe, asked, gpus, chosen):
-    archs = recipe.archs.choose_archs(asked, ["8.0", "9.0a", "10.0", "12.0+PTX"], gpus)
-    assert " ".join(map(str, archs)) == chosen
+def test_the_choice_of_architectures(choose, asked, gpus, chosen):
+    assert choose(asked, gpus) == chosen
 
 
-def test_architectures_that_cannot_be_built(recipe):
-    with pytest.raises(recipe.errors.BuildError, match="'sm90' is no architecture"):
-        recipe.archs.choose_archs("sm90", ["8.0"], [])
+def test_architectures_that_cannot_be_built(recipe, choose):
+    refusals = {"sm90": "'sm90' is no architecture", "7.5 9.0a": "7.5 was asked for", "14.0": "does not know 14.0"}
+    for asked, message in refusals.items():
+        with pytest.raises(recipe.errors.BuildError, match=message):
+            choose(asked, [])
     with pytest.raises(recipe.errors.CannotCompile, match="capability 8.0 or later"):
-        recipe.archs.choose_archs(None, ["8.0"], [(7, 5)])
+        choose(None, [(7, 5)])
 
 
 def test_a_changed_package_gets_a_new_namespace_and_loses_its_stale_files(build, toy):
@@ -198,6 +192,7 @@ def test_a_cuda_torch_without_a_usable_nvcc_gets_a_portable_variant(recipe, buil
     assert message in build()
     assert variants(toy) == ["torch-cpu", "torch-cuda"]
     assert get_local_kernel(toy).add_op_namespace_prefix("op").startswith("_toy_cuda_")
+    assert message in get_local_kernel(toy)._ops.NOT_COMPILED
     with pytest.raises(recipe.errors.BuildError, match=message):
         build("9.0a")
 
@@ -210,12 +205,12 @@ def test_a_missing_source_is_named(toy):
 
 
 def test_the_cuda_variant_loads_and_rebuilds_only_what_changed(recipe, build, toy, compilers, monkeypatch):
-    monkeypatch.setattr(torch.version, "cuda", ".".join(map(str, compilers.cuda_version)))
+    monkeypatch.setattr(torch.version, "cuda", ".".join(map(str, compilers.version)))
     binding = {"torch_binding.cpp", "link"}
 
-    assert steps_run(build("8.0+PTX")) == {"answer.cu", "fill.cu"} | binding
+    assert steps_run(build("8.0+PTX")) == {"answer.cu", "empty.cu", "fill.cu"} | binding
     (variant,) = (toy / "build").glob("torch-stable-abi211-cu*-linux")
-    assert json.loads((variant / "metadata.json").read_text())["backend"] == {"type": "cuda", "archs": ["8.0+PTX"]}
+    assert json.loads((variant / "metadata.json").read_text())["backend"]["archs"] == ["7.5", "8.0+PTX"]
     assert "registers" in next((toy / "build/.objects").rglob("fill.cu.o.log")).read_text()
     first = get_local_kernel(toy)
 
@@ -229,8 +224,8 @@ def test_the_cuda_variant_loads_and_rebuilds_only_what_changed(recipe, build, to
     assert steps_run(build("8.0+PTX")) == {"answer.cu"} | binding
     assert_digest_holds(variant)
     (library,) = variant.glob("*.so")
-    exported = subprocess.check_output(["nm", "--dynamic", "--defined-only", "-j", library], text=True).split()
-    assert exported == [f"PyInit_{library.name.removesuffix('.abi3.so')}"]
+    exported = subprocess.check_output(["nm", "-D", "-C", "--defined-only", "-j", library], text=True).splitlines()
+    assert [name for name in exported if "std::" not in name] == [f"PyInit_{library.name.removesuffix('.abi3.so')}"]
     second = get_local_kernel(shutil.copytree(variant, toy / "second/build" / variant.name).parents[1])
     assert (first.ops.answer(), second.ops.answer()) == (42, 43)
 

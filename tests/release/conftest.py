@@ -1,0 +1,15 @@
+import importlib
+from types import SimpleNamespace
+
+import pytest
+
+from strangers import ROOT
+
+
+@pytest.fixture
+def recipe(monkeypatch):
+    """The modules under scripts/. They are imported late, because kernel-builder collects the tests without them."""
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    names = ("archs", "errors", "plan", "project", "toolchain", "wheel")
+    modules = {name: importlib.import_module(f"recipe.{name}") for name in names}
+    return SimpleNamespace(**modules, check_binary=importlib.import_module("check_binary"))
