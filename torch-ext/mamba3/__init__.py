@@ -1,6 +1,7 @@
 """Mamba-3 on precompiled CUDA kernels, with a PyTorch form for every other device."""
 
 from . import compiled, det, distributed, graphs, layers, mhc, ssd
+from .diagnosis import report
 from .nn.block import Block
 from .nn.cache import Cache
 from .nn.config import Mamba3Config
@@ -46,6 +47,7 @@ __all__ = [
     "mamba3_siso_combined",
     "mhc",
     "reference",
+    "report",
     "ssd",
     "step",
 ]

@@ -4,6 +4,7 @@ import functools
 
 import torch
 
+from . import variant
 from ._ops import add_op_namespace_prefix, ops
 
 _NAMES = (
@@ -24,11 +25,16 @@ _NAMES = (
     "gated_norm_backward",
 )
 OPS: tuple[str, ...] = tuple(add_op_namespace_prefix(f"cuda_{x}") for x in _NAMES if hasattr(ops, f"cuda_{x}"))
+# Why there are none, if so.
+if variant.NOT_COMPILED:
+    ABSENT = f"this build has no CUDA kernels: {variant.NOT_COMPILED}"
+else:
+    ABSENT = "this build has no CUDA kernels" if torch.version.cuda else "the CUDA kernels need a torch built for CUDA"
 
 
 def unavailable(device: torch.device) -> str | None:
     """Why no compiled kernel runs on this device, or None."""
-    return _device_refusal(device) if OPS else "this build has no CUDA kernels"
+    return _device_refusal(device) if OPS else ABSENT
 
 
 @functools.cache
@@ -36,7 +42,12 @@ def _device_refusal(device: torch.device) -> str | None:
     if device.type != "cuda" or not torch.cuda.is_available():
         return f"the CUDA kernels need tensors on a CUDA GPU, got {device}"
     major, minor = torch.cuda.get_device_capability(device)
-    return f"the CUDA kernels need compute capability 8.0 or later, got {major}.{minor}" if major < 8 else None
+    if major < 8:
+        return f"the CUDA kernels need compute capability 8.0 or later, got {major}.{minor}"
+    # get_kernel checks only the current GPU, and pip none.
+    if variant.ARCHS and not variant.covers(variant.ARCHS, (major, minor)):
+        return f"this build has no code for compute capability {major}.{minor}: it names {', '.join(variant.ARCHS)}"
+    return None
 
 
 def _fake(*arguments: object) -> None:

@@ -1,0 +1,117 @@
+"""What a bug report needs."""
+
+import importlib.metadata
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+import torch
+
+from . import compiled, jit, variant
+from .scan import cuda as scan_kernels
+from .scan.checks import record
+from .scan.decode import cuda as step_kernels
+from .scan.decode.args import checked
+from .scan.state import State
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_PACKAGES = ("triton", "kernels", "huggingface_hub", "transformers")
+
+
+def report(
+    *,
+    B: int = 1,
+    S: int = 2048,
+    H: int = 32,
+    P: int = 64,
+    N: int = 128,
+    R: int = 4,
+    dtype: torch.dtype = torch.bfloat16,
+    device: torch.device | str | int | None = None,
+    file: TextIO | None = None,
+) -> None:
+    """Print the variant, the versions, the device, and which backend a scan of this shape gets, and why.
+
+    The sizes are `forward`'s, and `dtype` is `v`'s. `step`'s answer is for a state that `State.zeros` made. Mamba-2's
+    scan chooses as R = 1 does. `device` defaults to the current GPU, or else the CPU. No scan is run.
+    """
+    sizes = {"B": B, "S": S, "H": H, "P": P, "N": N, "R": R}
+    for name, size in sizes.items():
+        if not isinstance(size, int) or isinstance(size, bool):
+            raise TypeError(f"{name} must be an int, got {type(size).__name__}")
+        if size < 1:
+            raise ValueError(f"{name} must be at least 1, got {size}")
+    if dtype not in _DTYPES:
+        raise TypeError(f"dtype must be one of {', '.join(map(str, _DTYPES))}, got {dtype!r}")
+    place = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+    if place.type == "cuda" and not (torch.cuda.is_available() and (place.index or 0) < torch.cuda.device_count()):
+        raise ValueError(f"device is {place}, but torch finds no such GPU")
+    # Line by line, so that a GPU in a bad state does not cost the lines before its own.
+    for lines in (_build(), _versions(), _device(place), _backends(sizes, dtype, place)):
+        for label, text in lines:
+            print(f"{label + ':':15}{text}", file=file, flush=True)
+
+
+Lines = Iterator[tuple[str, str]]
+
+
+def _build() -> Lines:
+    metadata = variant.METADATA
+    yield "mamba3", f"version {metadata.get('version', 'unknown')}, build {metadata.get('id', 'unknown')}"
+    yield "variant", variant.FOLDER.name if __package__ == metadata.get("id") else "installed package"
+    yield "folder", str(variant.FOLDER)  # in the Hub's cache it names the commit
+    yield "CUDA kernels", "loaded" if compiled.OPS else f"not loaded: {compiled.ABSENT}"
+    if variant.ARCHS:
+        yield "GPUs admitted", ", ".join(variant.ARCHS)
+
+
+def _versions() -> Lines:
+    yield "python", f"{platform.python_version()} on {platform.platform()}"
+    toolkit = f"CUDA {torch.version.cuda}" if torch.version.cuda else torch.version.hip and f"ROCm {torch.version.hip}"
+    yield "torch", f"{torch.__version__} for {toolkit}" if toolkit else torch.__version__
+    yield "packages", ", ".join(f"{name} {_installed(name)}" for name in _PACKAGES)
+
+
+def _installed(name: str) -> str:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return "absent"
+
+
+def _device(device: torch.device) -> Lines:
+    if device.type != "cuda":
+        yield "device", str(device)
+        return
+    driver = Path("/proc/driver/nvidia/version")
+    if driver.is_file():
+        yield "driver", " ".join(driver.read_text().partition("\n")[0].split())
+    gpu = torch.cuda.get_device_properties(device)
+    details = f"capability {gpu.major}.{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"
+    yield "device", f"{device}, {gpu.name}, {details} ({torch.cuda.device_count()} visible)"
+
+
+def _backends(sizes: dict[str, int], dtype: torch.dtype, device: torch.device) -> Lines:
+    yield "shape", ", ".join([*(f"{name} = {size}" for name, size in sizes.items()), str(dtype)])
+    for name, refusal in (("forward", _forward_refusal), ("step", _step_refusal)):
+        reason = compiled.unavailable(device) or refusal(dtype, device, **sizes)
+        yield name, f"portable: {reason}" if reason else "cuda: the compiled kernels serve this device, dtype and shape"
+    reason = jit.unavailable(device)
+    yield "companions", f"PyTorch: {reason}" if reason else "Triton, for mhc, det and the stages of ssd"
+
+
+def _forward_refusal(
+    dtype: torch.dtype, device: torch.device, B: int, S: int, H: int, P: int, N: int, R: int
+) -> str | None:
+    one = torch.empty((), dtype=dtype, device=device)
+    q, v = one.expand(B, S, R, 1, N), one.expand(B, S, H, P)
+    return scan_kernels.refusal(record((q, q, v, *[None] * 12), None, None, "half", 0, None))
+
+
+def _step_refusal(dtype: torch.dtype, device: torch.device, P: int, N: int, R: int, **others: int) -> str | None:
+    """One head of one sequence stands for all."""
+    state = State.zeros(1, H=1, P=P, N=N, R=R, Na=N // 2, dtype=dtype, device=device)
+    q, bias, scalar = state.k, state.k.view(1, R, N), state.v[..., 0]
+    tensors = (q, q, state.v, bias, bias, None, None, state.angle, scalar, scalar, scalar, None, None, None, None)
+    return step_kernels.refusal(checked(tensors, state, None, "half", 0))
