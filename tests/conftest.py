@@ -4,10 +4,14 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+import tomlkit
 import torch
 
 ROOT = Path(__file__).resolve().parents[1]
-os.environ.setdefault("LOCAL_KERNELS", f"org/mamba3={ROOT}")
+# The tests and the docs say org/mamba3 whatever build.toml's id is. kernel-builder's runner gives its build that id.
+REPO_ID = tomlkit.loads((ROOT / "build.toml").read_text())["general"]["hub"]["repo-id"]
+LOCAL = dict(entry.split("=", 1) for entry in os.environ.get("LOCAL_KERNELS", "").split(":") if entry)
+os.environ["LOCAL_KERNELS"] = ":".join(f"{name}={LOCAL.get(REPO_ID, ROOT)}" for name in (REPO_ID, "org/mamba3"))
 pytest.register_assert_rewrite("harness")
 
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):

@@ -1,0 +1,65 @@
+"""What kernel-builder needs of build.toml, the tests and the Hub's page."""
+
+import re
+import shutil
+
+import pytest
+import tomlkit
+from kernels._rust import Backend, Build
+
+from strangers import ROOT, run
+
+CONFIG = tomlkit.loads((ROOT / "build.toml").read_text()).unwrap()
+REPO_ID = CONFIG["general"]["hub"]["repo-id"]
+SOURCES = {name for section in (CONFIG["torch"], *CONFIG["kernel"].values()) for name in section["src"]}
+
+
+def test_the_builders_parser_accepts_build_toml(tmp_path):
+    assert set(Build.open(ROOT).general.backends) == {Backend.CPU, Backend.CUDA, Backend.ROCm}
+    (tmp_path / "build.toml").write_text((ROOT / "build.toml").read_text().replace("cuda-flags", "nvcc-flags"))
+    with pytest.raises(ValueError):
+        Build.open(tmp_path)
+
+
+def test_build_toml_lists_every_native_source_and_no_other():
+    """The builder copies these alone, headers too."""
+    paths = (path for folder in ("kernel-src", "torch-ext") for path in (ROOT / folder).rglob("*"))
+    native = {".cu", ".cuh", ".cpp", ".cc", ".h", ".hpp"}
+    assert {path.relative_to(ROOT).as_posix() for path in paths if path.suffix in native} == SOURCES
+
+
+def test_every_backend_has_a_kernel_section():
+    languages = {kernel["language"] for kernel in CONFIG["kernel"].values()}
+    assert languages == {f"cpp-{backend}" for backend in CONFIG["general"]["backends"]}
+
+
+def test_kernels_ci_runs_from_the_builders_copy_under_another_organisation(tmp_path):
+    """That copy has no data files and no scripts, and its Python has only what flake.nix adds."""
+    python = (path.relative_to(ROOT) for folder in ("torch-ext", "tests") for path in (ROOT / folder).rglob("*.py"))
+    for name in (*python, *SOURCES):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / name)
+    (tmp_path / "build.toml").write_text((ROOT / "build.toml").read_text().replace(REPO_ID, "another/mamba3"))
+    added = re.findall(r"packages\.(\w+)", (ROOT / "flake.nix").read_text())
+    absent = {"matplotlib", "numpy", "safetensors", "transformers", "triton"} - set(added)
+    script = f"import sys, pytest; sys.modules.update(dict.fromkeys({absent})); sys.exit(pytest.main())"
+    arguments = "tests", "-q", "-m", "kernels_ci", "-k", "test_package", "-p", "no:cacheprovider"
+    output = run(tmp_path, "-c", script, *arguments, LOCAL_KERNELS=f"another/mamba3={ROOT}/build", HF_HUB_OFFLINE=1)
+    assert re.search(r"^\d+ passed", output, re.MULTILINE)
+
+
+def test_only_build_toml_names_the_organisation():
+    """Elsewhere in the tree `org/mamba3` is an alias for a local build, or stands in for the reader's id."""
+    patterns = (".github/**/*.yml", "CARD.md", "flake.nix", "pyproject.toml", "scripts/**/*.py", "torch-ext/**/*.py")
+    paths = [path for pattern in patterns for path in ROOT.glob(pattern)]
+    assert {ROOT / "CARD.md", ROOT / ".github/workflows/release.yml"} < set(paths)
+    assert [path for path in paths if re.search(rf"{REPO_ID}|org/mamba3", path.read_text())] == []
+
+
+def test_the_card_uses_only_names_that_the_builder_fills_in():
+    from jinja2 import Environment, StrictUndefined
+
+    given = {"repo_id": "another/mamba3", "version": 1, "license": "apache-2.0", "source": None}
+    card = Environment(undefined=StrictUndefined, trim_blocks=True).from_string((ROOT / "CARD.md").read_text())
+    assert card.render(given).startswith("---\nlibrary_name: kernels\nlicense: apache-2.0\n")
+    assert 'get_kernel("another/mamba3", version=1' in card.render(given)
