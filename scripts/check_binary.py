@@ -21,7 +21,10 @@ class Fault(Exception):
 
 
 def output(*command: str | Path, feed: str | None = None) -> str:
-    return subprocess.run(command, input=feed, stdout=subprocess.PIPE, text=True, check=True).stdout
+    result = subprocess.run(command, input=feed, capture_output=True, text=True)
+    if result.returncode != 0:
+        raise Fault(f"{command[0]} failed: {result.stderr.strip()}")
+    return result.stdout
 
 
 def cuobjdump() -> str:
