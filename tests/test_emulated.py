@@ -3,7 +3,10 @@
 This covers the mma.sync path with the device's roundings. It says nothing of wgmma, of the compiler or of speed.
 """
 
+import shutil
+import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -55,3 +58,17 @@ def test_bad_offsets_divide_the_tokens(monkeypatch):
     problem = draw(replace(SMALL, lengths=(20, 0, 0, 20, 0), P=32, N=32), torch.bfloat16)
     bad = torch.tensor([7, 20, -5, 3, 2**40, 11])
     assert_same_bits(run(TARGETS[0], problem.with_options(cu_seqlens=bad)), run(TARGETS[0], problem))
+
+
+def test_two_builds_in_a_process_each_ask_for_shared_memory(tmp_path):
+    """kernel-builder hides no symbol, and the loader merges GCC's "unique" ones across libraries."""
+    if not (nvcc := shutil.which("nvcc")):
+        pytest.skip("nvcc is not on the path")
+    source, compiled = tmp_path / "asks.cu", tmp_path / "asks.o"
+    source.write_text(
+        '#include "device/ptx.cuh"\nvoid kernel();\nint ask() { return mamba3::allow_shared<kernel>(1); }\n'
+    )
+    include = Path(__file__).parents[1] / "kernel-src"
+    subprocess.run([nvcc, "-std=c++17", "-arch=sm_80", f"-I{include}", "-c", source, "-o", compiled], check=True)
+    symbols = subprocess.check_output(["nm", "--portability", compiled], text=True).splitlines()
+    assert [line.split()[1] for line in symbols if "allowed" in line] == ["b"]  # local to the object

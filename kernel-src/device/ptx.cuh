@@ -222,8 +222,9 @@ MAMBA3_DEVICE int opaque(int x) {
 // ---- Launching
 
 // Past 48 KB a kernel must ask for its shared memory. Asking costs the host a microsecond, so it is done once a device.
+// Static, or GCC would make `allowed` one object for all libraries in the process, though each has its own kernels.
 template <auto Kernel>
-cudaError_t allow_shared(int bytes) {
+static cudaError_t allow_shared(int bytes) {
   static std::atomic<uint64_t> allowed;  // a bit a device; any past the 64th asks every time
   int device;
   cudaError_t error = cudaGetDevice(&device);
