@@ -1,5 +1,7 @@
 #include <cuda.h>
 
+#include <cstring>
+
 #include "device/tensor_map.h"
 
 namespace mamba3 {

@@ -7,9 +7,6 @@
 namespace mamba3 {
 namespace {
 
-// A multiprocessor holds few rows, and reads nothing while it computes them, unless it asks for the next ones.
-constexpr bool kPrefetch = true;
-
 // A value for each of a thread's columns, in shared memory because the registers are full.
 class Stash {
  public:
@@ -62,14 +59,13 @@ __global__ void __launch_bounds__(kLargestTeam, 1)
     const bool live = present && row < n.rows;
     Pack<D, V> xs[kPacks], zs[kPacks], douts[kPacks];
     member.load(live, n.x, row, xs), member.load(live && gated, n.z, row, zs), member.load(live, d.out, row, douts);
-    if constexpr (kPrefetch) {
+    // A multiprocessor holds few rows, and reads nothing while it computes them, unless it asks for the next ones.
 #pragma unroll
-      for (int i = 0; i < kPacks; ++i) {
-        const bool wanted = present && row + parts < n.rows && member.has(i);
-        prefetch_to_l2_if(wanted, member.address(n.x, row + parts, i));
-        prefetch_to_l2_if(wanted && gated, member.address(n.z, row + parts, i));
-        prefetch_to_l2_if(wanted, member.address(d.out, row + parts, i));
-      }
+    for (int i = 0; i < kPacks; ++i) {
+      const bool wanted = present && row + parts < n.rows && member.has(i);
+      prefetch_to_l2_if(wanted, member.address(n.x, row + parts, i));
+      prefetch_to_l2_if(wanted && gated, member.address(n.z, row + parts, i));
+      prefetch_to_l2_if(wanted, member.address(d.out, row + parts, i));
     }
 
     float sums[2] = {};  // of u u and g u

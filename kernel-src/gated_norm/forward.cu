@@ -4,8 +4,10 @@
 namespace mamba3 {
 namespace {
 
+constexpr int kBlocks = 2;  // of the largest team on a multiprocessor, which leaves a thread 64 registers
+
 template <Dtype D, bool NormFirst>
-__global__ void __launch_bounds__(kLargestTeam, 2)
+__global__ void __launch_bounds__(kLargestTeam, kBlocks)
     forward_kernel(const __grid_constant__ GatedNorm n, const Teams teams) {
   __shared__ float shares[1][kLargestTeam / 32];
   const Member<D> member(n, teams);

@@ -1,3 +1,4 @@
+// Copies states into a pool or out of it, and clears the y of padding.
 #include "device/warp.cuh"
 #include "pools/slots.cuh"
 

@@ -1,3 +1,4 @@
+// From a sequence to its slot in a pool.
 #pragma once
 
 #include "device/values.cuh"

@@ -5,8 +5,8 @@
 namespace mamba3 {
 namespace {
 
-constexpr int kJoinThreads = 256;
-constexpr int kBatch = 8;  // segments whose states are in flight at once
+constexpr int kJoinThreads = 256;  // divides the vectors of a unit's state
+constexpr int kBatch = 8;          // segments whose states are in flight at once
 
 __global__ void __launch_bounds__(kJoinThreads)
     join_kernel(const __grid_constant__ Carry carry, int units, int vectors, bool reverse) {

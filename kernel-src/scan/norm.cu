@@ -8,8 +8,8 @@
 namespace mamba3 {
 namespace {
 
-constexpr int kNormThreads = 128;
-constexpr int kWidth = 4;  // columns a thread
+constexpr int kNormThreads = 128;  // at least P
+constexpr int kWidth = 4;          // columns a thread
 
 struct Four {
   float x[kWidth];

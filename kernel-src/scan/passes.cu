@@ -11,7 +11,7 @@ void check(cudaError_t error) {
   if (error != cudaSuccess) throw std::runtime_error(std::string("mamba3: CUDA error: ") + cudaGetErrorString(error));
 }
 
-// The sweeps that the device runs at once.
+// The sweeps that the device runs at once, if each takes all the shared memory that it may.
 int sweep_slots(int device) {
   int processors, shared_bytes;
   check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
@@ -184,8 +184,8 @@ class Backward {
 
   void run_keys() {
     GradientSweep keys = sweep;
-    keys.dvalue = grad.v, keys.ssm = grad.initial.ssm, keys.bias = k_bias.data, keys.mimo = mimo_v.data,
-    keys.D = D.data;
+    keys.dvalue = grad.v, keys.ssm = grad.initial.ssm, keys.bias = k_bias.data;
+    keys.mimo = mimo_v.data, keys.D = D.data;
     run_carry(p, {sweep.carry, sweep.upstream}, true, stream);
     check(sweep_gradients(p, keys, true, stream));
     check(sum_slices(p, sweep.dkeys, sweep.slicing, grad.k, stream));

@@ -30,6 +30,9 @@ inline Problem size_problem(const Shape& shape) {
   return p;
 }
 
+// A division into more pieces must be estimated at under this share of the time, since it takes more workspace.
+constexpr double kClearGain = 0.95;
+
 struct Estimate {
   int length;
   double time;  // in items
@@ -44,7 +47,7 @@ inline Estimate best_length(int items, int grain, int64_t width, int slots, doub
     const int64_t segments = std::max<int64_t>(1, int64_t{waves} * slots / width);
     const int length = grain * ceil_div(ceil_div(items, grain), segments);
     const double time = ceil_div(ceil_div(items, length) * width, slots) * (length + setup);
-    if (waves == 1 || time < 0.95 * best.time) best = {length, time};
+    if (waves == 1 || time < kClearGain * best.time) best = {length, time};
   }
   return best;
 }
@@ -65,7 +68,7 @@ inline Cut cut_forward(const Problem& p, int slots) {
   return {ceil_div(p.sequences, rows), rows, Cut::kRows, true};
 }
 
-// For a carry alone, which fits one more block on a multiprocessor than a sweep does.
+// For a carry alone. A multiprocessor that holds kSweepsPerSm sweeps holds one more of its blocks.
 inline Cut cut_summary(const Problem& p, int slots) {
   constexpr double kSetup = 3;  // in chunks
   const int row = p.likely_chunks / p.B, carry_slots = slots + slots / kSweepsPerSm;
@@ -101,7 +104,7 @@ inline BackwardPlan plan_backward(const Problem& p, int slots) {
     if (length < longest && time >= least) continue;
     const bool whole = segments == 1 || (!p.cu_seqlens.data && (int64_t{cut.length} << p.stretch_shift) % p.S == 0);
     best = {{units, per_group}, {segments, cut.length, Cut::kStretches, whole}};
-    least = length == longest ? 0.95 * time : time;
+    least = length == longest ? kClearGain * time : time;
   }
   return best;
 }

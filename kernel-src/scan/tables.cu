@@ -11,8 +11,8 @@
 namespace mamba3 {
 namespace {
 
-constexpr int kMaxWarps = 32;
-constexpr int kBatch = 8;  // chunks whose angles are in flight at once
+constexpr int kMaxWarps = 32;  // that a block can have
+constexpr int kBatch = 8;      // chunks whose angles are in flight at once
 
 MAMBA3_DEVICE uint32_t initial_phase(const Problem& p, int row, int head, int pair) {
   if (pair >= p.Na || !p.in.initial.angle.data || row == kNoRow) return 0;
@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps)
 }  // namespace
 
 cudaError_t build_tables(const Problem& p, const State& final, cudaStream_t stream) {
-  constexpr int kShortRow = 16;     // chunks
+  constexpr int kShortRow = 16;     // chunks, at most kMaxWarps
   constexpr int kBlocksPerRow = 8;  // with seq_idx, where they take turns
   const int chunks = p.likely_chunks / p.sequences;
   const int64_t sequences = int64_t{p.sequences} * p.H * (p.seq_idx.data ? kBlocksPerRow : 1),

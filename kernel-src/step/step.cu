@@ -14,7 +14,7 @@ struct Pass {
   using Bits = typename Piece<D>::Bits;
   static constexpr int kRankLanes = 32 / R;  // that end up with the sums of one rank
 
-  // Groups that L2 is asked for ahead: 4 KB. Twice that is slower, since the card has some 2,000 warps at work.
+  // Groups that L2 is asked for ahead: 4 KB. Twice that is slower, since an H100 has some 2,000 warps at work.
   static constexpr int kAhead = 16 / sizeof(Bits);
 
   const Token<R, Usual>& token;

@@ -6,6 +6,7 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -131,7 +132,7 @@ class BoxedCall {
   }
 
   StableIValue* next_;
-  std::vector<Tensor> held_;  // never grows past what is reserved: one copy an argument, and the workspace
+  std::vector<Tensor> held_;  // never grows past what is reserved: a copy or a buffer an argument, and the workspace
   const Tensor* copied_ = nullptr;
 };
 

@@ -47,11 +47,11 @@ inline void boxed_update_state(StableIValue* stack, uint64_t count, uint64_t) {
   const Tensor *state = call.tensor(), *x = call.tensor();
   const OnDevice device(*state);
   StateUpdate u{};
-  u.state = call.values(state), u.x = call.values(x), u.dt = call.values(call.tensor()),
-  u.A = call.values(call.tensor());
+  u.state = call.values(state), u.x = call.values(x);
+  u.dt = call.values(call.tensor()), u.A = call.values(call.tensor());
   const Tensor* keys = call.tensor();
   u.keys = call.values(keys), u.queries = call.values(call.tensor());
-  u.D = call.values(call.maybe_tensor()), u.z = call.values(call.maybe_tensor()),
+  u.D = call.values(call.maybe_tensor()), u.z = call.values(call.maybe_tensor());
   u.dt_bias = call.values(call.maybe_tensor());
   u.slots = {call.integers(call.maybe_tensor()), state->size(0)};
   u.dt_softplus = call.scalar<bool>(), u.y = call.values(call.tensor());

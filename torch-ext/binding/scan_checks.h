@@ -2,6 +2,7 @@
 // the Python package finds out why. So it must accept nothing that scan/checks.py or scan/cuda.py refuses.
 #pragma once
 
+#include <algorithm>
 #include <initializer_list>
 
 #include "operands.h"

@@ -77,7 +77,7 @@ class ScanCall {
     if (!kernels_take(inputs, cu_seqlens, seq_idx)) return {};
     const auto q = inputs.q->sizes(), v = inputs.v->sizes();
     s.B = narrow(q[0]), s.S = narrow(q[1]), s.R = narrow(q[2]), s.G = narrow(q[3]), s.N = narrow(q[4]);
-    s.H = narrow(v[2]), s.P = narrow(v[3]), s.mamba2 = inputs.mamba2(),
+    s.H = narrow(v[2]), s.P = narrow(v[3]), s.mamba2 = inputs.mamba2();
     s.Na = s.mamba2 ? 0 : narrow(inputs.angles->size(3));
     s.sequences = cu_seqlens ? narrow(cu_seqlens->size(0) - 1) : s.B;
     s.dtype = dtype_of(code_of(*inputs.v));

@@ -32,7 +32,7 @@ struct Stop {
   }
 };
 
-constexpr int kStopsAtOnce = 8;
+constexpr int kStopsAtOnce = 8;  // more than a Walk's kLead; shared memory holds twice as many
 
 template <class S>
 struct Stops {
