@@ -8,7 +8,7 @@ import torch
 
 from harness.cases import Case
 from harness.inputs import make_arguments
-from harness.tasks import DEVICE, load_package
+from harness.package import DEVICE, load_package
 
 BASE = Case(B=2, H=8)
 CASES = {

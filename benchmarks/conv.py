@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness import meters
-from harness.tasks import DEVICE, load_package
+from harness import meters, tables
+from harness.package import DEVICE, load_package
 
-REQUIRED = 0.75
+REQUIRED = 0.75  # of the copy's rate
 B, S, WIDTH, N, H = 8, 2048, 4096, 128, 64  # the layer of a model 2048 wide
 C = WIDTH + 2 * N
 BF16 = torch.bfloat16
@@ -26,22 +26,14 @@ def projected(batch: int, tokens: int, start: int, width: int, dtype: torch.dtyp
     return normal(batch, tokens, WIDTH + C + H, dtype=dtype)[..., start : start + width]
 
 
-@functools.cache
-def copy_ms(moved: int) -> float:
-    source = normal(moved // 8, dtype=torch.float32)
-    target = torch.empty_like(source)
-    return meters.graph_ms(lambda: target.copy_(source), DEVICE)
-
-
-def report(name: str, call: Callable[[], object], moved: int, kernels: bool) -> None:
+def report(name: str, call: meters.Call, moved: int, kernels: bool) -> None:
     """`moved` is the bytes that the call must read and write."""
     call()
-    ours, copy = meters.graph_ms(call, DEVICE), copy_ms(moved)
+    ours, copy = meters.graph_ms(call, DEVICE), meters.copy_ms(moved, DEVICE)
     share = f"{copy / ours:.0%}{'' if copy / ours >= REQUIRED else ' (short)'}"
     print(f"| {name} | {moved / 1e6:.0f} | {ours * 1e3:.1f} | {copy * 1e3:.1f} | {moved / ours / 1e9:.2f} | {share} |")
     if kernels:
-        for kernel, ms in meters.kernel_ms(call, DEVICE).items():
-            print(f"    {ms * 1e3:7.1f} µs  {kernel[:110]}")
+        tables.print_kernels_under_row(meters.kernel_ms(call, DEVICE))
 
 
 def both_ways(

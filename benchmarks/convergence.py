@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from harness.tasks import DEVICE, load_package
+from harness.package import DEVICE, load_package
 
 SEEDS = 3
 STRETCHES = 10  # a curve is compared as the means of this many stretches of steps

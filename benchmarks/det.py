@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from harness import meters
-from harness.tasks import DEVICE, load_package
+from harness.package import DEVICE, load_package
 
 GEMMS = [
     (4096, 4096, 4096, torch.float32),
@@ -67,7 +67,6 @@ def main() -> None:
     torch.manual_seed(0)
     if DEVICE.type == "cuda":
         print(torch.cuda.get_device_name())
-        torch.cuda.set_stream(torch.cuda.Stream())  # graphs are not captured on the default one
     print("| M, N, K | Inputs | `det_gemm` ms | MiB | float64 ms | MiB | Error |\n|---|---|---|---|---|---|---|")
     for shape in [(16, 32, 2048, torch.float32)] if options.tiny else GEMMS:
         gemm(det, *shape, options.kernels)

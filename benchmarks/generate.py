@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from harness import meters
-from harness.tables import KERNEL_NAME_WIDTH
-from harness.tasks import DEVICE, load_package
+from harness import meters, tables
+from harness.package import DEVICE, load_package
 
 BYTES_A_SECOND = 3.0e12  # what an H100 reads
 REQUIRED = 0.5  # of the bound's speed, with graphs
@@ -65,8 +64,8 @@ def print_kernels(model: Any, batch: int) -> None:
     cache, tokens = model.allocate_inference_cache(batch), torch.zeros(batch, 1, dtype=torch.long, device=DEVICE)
     times = meters.kernel_ms(lambda: model(tokens, cache=cache).logits.argmax(-1), DEVICE)
     print(f"\nOne greedy step at batch {batch}: {sum(times.values()):.4f} ms in {len(times)} different kernels")
-    for name, ms in times.items():
-        print(f"{ms:10.4f}  {name.removeprefix('void ')[:KERNEL_NAME_WIDTH]}")
+    for line in tables.kernel_lines(times):
+        print(line)
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from collections import defaultdict
 import torch
 
 from harness import meters
-from harness.tasks import DEVICE, load_package
+from harness.package import DEVICE, load_package
 
 D_MODEL, B, S = 2048, 4, 2048
 REQUIRED_SHARE = 0.15

@@ -1,15 +1,15 @@
 """Time mHC beside a copy of the bytes that each call must move, and `mhc_pre` beside torch.compile. Needs a GPU."""
 
 import argparse
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness import meters
-from harness.tasks import DEVICE, load_package
+from harness import meters, tables
+from harness.meters import Call
+from harness.package import DEVICE, load_package
 
 T, N = 8192, 4
 WIDTHS = (1280, 2560, 7168)
@@ -17,8 +17,6 @@ WIDTHS = (1280, 2560, 7168)
 # with L2 flushed and the sum of its kernels in the profiler. Ours, taken in the same way, may be 5% more.
 RECORDED = {1280: (0.063, 0.129), 7168: (0.359, 0.613)}
 ALLOWED = 1.05
-
-Call = Callable[[], object]
 
 
 def normal(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -54,27 +52,19 @@ def time_ms(call: Call) -> float:
     return meters.graph_ms(call, DEVICE)
 
 
-@functools.cache
-def copy_ms(moved: int) -> float:
-    source = normal(moved // 8)
-    target = torch.empty_like(source)
-    return time_ms(lambda: target.copy_(source))
-
-
 def report(
     name: str, h: int, call: Call, rows: int, kernels: bool, peer: float | None = None, slack: float = 1
 ) -> None:
     """The call must read and write `rows` rows of h bfloat16 values a token."""
     moved = 2 * rows * T * h
-    ours, eager, copy = time_ms(call), meters.eager_ms(call, DEVICE), copy_ms(moved)
+    ours, eager, copy = time_ms(call), meters.eager_ms(call, DEVICE), meters.copy_ms(moved, DEVICE)
     each = meters.kernel_ms(call, DEVICE)
     summed = sum(each.values()) or ours
     beside = "" if peer is None else f"{peer:.3f}{'' if min(ours, summed) <= peer * slack else ' (short)'}"
     times = f"{ours:.4f} | {summed:.4f} | {eager:.3f}"
     print(f"| {name} | {h} | {times} | {moved / ours / 1e9:.2f} | {copy / ours:.0%} | {beside} |")
     if kernels:
-        for kernel, ms in each.items():
-            print(f"    {ms * 1e3:7.1f} µs  {kernel[:110]}")
+        tables.print_kernels_under_row(each)
 
 
 def main() -> None:

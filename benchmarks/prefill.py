@@ -8,15 +8,14 @@ import torch
 from harness import meters
 from harness.cases import SUITES, Case
 from harness.inputs import make_arguments
-from harness.tasks import DEVICE, load_package
+from harness.package import DEVICE, load_package
 
 ROWS = ("headline", "mimo-single", "mimo-long", "mimo-packed", "siso", "siso-long")
 
 
 def variants(case: Case) -> dict[str, dict[str, Any]]:
     sequences = case.sequences or case.B
-    sizes = {name: getattr(case, name) for name in ("H", "P", "N", "R", "Na")}
-    pool = load_package().State.zeros(2 * sequences, **sizes, dtype=torch.bfloat16, device=DEVICE)
+    pool = load_package().State.zeros(2 * sequences, **case.state_sizes, dtype=torch.bfloat16, device=DEVICE)
     slots = torch.randperm(2 * sequences, device=DEVICE)[:sequences]
     return {
         "plain": {},

@@ -11,7 +11,7 @@ import torch
 from harness import meters
 from harness.cases import Case
 from harness.inputs import make_arguments, make_call
-from harness.tasks import DEVICE, load_package
+from harness.package import DEVICE, load_package
 
 TOKENS = 2**20
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from harness import meters
-from harness.tasks import DEVICE, load_package
+from harness.package import DEVICE, load_package
 
 
 def report(name: str, function: Callable[..., Any], *arguments: Any, backward: bool = False) -> Any:

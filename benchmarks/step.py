@@ -8,7 +8,7 @@ import torch
 from harness import meters
 from harness.cases import Case
 from harness.inputs import make_arguments
-from harness.tasks import DEVICE, load_package
+from harness.package import DEVICE, load_package
 
 REQUIRED_MS = {torch.float32: 0.22, torch.bfloat16: 0.125}
 
@@ -20,8 +20,9 @@ def token(arguments: dict[str, Any], t: int) -> dict[str, Any]:
 
 
 def zeros(case: Case, ssm_dtype: torch.dtype) -> Any:
-    sizes = {name: getattr(case, name) for name in ("H", "P", "N", "R", "Na")}
-    return load_package().State.zeros(case.B, **sizes, dtype=torch.bfloat16, ssm_dtype=ssm_dtype, device=DEVICE)
+    return load_package().State.zeros(
+        case.B, **case.state_sizes, dtype=torch.bfloat16, ssm_dtype=ssm_dtype, device=DEVICE
+    )
 
 
 def print_time(case: Case, ssm_dtype: torch.dtype) -> None:
@@ -29,7 +30,7 @@ def print_time(case: Case, ssm_dtype: torch.dtype) -> None:
     state.ssm.normal_()
     step = functools.partial(load_package().step, **token(make_arguments(case, DEVICE), 0), state=state, backend="cuda")
     step()
-    ours, bare = meters.graph_ms(lambda: [step()], DEVICE), meters.graph_ms(lambda: [state.ssm.neg_()], DEVICE)
+    ours, bare = meters.graph_ms(step, DEVICE), meters.graph_ms(state.ssm.neg_, DEVICE)
     print(f"| {case.R} | {ssm_dtype} | {ours:.3f} | {bare:.3f} | {REQUIRED_MS[ssm_dtype]} |")
 
 

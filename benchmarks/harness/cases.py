@@ -27,6 +27,11 @@ class Case:
         """Multiply-adds in the state's updates: the unit in which shapes are compared."""
         return self.B * self.S * self.H * self.R * self.P * self.N
 
+    @property
+    def state_sizes(self) -> dict[str, int]:
+        """As `State.zeros` takes them."""
+        return {"H": self.H, "P": self.P, "N": self.N, "R": self.R, "Na": self.Na}
+
     def tiny(self) -> "Case":
         """The same kind of call, at a size for a CPU."""
         S = self.S // 256 + 2

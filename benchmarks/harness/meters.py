@@ -1,5 +1,6 @@
 """Time and memory of a call that is already warm. Times are in ms."""
 
+import functools
 import itertools
 import statistics
 import time
@@ -74,6 +75,14 @@ def graph_ms(call: Call, device: torch.device) -> float:
         call()
     graph.replay()  # the first replay uploads the graph
     return cold_cache_ms(graph.replay, device)
+
+
+@functools.cache
+def copy_ms(moved: int, device: torch.device) -> float:
+    """`graph_ms` of a copy that reads and writes `moved` bytes in all."""
+    source = torch.randn(moved // 8, device=device)
+    target = torch.empty_like(source)
+    return graph_ms(lambda: target.copy_(source), device)
 
 
 def peak_mib(call: Call) -> float:

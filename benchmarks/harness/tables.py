@@ -25,6 +25,15 @@ def render(suite: str, records: list[Record]) -> str:
     return "\n".join(lines)
 
 
+def kernel_lines(times: dict[str, float]) -> list[str]:
+    return [f"{ms:10.4f}  {name.removeprefix('void ')[:KERNEL_NAME_WIDTH]}" for name, ms in times.items()]
+
+
+def print_kernels_under_row(times: dict[str, float]) -> None:
+    for name, ms in times.items():
+        print(f"    {ms * 1e3:7.1f} µs  {name[:110]}")
+
+
 def _host(records: list[Record]) -> list[str]:
     (r,) = records
     if "errors" in r:
@@ -84,8 +93,7 @@ def _kernels(record: Record) -> list[str]:
     for direction in DIRECTIONS:
         if (times := record.get(f"{direction}_kernels_ms")) is not None:
             lines += ["", f"{record['name']}, {direction}: {sum(times.values()):.4f} ms in {len(times)} kernels"]
-            shown = list(times.items())[:KERNELS_SHOWN]
-            lines += [f"{ms:10.4f}  {name.removeprefix('void ')[:KERNEL_NAME_WIDTH]}" for name, ms in shown]
+            lines += kernel_lines(times)[:KERNELS_SHOWN]
     return lines
 
 

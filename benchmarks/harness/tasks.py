@@ -1,11 +1,8 @@
 """The measurements. Each runs in a worker process and returns fields of a JSON record."""
 
 import functools
-import os
 import time
-import tomllib
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,22 +10,7 @@ import torch
 from . import meters, peer
 from .cases import HOST_CASE, Case
 from .inputs import make_arguments, make_call
-
-ROOT = Path(__file__).resolve().parents[2]
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-if DEVICE.type == "cuda":
-    # The default stream cannot be captured, and autograd ties a leaf to the stream that first used it.
-    torch.cuda.set_stream(torch.cuda.Stream())
-
-
-@functools.cache
-def load_package() -> ModuleType:
-    from kernels import get_kernel  # imported here so that `start` times it
-
-    general = tomllib.loads((ROOT / "build.toml").read_text(encoding="utf-8"))["general"]
-    os.environ.setdefault("LOCAL_KERNELS", f"{general['hub']['repo-id']}={ROOT}")
-    return get_kernel(general["hub"]["repo-id"], version=general["version"])
+from .package import DEVICE, load_package
 
 
 def start() -> dict[str, Any]:
