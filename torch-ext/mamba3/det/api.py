@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from ..precision import check_floating
 from . import checks
 from .format import State
 from .operators import FINALIZE, GEMM, MERGE, PARTIAL, SUM
@@ -50,6 +51,6 @@ def det_finalize(bins: Tensor, tags: Tensor) -> Tensor:
 
 def det_sum(x: Tensor, dim: int) -> Tensor:
     """The sum along `dim` as float64, with the same bits for every permutation along it. Differentiable."""
-    checks.check_floating("x", x)
+    check_floating("x", x)
     checks.check_axis(x, dim)
     return SUM(x, dim % x.dim()) if x.dim() else SUM(x[None], 0)

@@ -3,16 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..precision import check_floating
 from .format import BINS, BLOCK, MAX_TERMS, State
-
-FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-
-
-def check_floating(name: str, x: Tensor) -> None:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
-    if x.dtype not in FLOATS:
-        raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {x.dtype}")
 
 
 def check_factors(x: Tensor, w: Tensor, w_name: str = "w") -> None:

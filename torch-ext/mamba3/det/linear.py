@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from ..precision import FLOATS, check_floating
 from . import checks
 from .operators import GEMM
 
@@ -24,12 +25,12 @@ class DetLinear(torch.nn.Linear):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        if dtype is not None and dtype not in checks.FLOATS:
+        if dtype is not None and dtype not in FLOATS:
             raise TypeError(f"dtype must be bfloat16, float16, float32 or float64, got {dtype}")
         super().__init__(in_features, out_features, bias, device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        checks.check_floating("x", x)
+        check_floating("x", x)
         if x.dim() == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"x must have shape (…, in_features = {self.in_features}), got {tuple(x.shape)}")
         rows = x.reshape(math.prod(x.shape[:-1]), self.in_features)

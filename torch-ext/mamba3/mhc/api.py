@@ -4,14 +4,15 @@ import torch
 from torch import Tensor
 
 from ..dispatch import is_plain, needs_gradient
+from ..precision import check_floating, wide_dtype
 from . import checks
-from .args import Pre, wide_dtype
+from .args import Pre
 from .operators import EXPAND, POST, PRE, SINKHORN
 
 
 def expand_to_mhc(hidden: Tensor, mhc_mult: int) -> Tensor:
     """Open the stream: (..., h) -> (..., mhc_mult, h), each copy in memory of its own."""
-    checks.floating("hidden", hidden)
+    check_floating("hidden", hidden)
     checks.copies(mhc_mult)
     if hidden.dim() == 0 or hidden.shape[-1] == 0:
         raise ValueError(f"hidden must have shape (..., h) with h ≥ 1, got {tuple(hidden.shape)}")
@@ -119,7 +120,7 @@ def sinkhorn_normalize(x: Tensor, repeat: int = 10, eps: float = 1e-6) -> Tensor
     Softmax of each row plus eps, a normalisation of the columns, then repeat − 1 rounds of rows and columns. Each
     divisor is its sum plus eps.
     """
-    checks.floating("x", x)
+    check_floating("x", x)
     least, most = checks.MIN_COPIES, checks.MAX_COPIES
     if x.dim() < 2 or x.shape[-2] != x.shape[-1] or not least <= x.shape[-1] <= most:
         raise ValueError(f"x must have shape (..., n, n) with n from {least} to {most}, got {tuple(x.shape)}")
@@ -147,7 +148,7 @@ def _projection(
         raise ValueError(f"mhc_mult is {mhc_mult}, but residual has {n} copies in its shape {tuple(residual.shape)}")
     rows, M, parts = ("n", n, 1) if head else ("n(n + 2)", n * (n + 2), 3)
     checks.companion("fn", fn, residual, f"{rows}, n·h", (M, n * h))
-    checks.floating("scale", scale)
+    check_floating("scale", scale)
     scale = scale.view(1) if head and scale.dim() == 0 else scale
     checks.companion("scale", scale, residual, "parts,", (parts,))
     checks.companion("base", base, residual, f"{rows},", (M,))

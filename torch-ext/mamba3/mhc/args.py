@@ -1,8 +1,7 @@
-"""The checked record in which the arguments of `mhc_pre` and `mhc_head` travel, and the dtype of the arithmetic."""
+"""The checked record in which the arguments of `mhc_pre` and `mhc_head` travel."""
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 
@@ -30,7 +29,3 @@ class Kept(NamedTuple):
     pre: Tensor  # (T, n)
     m: Tensor  # (T, M), before scale and base
     rstd: Tensor  # (T,): 1 / sqrt(mean(r²) + norm_eps)
-
-
-def wide_dtype(*tensors: Tensor | None) -> torch.dtype:
-    return torch.float64 if any(x is not None and x.dtype == torch.float64 for x in tensors) else torch.float32

@@ -3,20 +3,13 @@
 import torch
 from torch import Tensor
 
+from ..precision import check_floating
+
 MIN_COPIES, MAX_COPIES = 2, 8  # a thread holds a token's n(n + 1) mixes, and their gradients, in registers
-
-_FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
-
-
-def floating(name: str, x: Tensor) -> None:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
-    if x.dtype not in _FLOATS:
-        raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {x.dtype}")
 
 
 def stream(residual: Tensor) -> None:
-    floating("residual", residual)
+    check_floating("residual", residual)
     if residual.dim() < 2 or not MIN_COPIES <= residual.shape[-2] <= MAX_COPIES or residual.shape[-1] == 0:
         raise ValueError(
             f"residual must have shape (..., n, h) with n from {MIN_COPIES} to {MAX_COPIES} and h ≥ 1, "
@@ -25,7 +18,7 @@ def stream(residual: Tensor) -> None:
 
 
 def companion(name: str, x: Tensor, residual: Tensor, axes: str, shape: tuple[int, ...]) -> None:
-    floating(name, x)
+    check_floating(name, x)
     if x.device != residual.device:
         raise ValueError(f"{name} must be on residual's device, {residual.device}, got {x.device}")
     if x.dim() != len(shape) or x.shape != shape:

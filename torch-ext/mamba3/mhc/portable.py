@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from .args import Kept, Pre, wide_dtype
+from ..precision import wide_dtype
+from .args import Kept, Pre
 from .reference import mhc_post_ref, sinkhorn_axes, sinkhorn_normalize_ref
 
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .._ops import add_op_namespace_prefix, ops
 from ..distributed.pieces import Pieces
-from .precision import autocast_dtype
+from ..precision import autocast_dtype, wide_dtype
 
 IGNORE = -100
 COLUMNS = 4096  # a slice's float32 logits take 16 KiB a token, about what one layer's input projection does
@@ -86,11 +86,7 @@ def _called(head: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
 
 
 def _summed(logits: Tensor, targets: Tensor) -> Tensor:
-    return functional.cross_entropy(logits.to(_wide(logits)), targets, ignore_index=IGNORE, reduction="sum")
-
-
-def _wide(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
+    return functional.cross_entropy(logits.to(wide_dtype(logits)), targets, ignore_index=IGNORE, reduction="sum")
 
 
 def _slices(weight: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -106,7 +102,7 @@ def _forward(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, T
     """Each token's loss and the logarithm of its softmax's divisor, both (T,)."""
     counted = targets != IGNORE
     check_labels(targets, len(weight))
-    wide = _wide(hidden)
+    wide = wide_dtype(hidden)
     picked = hidden.new_full((len(hidden), 1), math.nan, dtype=wide)  # stays NaN for a label that no slice holds
     log_sum = torch.full_like(picked, -math.inf)
     with torch.autocast(hidden.device.type, enabled=False):
@@ -138,7 +134,9 @@ def _backward(
 
 
 def _fake_forward(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    return hidden.new_empty(targets.shape, dtype=_wide(hidden)), hidden.new_empty(targets.shape, dtype=_wide(hidden))
+    return hidden.new_empty(targets.shape, dtype=wide_dtype(hidden)), hidden.new_empty(
+        targets.shape, dtype=wide_dtype(hidden)
+    )
 
 
 def _fake_backward(

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..dispatch import is_plain
 from ..mhc.modules import HyperHead, Mixing
+from ..precision import FLOATS, autocast_dtype
 from ..scan.checks import check_backend
 from . import sharding, split
 from .backbone import Backbone
@@ -26,7 +27,6 @@ from .inputs import check_inputs
 from .layer import Mamba3
 from .loss import check_labels, next_token_loss
 from .output import Output, deferred
-from .precision import autocast_dtype
 from .prompts import Batch, Prompts
 from .sampling import Sampler
 
@@ -298,7 +298,7 @@ def _last_positions(hidden: Tensor, cu_seqlens: Tensor | None) -> Tensor:
 
 
 def _check_options(dtype: torch.dtype | None, mixers: Mixers | None, backend: str) -> None:
-    if dtype is not None and dtype not in weights.DTYPES:
+    if dtype is not None and dtype not in FLOATS:
         raise TypeError(f"dtype must be torch.bfloat16, float16, float32, float64 or None, got {dtype!r}")
     if mixers is not None and not isinstance(mixers, Mapping):
         raise TypeError(f"mixers must be a dictionary from layers to classes or functions, got {type(mixers).__name__}")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
-from .precision import autocast_dtype
+from ..precision import autocast_dtype
 from .sharding import is_shard
 
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..distributed.pieces import Pieces, agree
+from ..precision import autocast_dtype
 from ..scan.checks import check_offsets
 from .cache import Cache
 from .inputs import check_inputs
 from .loss import check_labels
-from .precision import autocast_dtype
 
 if TYPE_CHECKING:
     from .model import Mamba3LM

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from ..precision import FLOATS, check_floating
 from .args import DIFFERENTIABLE, ScanArgs
 
 NAMES = tuple(name.replace("state_", "initial_state.") for name in ScanArgs._fields[:DIFFERENTIABLE])
@@ -25,7 +26,7 @@ _AXES = {
 }
 _STATE_AXES = {"angle": "n, H, Na", "ssm": "n, H, P, N", "k": "n, R, H, N", "v": "n, H, P"}
 _REQUIRED = frozenset(("q", "k", "v", "q_bias", "k_bias", "angles", "adt", "dt", "trap"))
-_FLOATS = frozenset((torch.bfloat16, torch.float32, torch.float16, torch.float64))
+_FLOATS = frozenset(FLOATS)
 _NO_STATE = (None, None, None, None)
 
 
@@ -189,10 +190,7 @@ def count_packed(cu_seqlens: Tensor, B: int, S: int, device: torch.device, besid
 
 
 def _refuse(name: str, x: object, shape: tuple[int, ...], device: torch.device, tokens: bool) -> NoReturn:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
-    if x.dtype not in _FLOATS:
-        raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {x.dtype}")
+    x = check_floating(name, x)
     if x.device != device:
         raise ValueError(f"{name} must be on v's device, {device}, got {x.device}")
     raise ValueError(f"{name} must have shape ({_axes(name, tokens)}) = {shape}, got {tuple(x.shape)}")

@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from ..precision import check_floating
 from ..scan.checks import check_integers
-
-_FLOATS = frozenset((torch.bfloat16, torch.float32, torch.float16, torch.float64))
 
 
 def sizes_of(name: str, x: Tensor, axes: str) -> torch.Size:
@@ -21,10 +20,7 @@ def sizes_of(name: str, x: Tensor, axes: str) -> torch.Size:
 
 def check(name: str, x: Tensor | None, device: torch.device, shapes: Mapping[str, tuple[int, ...]]) -> None:
     """x is floating, and has one of the shapes, each of which is under the names of its axes."""
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
-    if x.dtype not in _FLOATS:
-        raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {x.dtype}")
+    x = check_floating(name, x)
     if x.device != device:
         raise ValueError(f"{name} must be on x's device, {device}, got {x.device}")
     for shape in shapes.values():

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ...precision import FLOATS
 from ..config import Mamba3Config, read_config
 from ..layer import Mamba3
 from . import folder, weights
@@ -34,7 +35,7 @@ def outline(
 
     embedding = tensors.get(weights.EMBEDDING)
     if dtype is None:
-        dtype = embedding.dtype if embedding is not None and embedding.dtype in weights.DTYPES else torch.float32
+        dtype = embedding.dtype if embedding is not None and embedding.dtype in FLOATS else torch.float32
     try:
         model = build(config, dtype)
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:  # torch's, for sizes past 64 bits

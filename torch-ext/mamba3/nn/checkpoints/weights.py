@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from ...precision import FLOATS
 from ..sharding import HOW_TO_GATHER, is_shard
 from .folder import SAFETENSORS
 
 EMBEDDING, HEAD, LAYERS = "backbone.embedding.weight", "lm_head.weight", "backbone.layers."
-DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _LFS_POINTER = b"version https://git-lfs"
 
 Weights = dict[str, Tensor]
@@ -69,7 +69,7 @@ def check(weights: Weights, expected: Mapping[str, Tensor]) -> None:
         x = weights.get(name)
         if x is not None and x.shape != want.shape:
             raise ValueError(f"{name} has shape {tuple(x.shape)}, but must have {tuple(want.shape)}")
-        if x is not None and want.is_floating_point() and x.dtype not in DTYPES:
+        if x is not None and want.is_floating_point() and x.dtype not in FLOATS:
             raise ValueError(f"{name} is {x.dtype}, but must be bfloat16, float16, float32 or float64")
     if missing := expected.keys() - weights.keys():
         raise ValueError(f"missing {_some(missing)}")

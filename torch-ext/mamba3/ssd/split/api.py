@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...nn.precision import autocast_dtype
+from ...precision import autocast_dtype
 from ...scan import checks
 from .. import combined, shapes
 from ..conv.args import check_filter, is_silu

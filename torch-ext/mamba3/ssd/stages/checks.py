@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...precision import FLOATS
+from ...scan.checks import chunk_hint
 from ..shapes import checked_limit
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _INTEGERS = (torch.int32, torch.int64)
 
 
@@ -17,7 +18,7 @@ def cumsum(dt: Tensor, A: Tensor, chunk_size: int, dt_bias: Tensor | None, dt_li
     _expect("A", A, "H,", (H,), dt.device)
     if dt_bias is not None:
         _expect("dt_bias", dt_bias, "H,", (H,), dt.device)
-    _check_chunk_size(chunk_size)
+    chunk_hint(chunk_size)
     checked_limit(dt_limit)
 
 
@@ -43,13 +44,13 @@ def state_passing(
     _expect("dA_chunk_cumsum", dA_chunk_cumsum, "batch, H, c", (batch, H, c), states.device)
     if initial_states is not None:
         _expect("initial_states", initial_states, "batch, H, dim", (batch, H, dim), states.device)
-    if out_dtype is not None and out_dtype not in _FLOATS:
-        raise TypeError(f"out_dtype must be {_listed(_FLOATS)}, got {out_dtype}")
+    if out_dtype is not None and out_dtype not in FLOATS:
+        raise TypeError(f"out_dtype must be {_listed(FLOATS)}, got {out_dtype}")
     if seq_idx is None:
         return
     if chunk_size is None:
         raise ValueError("seq_idx needs chunk_size, got None")
-    _check_chunk_size(chunk_size)
+    chunk_hint(chunk_size)
     rows, S = _sizes("seq_idx", seq_idx, "batch, S", states.device, _INTEGERS)
     if rows != batch or c * chunk_size < S or (S == 0 and c != 0):
         raise ValueError(
@@ -80,7 +81,7 @@ def chunk_scan(
     if z is not None:
         _expect("z", z, "batch, S, H, P", x.shape, x.device)
     if D is not None:
-        _check_kind("D", D, x.device, _FLOATS)
+        _check_kind("D", D, x.device, FLOATS)
         if D.dim() not in (1, 2) or D.shape != x.shape[2 : 2 + D.dim()]:
             raise ValueError(f"D must have shape (H,) or (H, P) = {tuple(x.shape[2:])}, got {tuple(D.shape)}")
 
@@ -102,15 +103,8 @@ def _check_tokens(B: Tensor, x: Tensor, dt: Tensor, dA_cumsum: Tensor, leading: 
     return (*batch, c, H, P, N)
 
 
-def _check_chunk_size(chunk_size: int) -> None:
-    if not isinstance(chunk_size, int):
-        raise TypeError(f"chunk_size must be an int, got {type(chunk_size).__name__}")
-    if chunk_size < 1:
-        raise ValueError(f"chunk_size must be positive, got {chunk_size}")
-
-
 def _sizes(
-    name: str, x: Tensor, axes: str, device: torch.device | None, dtypes: Sequence[torch.dtype] = _FLOATS
+    name: str, x: Tensor, axes: str, device: torch.device | None, dtypes: Sequence[torch.dtype] = FLOATS
 ) -> torch.Size:
     """The shape of a tensor that has these axes, of any sizes."""
     _check_kind(name, x, device, dtypes)
@@ -120,7 +114,7 @@ def _sizes(
 
 
 def _expect(
-    name: str, x: Tensor, axes: str, shape: Sequence[int], device: torch.device, dtypes: Sequence[torch.dtype] = _FLOATS
+    name: str, x: Tensor, axes: str, shape: Sequence[int], device: torch.device, dtypes: Sequence[torch.dtype] = FLOATS
 ) -> None:
     _check_kind(name, x, device, dtypes)
     if x.shape != shape:

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .portable import wide_dtype
+from ...precision import wide_dtype
 from .stage import Stage
 
 Results = Sequence[Tensor]

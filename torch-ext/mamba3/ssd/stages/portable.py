@@ -9,13 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...precision import wide_dtype
 from ...scan.checks import check_offsets
 
 SLAB = 2**22  # elements in the largest temporary of one round, which bounds the memory whatever S is
-
-
-def wide_dtype(*tensors: Tensor | None) -> torch.dtype:
-    return torch.float64 if any(x is not None and x.dtype == torch.float64 for x in tensors) else torch.float32
 
 
 def chunk_cumsum(
