@@ -80,6 +80,14 @@ def form(request, monkeypatch):
 
 
 @pytest.fixture
+def unwarned(monkeypatch):
+    """What the package says once in a process is still to be said."""
+    from harness import mamba3
+
+    monkeypatch.setattr(mamba3.notices, "_warned", set())
+
+
+@pytest.fixture
 def fresh_compiler():
     torch.compiler.reset()
     yield

@@ -145,8 +145,7 @@ def test_the_kernels_compile(gpu, monkeypatch):
     assert instruction in (products.asm.get("ptx") or products.asm["amdgcn"])
 
 
-def test_a_gpu_without_the_kernels_warns_and_the_cpu_does_not(monkeypatch):
-    monkeypatch.setattr(mamba3.jit, "_warned", set())
+def test_a_gpu_without_the_kernels_warns_and_the_cpu_does_not(unwarned, monkeypatch):
     monkeypatch.setattr(mamba3.jit, "unavailable", lambda device: "triton cannot be imported")
     x = draw(3, 8)
     with warnings.catch_warnings():

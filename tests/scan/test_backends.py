@@ -11,8 +11,7 @@ NOT_COMPILED = Case(S=9, H=1, P=520)
 
 
 @pytest.fixture
-def caught(monkeypatch):
-    monkeypatch.setattr(mamba3.scan.backends, "_warned", set())
+def caught(unwarned):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
         warnings.filterwarnings("always", message="mamba3")

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
-from harness import DEVICE, GPU, Problem, assert_close, assert_same_bits, mamba3, needs_gpu, offsets
+from harness import DEVICE, GPU, Problem, assert_close, assert_same_bits, needs_gpu, offsets
 from mamba2_problems import Case, check, draw, evaluate, recurrence, run, seq_idx_of, ssd, truth
 
 FULL = Case(gate=True, skip="channel", states=True)
@@ -311,7 +311,6 @@ def test_bad_options(options, error, message):
 
 
 @needs_gpu
-def test_float32_on_a_gpu_warns(monkeypatch):
-    monkeypatch.setattr(mamba3.scan.backends, "_warned", set())
+def test_float32_on_a_gpu_warns(unwarned):
     with pytest.warns(UserWarning, match="portable backend: .*float32"):
         run("auto", draw(Case(S=3), torch.float32), gradients=False)

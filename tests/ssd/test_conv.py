@@ -135,8 +135,7 @@ def test_what_the_kernels_do_not_take():
 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
-def test_only_a_slower_path_warns(backend, monkeypatch):
-    monkeypatch.setattr(mamba3.ssd.opaque, "_warned", set())
+def test_only_a_slower_path_warns(backend, unwarned):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         for layout, S in (("last", 7), ("first", 7), ("projection", 7), ("some channels", 8)):
@@ -146,8 +145,7 @@ def test_only_a_slower_path_warns(backend, monkeypatch):
 
 
 @needs_gpu
-def test_the_portable_fallback_warns(monkeypatch):
-    monkeypatch.setattr(mamba3.scan.backends, "_warned", set())
+def test_the_portable_fallback_warns(unwarned):
     with pytest.warns(UserWarning, match="W ≤ 4"):
         conv(**draw(W=5))
 

@@ -55,8 +55,7 @@ def test_a_nan_stays_in_its_group(backend):
 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
-def test_unaligned_rows_are_copied_with_a_warning(backend, monkeypatch):
-    monkeypatch.setattr(mamba3.ssd.opaque, "_warned", set())
+def test_unaligned_rows_are_copied_with_a_warning(backend, unwarned):
     given = draw(z=normal(1, 5, 131)[..., 3:], x=normal(1, 128, 5).mT, weight=normal(128, 2)[:, 1])
     with pytest.warns(UserWarning, match="copies x and z"):
         check(given, backend)

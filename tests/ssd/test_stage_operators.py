@@ -171,10 +171,9 @@ def test_a_device_that_is_not_the_current_one():
     assert torch.equal(serve(**{name: x.to("cuda:1") for name, x in inputs.items()}).cpu(), serve(**inputs).cpu())
 
 
-def test_a_gpu_without_triton_warns_once(monkeypatch):
+def test_a_gpu_without_triton_warns_once(unwarned, monkeypatch):
     jit, device = mamba3.jit, torch.device("cuda", 0)
     monkeypatch.setitem(sys.modules, "triton", None)
-    monkeypatch.setattr(jit, "_warned", set())
     monkeypatch.setattr(jit, "unavailable", jit.unavailable.__wrapped__)
     if not GPU:
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
@@ -185,8 +184,7 @@ def test_a_gpu_without_triton_warns_once(monkeypatch):
     assert len(caught) == 1
 
 
-def test_neither_float64_nor_the_cpu_warns(monkeypatch):
-    monkeypatch.setattr(mamba3.jit, "_warned", set())
+def test_neither_float64_nor_the_cpu_warns(unwarned):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert serve(**draw_packed(torch.float64, [5, 70])).dtype == torch.float64

@@ -2,12 +2,11 @@
 
 import functools
 import importlib
-import warnings
 from typing import Any
 
 import torch
 
-_warned: set[tuple[str, str]] = set()
+from .notices import warn_once
 
 
 @functools.cache
@@ -28,9 +27,8 @@ def unavailable(device: torch.device) -> str | None:
 def serves(device: torch.device, user: str) -> bool:
     """Whether Triton kernels run on this device. On a GPU where they do not, each `user` warns once."""
     reason = unavailable(device)
-    if reason is not None and device.type != "cpu" and (user, reason) not in _warned:
-        _warned.add((user, reason))
-        warnings.warn(f"{user} falls back to its slower PyTorch form: {reason}", stacklevel=2)
+    if reason is not None and device.type != "cpu":
+        warn_once(f"{user} falls back to its slower PyTorch form: {reason}")
     return reason is None
 
 

@@ -1,45 +1,24 @@
 """The operators: their choice of backend, their fakes and their gradients."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from .. import jit
-from .._ops import add_op_namespace_prefix, ops
-from ..dispatch import is_plain, needs_gradient
+from ..opaque import Operator
 from . import portable
 from .format import State, new_state
 
-
-class Operator:
-    """An opaque operator whose tensors come first. Plain eager calls go straight to `run`."""
-
-    def __init__(self, name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
-        self.name, self.run = add_op_namespace_prefix(name), run
-        self.tensors = schema.partition("->")[0].count("Tensor")
-        torch.library.define(self.name, schema, tags=(torch.Tag.pt2_compliant_tag,))
-        torch.library.impl(self.name, "default", run)
-        torch.library.register_fake(self.name, fake)
-        self.operator = getattr(ops, name).default
-
-    def __call__(self, *arguments: Any) -> Any:
-        tensors = arguments[: self.tensors]
-        dual = forward_ad._current_level >= 0
-        if dual and any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
-            raise RuntimeError("mamba3.det has no forward-mode derivative")
-        if is_plain(tensors) and not needs_gradient(tensors):
-            return self.run(*arguments)
-        return self.operator(*arguments)
+_USER = "mamba3.det"
 
 
 def _backend(*tensors: Tensor) -> ModuleType:
     """The kernels may assume that there is something to read."""
-    if all(x.numel() for x in tensors) and jit.serves(tensors[0].device, "mamba3.det"):
+    if all(x.numel() for x in tensors) and jit.serves(tensors[0].device, _USER):
         from . import kernels
 
         return kernels
@@ -70,30 +49,35 @@ def _sum(x: Tensor, dim: int) -> Tensor:
 
 
 GEMM = Operator(
+    _USER,
     "det_gemm",
     "(Tensor x, Tensor w, Tensor? bias, ScalarType dtype) -> Tensor",
     _gemm,
     lambda x, w, bias, dtype: x.new_empty((x.shape[0], w.shape[0]), dtype=dtype),
 )
 PARTIAL = Operator(
+    _USER,
     "det_gemm_partial",
     "(Tensor x, Tensor w) -> (Tensor, Tensor)",
     _partial,
     lambda x, w: new_state(x, x.shape[0], w.shape[0]),
 )
 MERGE = Operator(
+    _USER,
     "det_merge",
     "(Tensor bins, Tensor tags, Tensor other_bins, Tensor other_tags) -> (Tensor, Tensor)",
     _merge,
     lambda bins, tags, *other: new_state(tags, *tags.shape),
 )
 FINALIZE = Operator(
+    _USER,
     "det_finalize",
     "(Tensor bins, Tensor tags) -> Tensor",
     _finalize,
     lambda bins, tags: tags.new_empty(tags.shape, dtype=torch.float64),
 )
 SUM = Operator(
+    _USER,
     "det_sum",
     "(Tensor x, int dim) -> Tensor",
     _sum,

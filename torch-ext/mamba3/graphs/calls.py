@@ -1,12 +1,12 @@
 """What identifies a call, and whether it can be captured."""
 
-import warnings
 from collections.abc import Container, Hashable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..notices import warn
 from . import cuda
 from .layout import overlaps, storage_id
 from .trees import Tree
@@ -59,5 +59,5 @@ def sole_gpu(devices: set[torch.device], name: str) -> torch.device | None:
     if len(devices) == 1:
         return next(iter(devices))
     listed = " and ".join(sorted(map(str, devices)))
-    warnings.warn(f"{name} runs eagerly, because its tensors are on {listed}", RuntimeWarning, stacklevel=2)
+    warn(f"{name} runs eagerly, because its tensors are on {listed}", RuntimeWarning)
     return None

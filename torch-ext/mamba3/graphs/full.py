@@ -1,11 +1,11 @@
 """mode="full": one graph for the whole call."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from ..notices import warn
 from . import cuda
 from .calls import describe, sole_gpu
 from .graph import Outputs
@@ -53,4 +53,4 @@ class FullRunner(Runner):
             raise RuntimeError(f"it assigns a new tensor to {moved}, which a replay cannot do; use copy_")
         if changed := watch.change():  # only a warning, since a count of calls changes no result
             message = f"{self.name} changes {changed} on every run, which a replay will not; keep state in a tensor"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn(message, RuntimeWarning)

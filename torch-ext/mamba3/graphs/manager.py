@@ -1,7 +1,6 @@
 """Which graphs exist, which buffers they share, and which go when there are too many."""
 
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
+from ..notices import warn
 from .graph import Graph
 from .layout import allocate
 
@@ -135,9 +135,8 @@ class Cache:
         for key in [key for key, slot in self.slots.items() if chosen(slot)]:
             self.wasted += not self.slots.pop(key).replayed
         if before < _WASTE_LIMIT <= self.wasted:
-            warnings.warn(
+            warn(
                 f"{self.name} has lost {self.wasted} graphs before their first replay, the last because {reason}. "
                 "Capturing is slower than running eagerly.",
                 RuntimeWarning,
-                stacklevel=2,
             )

@@ -1,6 +1,5 @@
 """mode="piecewise": a `torch.compile` backend that gives each piece between the named operators its own graphs."""
 
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FunctionType
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ..notices import warn
 from . import cuda, splitting
 from .calls import describe, settings, sole_gpu
 from .graph import PieceOutputs
@@ -50,7 +50,7 @@ class _Piece(torch.nn.Module):
         device = sole_gpu(devices, name)
         if device is None:
             if not any(map(cuda.serves, devices)):
-                warnings.warn(f"{name} runs eagerly, because it takes no tensor on a GPU", RuntimeWarning, stacklevel=2)
+                warn(f"{name} runs eagerly, because it takes no tensor on a GPU", RuntimeWarning)
             return self.piece(*args)
         call = describe(tree, tensors, _current.resident, device)
         key = self, call.key()
@@ -66,7 +66,7 @@ class _Backend:
     def __call__(self, traced: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         if not any(splitting.is_named(node, self.operators) for node in traced.graph.nodes):
             message = f"{self.name} is captured as one piece, because it calls none of splitting_ops"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn(message, RuntimeWarning)
         outer = splitting.split(traced, self.operators, _Piece)
         # Dynamo passes parameters, buffers and closed-over tensors as inputs too. Those are read in place.
         given = set(map(id, _current.arguments))

@@ -2,7 +2,6 @@
 
 import inspect
 import threading
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ..notices import warn
 from . import cuda
 from .manager import LOCK, Cache
 from .options import Options
@@ -107,7 +107,7 @@ class Runner(ABC):
 
     def warn_unplaced(self) -> None:
         message = f"{self.name} runs eagerly, because neither its arguments nor what it is seen to use hold a tensor"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        warn(message, RuntimeWarning)
 
 
 def _within(axes: tuple[int, ...], ndim: int, name: str) -> list[int]:

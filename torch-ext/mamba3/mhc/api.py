@@ -90,7 +90,7 @@ def mhc_post(
     if needs_gradient(tensors):
         stream = stream.clone() if out is residual else stream  # backward reads the old values
     elif is_plain(tensors) and _writable(out, stream, x, post, comb):
-        POST.fill(x, stream, post, comb, out.view(stream.shape))
+        POST.fill((x, stream, post, comb), (out.view(stream.shape),))
         torch.autograd.graph.increment_version(out)
         return out
     return out.copy_(POST(x, stream, post, comb).view(residual.shape))

@@ -1,12 +1,15 @@
 """The operators: their schemas, the layouts of their results, and their gradients. All tokens are on one axis."""
 
+import functools
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 
+from ..operation import Forms, Operation
+from . import portable
 from .args import Kept, Pre
-from .operation import Operation
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -16,6 +19,13 @@ _PRE = (
     "Tensor residual, Tensor fn, Tensor scale, Tensor base, "
     "float norm_eps, float pre_eps, float post_mult, float sinkhorn_eps, int repeat"
 )
+
+
+@functools.cache
+def _kernels() -> ModuleType:
+    from . import kernels
+
+    return kernels
 
 
 def _like(*tensors: Tensor) -> list[Tensor]:
@@ -30,17 +40,24 @@ def _pre_results(*arguments: Any) -> list[Tensor]:
     return [p.residual.new_empty(T, h), *(p.fn.new_empty(shape) for shape in shapes)]
 
 
-EXPAND = Operation("expand", "Tensor hidden, SymInt n", 1, lambda x, n: [x.new_empty(x.shape[0], n, x.shape[1])])
-POST = Operation("post", _POST, 1, lambda x, residual, *mixes: _like(residual))
-SINKHORN = Operation("sinkhorn", "Tensor x, int repeat, float eps", 1, lambda x, *options: _like(x))
-PRE = Operation("pre", _PRE, 6, _pre_results, lambda x: (Pre(*x[:_FIELDS]), *x[_FIELDS:-3], Kept(*x[-3:])))
+_FORMS = Forms("mhc", portable, _kernels, first_decides=True)  # the head's dpost and dcomb are empty
 
-_EXPAND_BACKWARD = Operation("expand_backward", "Tensor dout", 1, lambda x: [x.new_empty(x.shape[0], x.shape[2])])
-_POST_BACKWARD = Operation("post_backward", f"{_POST}, Tensor dout", 4, lambda *x: _like(*x[:4]))
+EXPAND = Operation(
+    _FORMS, "expand", "Tensor hidden, SymInt n", 1, lambda x, n: [x.new_empty(x.shape[0], n, x.shape[1])]
+)
+POST = Operation(_FORMS, "post", _POST, 1, lambda x, residual, *mixes: _like(residual))
+SINKHORN = Operation(_FORMS, "sinkhorn", "Tensor x, int repeat, float eps", 1, lambda x, *options: _like(x))
+PRE = Operation(_FORMS, "pre", _PRE, 6, _pre_results, lambda x: (Pre(*x[:_FIELDS]), *x[_FIELDS:-3], Kept(*x[-3:])))
+
+_EXPAND_BACKWARD = Operation(
+    _FORMS, "expand_backward", "Tensor dout", 1, lambda x: [x.new_empty(x.shape[0], x.shape[2])]
+)
+_POST_BACKWARD = Operation(_FORMS, "post_backward", f"{_POST}, Tensor dout", 4, lambda *x: _like(*x[:4]))
 _SINKHORN_BACKWARD = Operation(
-    "sinkhorn_backward", "Tensor x, Tensor dout, int repeat, float eps", 1, lambda x, *others: _like(x)
+    _FORMS, "sinkhorn_backward", "Tensor x, Tensor dout, int repeat, float eps", 1, lambda x, *others: _like(x)
 )
 _PRE_BACKWARD = Operation(
+    _FORMS,
     "pre_backward",
     f"{_PRE}, Tensor pre, Tensor m, Tensor rstd, Tensor dinput, Tensor dpost, Tensor dcomb",
     4,
@@ -49,8 +66,7 @@ _PRE_BACKWARD = Operation(
 )
 
 FAKE_OPS: tuple[str, ...] = tuple(
-    x.qualified_name
-    for x in (EXPAND, POST, SINKHORN, PRE, _EXPAND_BACKWARD, _POST_BACKWARD, _SINKHORN_BACKWARD, _PRE_BACKWARD)
+    x.name for x in (EXPAND, POST, SINKHORN, PRE, _EXPAND_BACKWARD, _POST_BACKWARD, _SINKHORN_BACKWARD, _PRE_BACKWARD)
 )
 
 

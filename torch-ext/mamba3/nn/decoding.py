@@ -1,6 +1,5 @@
 """The device's part of generation: a prefill, and then a step for each token."""
 
-import warnings
 from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from .. import compiled
 from ..graphs import GraphManager, capture, cuda
+from ..notices import warn
 from ..scan.decode.cuda import empty_backlog
 from .cache import Cache
 from .layer import Mamba3
@@ -72,10 +72,9 @@ def _capturable(model: "Mamba3LM") -> bool:
     """A replay repeats no Python, so a mixer that reads `seqlen_offset` would be stuck at one position."""
     for index, block in enumerate(model.backbone.layers):
         if not getattr(block.mixer, "capturable", isinstance(block.mixer, Mamba3)):
-            warnings.warn(
+            warn(
                 f"generate runs without a CUDA graph, which is slower: layer {index}'s {type(block.mixer).__name__} "
                 "does not set capturable = True. cuda_graph=False silences this.",
-                stacklevel=2,
             )
             return False
     return True

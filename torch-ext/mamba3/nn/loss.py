@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from .._ops import add_op_namespace_prefix, ops
+from .. import opaque
+from .._ops import ops
 from ..distributed.pieces import Pieces
 from ..precision import autocast_dtype, wide_dtype
 
@@ -20,9 +21,7 @@ IGNORE = -100
 COLUMNS = 4096  # a slice's float32 logits take 16 KiB a token, about what one layer's input projection does
 ROWS = 256  # tokens at a time through a head that must be called: 125 MiB of float32 at 128,256 columns
 
-_FORWARD = add_op_namespace_prefix("token_losses")
-_BACKWARD = add_op_namespace_prefix("token_losses_backward")
-LOSS_OPS = (_FORWARD, _BACKWARD)
+_USER = "Mamba3LM's loss"
 
 
 def next_token_loss(
@@ -156,20 +155,16 @@ def _gradients(ctx: Any, dlosses: Tensor, _: Tensor) -> tuple[Tensor | None, ...
     return dhidden, dweight if for_weight else None, None
 
 
-def _refuse_second_order(ctx: Any, *grads: Any) -> None:
-    raise RuntimeError("Mamba3LM's loss has no double backward")
-
-
 _INPUTS = "Tensor hidden, Tensor weight, Tensor targets"
-for _name, _arguments, _kernel, _fake in (
-    (_FORWARD, _INPUTS, _forward, _fake_forward),
-    (_BACKWARD, f"{_INPUTS}, Tensor log_sum, Tensor dlosses, bool for_weight", _backward, _fake_backward),
-):
-    torch.library.define(_name, f"({_arguments}) -> (Tensor, Tensor)", tags=(torch.Tag.pt2_compliant_tag,))
-    torch.library.impl(_name, "default", _kernel)
-    torch.library.register_fake(_name, _fake)
-torch.library.register_autograd(_FORWARD, _gradients, setup_context=_keep)
-torch.library.register_autograd(_BACKWARD, _refuse_second_order)
+_FORWARD = opaque.define("token_losses", f"({_INPUTS}) -> (Tensor, Tensor)", _forward, _fake_forward)
+_BACKWARD = opaque.define(
+    "token_losses_backward",
+    f"({_INPUTS}, Tensor log_sum, Tensor dlosses, bool for_weight) -> (Tensor, Tensor)",
+    _backward,
+    _fake_backward,
+)
+opaque.differentiate(_USER, _FORWARD, _BACKWARD, _keep, _gradients)
+LOSS_OPS = (_FORWARD, _BACKWARD)
 
 _forward_op = ops.token_losses.default
 _backward_op = ops.token_losses_backward.default

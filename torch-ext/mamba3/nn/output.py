@@ -1,6 +1,5 @@
 """What a call of the language model returns."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
+from ..notices import warn
 from ..precision import autocast_dtype
 from .sharding import is_shard
 
@@ -30,7 +30,7 @@ class Projection:
             )
         if self.versions is not None and _versions(self.head) not in (None, self.versions):
             message = "these logits come from the head's updated weights; read .logits before the optimizer's step"
-            warnings.warn(message, stacklevel=3)
+            warn(message)
         if hidden.is_meta:  # which autocast does not know
             return self.head(hidden)
         autocast = torch.autocast(hidden.device.type, self.dtype, enabled=self.dtype is not None)

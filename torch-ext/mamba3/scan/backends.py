@@ -1,17 +1,15 @@
 """The choice of backend, and all else that must stay out of a traced graph: warnings and checks of values."""
 
-import warnings
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from ..notices import warn_once
 from . import cuda, portable
 from .args import ScanArgs
 from .checks import check_offsets
 from .state import State
-
-_warned: set[str] = set()
 
 
 def uses_cuda(args: ScanArgs, backend: str, warn: bool = False) -> bool:
@@ -33,9 +31,8 @@ def accepts(refusal: str | None, backend: str, warn: bool) -> bool:
         return True
     if backend == "cuda":
         raise RuntimeError(f"backend='cuda' cannot serve this call: {refusal}")
-    if warn and refusal not in _warned:
-        _warned.add(refusal)
-        warnings.warn(f"mamba3 falls back to its slower portable backend: {refusal}", stacklevel=2)
+    if warn:
+        warn_once(f"mamba3 falls back to its slower portable backend: {refusal}")
     return False
 
 

@@ -1,23 +1,20 @@
 """The scan as two opaque operators with fakes and a gradient, and the shorter way past them for plain eager calls."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from .._ops import add_op_namespace_prefix, ops
+from .. import opaque
+from .._ops import ops
 from ..dispatch import is_plain, needs_gradient
 from . import backends, cuda
 from .args import DIFFERENTIABLE, ScanArgs, output_shape, state_layout
 from .checks import check_tensors
 from .state import State
 
-_FORWARD = add_op_namespace_prefix("scan_forward")
-_BACKWARD = add_op_namespace_prefix("scan_backward")
-FAKE_OPS: tuple[str, ...] = (_FORWARD, _BACKWARD)
-
+_USER, _HINT = "mamba3.forward", "; mamba3.reference.forward has"
 _FIELDS = len(ScanArgs._fields)
 _TENSORS = ScanArgs._fields.index("interleaved")
 _CONSTANTS = _FIELDS - DIFFERENTIABLE + 3  # the arguments of the forward operator that have no gradient
@@ -48,22 +45,15 @@ def run(args: ScanArgs, backend: str, return_state: bool) -> tuple[Tensor, State
 
 
 def run_checked(args: ScanArgs, backend: str, return_state: bool) -> tuple[Tensor, State | None]:
-    if forward_ad._current_level >= 0:
-        _refuse_tangents(args[:DIFFERENTIABLE])
     save = needs_gradient(args[:DIFFERENTIABLE])
     if not is_plain(args[:_TENSORS]):
+        opaque.refuse_tangents(_USER, args[:DIFFERENTIABLE], _HINT)
         results = _forward_op(*args, backend, return_state, save)
     elif save:
         results = _Scan.apply(*args, backend, return_state, save)
     else:
         return backends.forward(args, backend, return_state, False)[:2]
     return results[0], State(*results[1:5]) if return_state else None
-
-
-def _refuse_tangents(tensors: Sequence[Any]) -> None:
-    """An operator would drop them in silence."""
-    if any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
-        raise RuntimeError("mamba3.forward has no forward-mode derivative; mamba3.reference.forward has")
 
 
 def _forward(*inputs: Any) -> tuple[Tensor, ...]:
@@ -109,10 +99,6 @@ def _gradients(ctx: Any, dy: Tensor | None, *doutputs: Tensor | None) -> tuple[T
     return *[None if x is None else next(grads) for x in tensors[:DIFFERENTIABLE]], *(None,) * _CONSTANTS
 
 
-def _refuse_second_order(ctx: Any, *grads: Any) -> NoReturn:
-    raise RuntimeError("mamba3.forward has no double backward; mamba3.reference.forward has")
-
-
 class _Scan(torch.autograd.Function):
     """The forward operator's autograd node, without the two trips through the dispatcher."""
 
@@ -128,15 +114,10 @@ class _Scan(torch.autograd.Function):
         return _gradients(ctx, *doutputs)
 
 
-for _name, _schema, _kernel, _fake in (
-    (_FORWARD, _FORWARD_SCHEMA, _forward, _fake_forward),
-    (_BACKWARD, _BACKWARD_SCHEMA, _backward, _fake_backward),
-):
-    torch.library.define(_name, _schema, tags=(torch.Tag.pt2_compliant_tag,))
-    torch.library.impl(_name, "default", _kernel)
-    torch.library.register_fake(_name, _fake)
-torch.library.register_autograd(_FORWARD, _gradients, setup_context=_keep)
-torch.library.register_autograd(_BACKWARD, _refuse_second_order)
+_FORWARD = opaque.define("scan_forward", _FORWARD_SCHEMA, _forward, _fake_forward)
+_BACKWARD = opaque.define("scan_backward", _BACKWARD_SCHEMA, _backward, _fake_backward)
+opaque.differentiate(_USER, _FORWARD, _BACKWARD, _keep, _gradients, _HINT)
+FAKE_OPS: tuple[str, ...] = (_FORWARD, _BACKWARD)
 
 _forward_op = ops.scan_forward.default
 _backward_op = ops.scan_backward.default

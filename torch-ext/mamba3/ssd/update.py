@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import compiled
+from .. import compiled, opaque
 from .._ops import ops
 from ..dispatch import is_plain
 from ..scan.backends import accepts
@@ -14,7 +14,7 @@ from ..scan.checks import check_backend
 from ..scan.decode.invariant import sigmoid, softplus, sum_last
 from ..scan.pools import portable as pools
 from ..scan.pools.checks import check_slots, check_unexpanded
-from . import opaque, shapes
+from . import shapes
 
 _SCHEMA = (
     "(Tensor(a!) state, Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, Tensor? dt_bias, "

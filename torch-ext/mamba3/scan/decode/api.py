@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._ops import add_op_namespace_prefix, ops
+from ... import opaque
+from ..._ops import ops
 from ...dispatch import is_plain
 from ..backends import accepts
 from ..checks import check_backend
@@ -14,7 +15,6 @@ from ..state import State
 from . import cuda, portable
 from .args import StepArgs, checked
 
-STEP_OP = add_op_namespace_prefix("step")
 _TENSORS = StepArgs._fields.index("interleaved")
 _SCHEMA = (
     "(Tensor q, Tensor k, Tensor v, Tensor q_bias, Tensor k_bias, Tensor? mimo_v, Tensor? mimo_o, Tensor angles, "
@@ -86,6 +86,4 @@ def _fake(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Tensor:
     return v.new_empty(v.shape)
 
 
-torch.library.define(STEP_OP, _SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
-torch.library.impl(STEP_OP, "default", lambda *inputs: _run(StepArgs._make(inputs[:-1]), inputs[-1]))
-torch.library.register_fake(STEP_OP, _fake)
+STEP_OP = opaque.define("step", _SCHEMA, lambda *inputs: _run(StepArgs._make(inputs[:-1]), inputs[-1]), _fake)

@@ -6,16 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import compiled
-from ..._ops import add_op_namespace_prefix, ops
+from ... import compiled, opaque
+from ..._ops import ops
 from ...dispatch import is_plain, needs_gradient
 from ..state import State
 from . import portable
 from .checks import check_slots
-
-_CHECKED_INDICES = add_op_namespace_prefix("checked_indices")
-_PUT = add_op_namespace_prefix("put_states")
-FAKE_OPS = (_CHECKED_INDICES, _PUT)
 
 
 def checked_indices(indices: Tensor, slots: int, distinct: bool) -> Tensor:
@@ -75,15 +71,17 @@ def _checked_copy(indices: Tensor, slots: int, distinct: bool) -> Tensor:
     return indices.clone()
 
 
-_TAGS = (torch.Tag.pt2_compliant_tag,)
-torch.library.define(_CHECKED_INDICES, "(Tensor indices, SymInt slots, bool distinct) -> Tensor", tags=_TAGS)
-torch.library.impl(_CHECKED_INDICES, "default", _checked_copy)
-torch.library.register_fake(_CHECKED_INDICES, lambda indices, *_: indices.clone())
-torch.library.define(
-    _PUT,
+_CHECKED_INDICES = opaque.define(
+    "checked_indices",
+    "(Tensor indices, SymInt slots, bool distinct) -> Tensor",
+    _checked_copy,
+    lambda indices, *_: indices.clone(),
+)
+_PUT = opaque.define(
+    "put_states",
     "(Tensor(a!) pool_angle, Tensor(b!) pool_ssm, Tensor(c!) pool_k, Tensor(d!) pool_v, "
     "Tensor angle, Tensor ssm, Tensor k, Tensor v, Tensor? indices, SymInt slots) -> ()",
-    tags=_TAGS,
+    _put,
+    lambda *_: None,
 )
-torch.library.impl(_PUT, "default", _put)
-torch.library.register_fake(_PUT, lambda *_: None)
+FAKE_OPS = (_CHECKED_INDICES, _PUT)

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import opaque
 from ..._ops import ops
 from ...dispatch import is_plain
 from ...scan.checks import check_backend, check_seq_idx
 from ...scan.pools.checks import check_unexpanded
-from .. import opaque, shapes
+from .. import shapes
 from . import operators, portable
 from .args import Conv, Update, check_filter, is_silu
 

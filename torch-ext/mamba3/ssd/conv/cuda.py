@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import compiled
-from ..opaque import warn_slower
+from ...notices import warn_slower
 from .args import Conv, Update, empty_result
 
 _MAX_WIDTH = 4

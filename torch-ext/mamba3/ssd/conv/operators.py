@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import opaque
 from ..._ops import ops
 from ...scan.backends import accepts
 from ...scan.pools.checks import check_slots
-from .. import opaque
 from . import cuda, portable
 from .args import Conv, Update, empty_gradients, empty_result
 

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from ... import opaque
 from ..._ops import ops
 from ...scan.checks import check_backend
-from .. import opaque, shapes
+from .. import shapes
 from . import operators
 from .args import Norm, check_eps
 

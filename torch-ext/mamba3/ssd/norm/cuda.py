@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import compiled
-from ..opaque import warn_slower
+from ...notices import warn_slower
 from .args import Norm
 
 _WIDEST = 8192  # group that a block keeps in registers

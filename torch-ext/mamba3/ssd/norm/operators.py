@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import opaque
 from ..._ops import ops
 from ...scan.backends import accepts
-from .. import opaque
 from . import cuda, portable
 from .args import Norm, empty_gradients
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import opaque
 from ..._ops import ops
 from ...scan import backends, cuda
-from .. import opaque
 from . import passes
 from .args import DIFFERENTIABLE, TENSORS, Columns, Mixer
 

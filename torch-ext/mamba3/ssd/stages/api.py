@@ -9,6 +9,7 @@ import math
 import torch
 from torch import Tensor
 
+from ...dispatch import is_plain
 from . import checks, operators
 
 
@@ -47,9 +48,13 @@ def _chunk_state_fwd(
     checks.chunk_state(B, x, dt, dA_cumsum, seq_idx, states)
     inputs = (B, x, dt, dA_cumsum, seq_idx)
     with torch.no_grad():
-        if states is not None:
-            return operators.CHUNK_STATE.into(states, *inputs, states.dtype)
-        return operators.CHUNK_STATE(*inputs, None if states_in_fp32 else B.dtype)
+        if states is None:
+            return operators.CHUNK_STATE(*inputs, None if states_in_fp32 else B.dtype)
+        if not (is_plain((states, *inputs)) and states.is_contiguous()):
+            return states.copy_(operators.CHUNK_STATE(*inputs, states.dtype))
+        operators.CHUNK_STATE.fill((*inputs, states.dtype), (states,))
+        torch.autograd.graph.increment_version(states)
+        return states
 
 
 def _state_passing_fwd(

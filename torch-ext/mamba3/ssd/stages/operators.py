@@ -1,16 +1,26 @@
 """The stages' operators: their schemas, the layouts of their results, and their gradients."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...operation import Forms, Operation
 from ...precision import wide_dtype
-from .stage import Stage
+from . import portable
 
 Results = Sequence[Tensor]
 Gradients = tuple[Tensor | None, ...]
+
+
+@functools.cache
+def _kernels() -> ModuleType:
+    from . import kernels
+
+    return kernels
 
 
 def _cumsum_results(dt: Tensor, A: Tensor, dt_bias: Tensor | None, L: int, *options: Any) -> Results:
@@ -51,37 +61,45 @@ def _passing_gradient_results(entering: Tensor, sums: Tensor, dentering: Tensor,
     return dentering.new_empty(dentering.shape), sums.new_empty(sums.shape), dfinal.new_empty(dfinal.shape)
 
 
+_FORMS = Forms("ssd", portable, _kernels, first_decides=False)
 _TOKENS = "Tensor B, Tensor x, Tensor dt, Tensor dA_cumsum"
 _SCAN = "Tensor B, Tensor C, Tensor x, Tensor dt, Tensor dA_cumsum, Tensor prev_states, Tensor? D, Tensor? z"
 
-CUMSUM = Stage(
+CUMSUM = Operation(
+    _FORMS,
     "chunk_cumsum",
     "Tensor dt, Tensor A, Tensor? dt_bias, int chunk_size, bool softplus, float low, float high",
     2,
     _cumsum_results,
 )
-CHUNK_STATE = Stage("chunk_state", f"{_TOKENS}, Tensor? seq_idx, ScalarType? dtype", 1, _chunk_state_results)
-STATE_PASSING = Stage(
+CHUNK_STATE = Operation(
+    _FORMS, "chunk_state", f"{_TOKENS}, Tensor? seq_idx, ScalarType? dtype", 1, _chunk_state_results
+)
+STATE_PASSING = Operation(
+    _FORMS,
     "state_passing",
     "Tensor states, Tensor dA_chunk_cumsum, Tensor? initial_states, Tensor? seq_idx, int chunk_size, ScalarType dtype",
     2,
     _passing_results,
 )
-VARLEN = Stage("chunk_state_varlen", f"{_TOKENS}, Tensor cu_seqlens, Tensor chunk_states", 1, _varlen_results)
-CHUNK_SCAN = Stage("chunk_scan", _SCAN, 1, _chunk_scan_results)
+VARLEN = Operation(
+    _FORMS, "chunk_state_varlen", f"{_TOKENS}, Tensor cu_seqlens, Tensor chunk_states", 1, _varlen_results
+)
+CHUNK_SCAN = Operation(_FORMS, "chunk_scan", _SCAN, 1, _chunk_scan_results)
 
-_CHUNK_STATE_BACKWARD = Stage("chunk_state_backward", f"{_TOKENS}, Tensor dstates", 4, _gradient_results)
-_STATE_PASSING_BACKWARD = Stage(
+_CHUNK_STATE_BACKWARD = Operation(_FORMS, "chunk_state_backward", f"{_TOKENS}, Tensor dstates", 4, _gradient_results)
+_STATE_PASSING_BACKWARD = Operation(
+    _FORMS,
     "state_passing_backward",
     "Tensor entering, Tensor dA_chunk_cumsum, Tensor dentering, Tensor dfinal",
     3,
     _passing_gradient_results,
 )
-_CHUNK_SCAN_BACKWARD = Stage("chunk_scan_backward", f"{_SCAN}, Tensor dy", 8, _gradient_results)
+_CHUNK_SCAN_BACKWARD = Operation(_FORMS, "chunk_scan_backward", f"{_SCAN}, Tensor dy", 8, _gradient_results)
 _BACKWARDS = (_CHUNK_STATE_BACKWARD, _STATE_PASSING_BACKWARD, _CHUNK_SCAN_BACKWARD)
 
 FAKE_OPS: tuple[str, ...] = tuple(
-    stage.qualified_name for stage in (CUMSUM, CHUNK_STATE, STATE_PASSING, VARLEN, CHUNK_SCAN, *_BACKWARDS)
+    stage.name for stage in (CUMSUM, CHUNK_STATE, STATE_PASSING, VARLEN, CHUNK_SCAN, *_BACKWARDS)
 )
 
 
@@ -120,12 +138,6 @@ def _refuse_packing(seq_idx: Tensor | None) -> None:
         raise RuntimeError("mamba3.ssd's stages have no gradient with seq_idx")
 
 
-def _refuse_second_order(ctx: Any, *grads: Any) -> NoReturn:
-    raise RuntimeError("mamba3.ssd's stages have no double backward; their references have")
-
-
-torch.library.register_autograd(CHUNK_STATE.qualified_name, _chunk_state_gradients, setup_context=_keep_tensors)
-torch.library.register_autograd(STATE_PASSING.qualified_name, _passing_gradients, setup_context=_keep_passing)
-torch.library.register_autograd(CHUNK_SCAN.qualified_name, _chunk_scan_gradients, setup_context=_keep_tensors)
-for _stage in _BACKWARDS:
-    torch.library.register_autograd(_stage.qualified_name, _refuse_second_order)
+CHUNK_STATE.differentiate(_CHUNK_STATE_BACKWARD, _keep_tensors, _chunk_state_gradients)
+STATE_PASSING.differentiate(_STATE_PASSING_BACKWARD, _keep_passing, _passing_gradients)
+CHUNK_SCAN.differentiate(_CHUNK_SCAN_BACKWARD, _keep_tensors, _chunk_scan_gradients)
