@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..weight_decay import PartlyUndecayed, mark_undecayed
 from . import checks
 from .api import mhc_head, mhc_post, mhc_pre
 
@@ -17,7 +18,9 @@ POST_MULT = 2.0  # post starts at 1
 Device = torch.device | str | None
 
 
-class _Projection(nn.Module):
+class _Projection(PartlyUndecayed):
+    _undecayed = ("scale", "base")
+
     def __init__(self, d_model: int, mhc_mult: int, head: bool, device: Device, dtype: torch.dtype | None) -> None:
         super().__init__()
         checks.count("d_model", d_model)
@@ -28,8 +31,7 @@ class _Projection(nn.Module):
         self.fn = nn.Parameter(torch.empty(M, mhc_mult * d_model, device=device, dtype=wide))
         self.scale = nn.Parameter(torch.empty(1 if head else 3, device=device, dtype=wide))
         self.base = nn.Parameter(torch.empty(M, device=device, dtype=wide))
-        _mark_undecayed(self)
-        self.register_load_state_dict_post_hook(_mark_undecayed)
+        mark_undecayed(self)
         self.reset_parameters()
 
     @torch.no_grad()
@@ -44,20 +46,6 @@ class _Projection(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.d_model}, mhc_mult={self.mhc_mult}"
-
-    def _apply(self, *args: Any, **kwargs: Any) -> "_Projection":
-        super()._apply(*args, **kwargs)
-        _mark_undecayed(self)
-        return self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        _mark_undecayed(self)
-
-
-def _mark_undecayed(module: Any, *_: object) -> None:
-    """Leaving the meta device, loading by assignment and copying all make new parameters, without these marks."""
-    module.scale._no_weight_decay = module.base._no_weight_decay = True
 
 
 class HyperHead(_Projection):

@@ -8,16 +8,19 @@ from torch import Tensor, nn
 
 from ..scan.checks import check_backend
 from ..scan.state import State
+from ..weight_decay import PartlyUndecayed, mark_undecayed
 from . import mixing
 
 
-class Mamba3(nn.Module):
+class Mamba3(PartlyUndecayed):
     """A Mamba-3 mixer: a projection, the scan and a projection back.
 
     It has H = expand · d_model / headdim heads, and rank `mimo_rank` if `is_mimo`. `fuse_pregate_headwise_norm`,
     `dropout`, `n_layer` and unknown keywords change no result. `backend` and `batch_invariant` are those of
     `mamba3.forward`, and may be changed as attributes.
     """
+
+    _undecayed = ("dt_bias", "D")
 
     def __init__(
         self,
@@ -87,7 +90,6 @@ class Mamba3(nn.Module):
             self.norm = _HeadNorm(d_inner, device, dtype)
         self.reset_parameters()  # between the projections, so that a seed gives upstream's weights
         self.out_proj = nn.Linear(d_inner, d_model, bias=False, device=device, dtype=dtype)
-        self.register_load_state_dict_post_hook(_mark_undecayed)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -102,7 +104,7 @@ class Mamba3(nn.Module):
             self.mimo_x.fill_(1 / self.mimo_rank)
             self.mimo_z.fill_(1)
             self.mimo_o.fill_(1 / self.mimo_rank)
-        _mark_undecayed(self)
+        mark_undecayed(self)
 
     def forward(
         self,
@@ -151,15 +153,6 @@ class Mamba3(nn.Module):
         """Zeros for `batch_size` sequences of any length. The default device and dtype are the projection's."""
         return mixing.zero_state(self, batch_size, device, dtype, ssm_dtype)
 
-    def _apply(self, *args: Any, **kwargs: Any) -> "Mamba3":
-        super()._apply(*args, **kwargs)
-        _mark_undecayed(self)
-        return self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        _mark_undecayed(self)
-
 
 class _HeadNorm(nn.Module):
     """Holds the weight of the output norm, which the scan applies."""
@@ -170,11 +163,6 @@ class _HeadNorm(nn.Module):
 
     def reset_parameters(self) -> None:
         nn.init.ones_(self.weight)
-
-
-def _mark_undecayed(layer: Any, *_: object) -> None:
-    """Leaving the meta device, loading by assignment and copying all make new parameters, without these marks."""
-    layer.dt_bias._no_weight_decay = layer.D._no_weight_decay = True
 
 
 def _check_sizes(**sizes: int) -> None:

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from ..dispatch import is_plain
-from ..mhc.modules import HyperHead, Mixing
 from ..precision import FLOATS, autocast_dtype
 from ..scan.checks import check_backend
+from ..weight_decay import PartlyUndecayed
 from . import sharding, split
 from .backbone import Backbone
 from .block import Device
@@ -99,10 +99,8 @@ class Mamba3LM(nn.Module):
         """The parameters to exempt from weight decay, by name: `fully_shard` drops the attribute that marks them."""
         names = {name for name, p in self.named_parameters() if getattr(p, "_no_weight_decay", False)}
         for owner, module in self.named_modules():
-            if isinstance(module, Mamba3):
-                names |= {f"{owner}.dt_bias", f"{owner}.D"}
-            elif isinstance(module, (Mixing, HyperHead)):
-                names |= {f"{owner}.scale", f"{owner}.base"}
+            if isinstance(module, PartlyUndecayed):
+                names |= {f"{owner}.{name}" for name in module._undecayed}
         return names
 
     def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: Mapping[str, Any] | None = None) -> None:
