@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from harness import DEVICE, assert_close, assert_same_bits, mamba3, needs_gpu, offsets
 from plain_layer import KINDS, differentiate, exact, make_input, make_layer
@@ -115,6 +116,13 @@ def test_replays_in_a_graph(S):
     for expected in want:
         graph.replay()
         assert torch.equal(y, expected)
+
+
+@pytest.mark.parametrize("S", [1, 5])
+def test_a_tangent_is_refused_and_not_dropped(S):
+    layer, u = make_layer(), make_input(2, S)
+    with torch.no_grad(), forward_ad.dual_level(), pytest.raises(RuntimeError, match="no forward-mode derivative"):
+        layer(forward_ad.make_dual(u, u), inference_params=Cache())
 
 
 def test_bad_caches():

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -124,6 +125,12 @@ def test_the_operator_passes_opcheck():
     hidden, head, labels = problem(torch.float32, S=8)
     report = torch.library.opcheck(loss._forward_op, (hidden[0].detach().requires_grad_(), head.weight, labels[0]))
     assert set(report.values()) == {"SUCCESS"}
+
+
+def test_a_tangent_is_refused_and_not_dropped():
+    hidden, head, labels = problem(torch.float32)
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="no forward-mode derivative"):
+        loss.next_token_loss(forward_ad.make_dual(hidden, hidden), head, labels, None)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])

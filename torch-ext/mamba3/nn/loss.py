@@ -37,6 +37,7 @@ def next_token_loss(
         total = _summed(hidden, targets)
     elif _is_bare(head):
         dtype = autocast_dtype(head.weight) or head.weight.dtype
+        opaque.refuse_tangents(_USER, (hidden, head.weight))
         total = _forward_op(hidden.to(dtype), head.weight.to(dtype), targets)[0].sum()
     else:  # an adapter, a quantised head or a hook, which reading `weight` would skip
         parts = zip(hidden.split(ROWS), targets.split(ROWS), strict=True)

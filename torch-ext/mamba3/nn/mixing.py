@@ -9,6 +9,7 @@ from torch import Tensor
 from ..dispatch import needs_gradient
 from ..distributed import api as split
 from ..distributed.pieces import agree
+from ..opaque import refuse_tangents
 from ..scan import checks, operators
 from ..scan.args import ScanArgs
 from ..scan.decode import api as decode
@@ -33,6 +34,7 @@ def mix(layer: Any, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None
         pools = _pools(layer, inference_params, B if cu_seqlens is None else cu_seqlens.numel() - 1)
         backlog = inference_params._backlogs.get(layer.layer_idx) if isinstance(inference_params, Cache) else None
         if S == 1 and cu_seqlens is None and pools.initial is not None and not needs_gradient(tensors):
+            refuse_tangents("Mamba3", tensors)
             return _decode(layer, tensors, pools.initial, pools.indices, backlog)
         if backlog is not None:
             raise RuntimeError("while generate decodes, its cache takes single tokens without gradients only")
