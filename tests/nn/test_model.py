@@ -221,6 +221,7 @@ def test_a_block_takes_any_module():
         (lambda m, x: m(x[0]), ValueError, r"input_ids must have shape \(B, S\), got \(6,\)"),
         (lambda m, x: m(x.to("meta")), ValueError, "input_ids must be on the model's device"),
         (lambda m, x: m(x, x[:, 1:]), ValueError, "labels must have the shape of input_ids"),
+        (lambda m, x: m(x, cu_seqlens=offsets((2, 4)).to("meta")), ValueError, "cu_seqlens must be on the model's"),
         (lambda m, x: m(x, cu_seqlens=offsets((2, 4))), ValueError, r"cu_seqlens needs input_ids of shape \(1, S\)"),
         (lambda m, x: m(x, cache={}), TypeError, "cache must be a Cache"),
         (lambda m, x: m.allocate_inference_cache(-1), ValueError, "batch_size"),

@@ -1,8 +1,8 @@
 """The small operations around the scan and the projections.
 
 Each is one compiled kernel in a plain call without gradients, where launches are most of a decoding step's overhead.
-Otherwise, and for odd widths and float64, it is PyTorch,
-which torch.compile fuses with its neighbours. Both compute in float32 or more.
+Otherwise, and for odd widths and float64, it is PyTorch, which torch.compile fuses with its neighbours. Both compute in
+float32 or more.
 """
 
 import torch

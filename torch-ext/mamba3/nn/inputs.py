@@ -24,7 +24,7 @@ def check_inputs(
             f"labels must have the shape of input_ids, {tuple(input_ids.shape)}, got {tuple(labels.shape)}"
         )
     if cu_seqlens is not None:
-        check_integers("cu_seqlens", cu_seqlens, device)
+        check_integers("cu_seqlens", cu_seqlens, device, "the model")
         if len(input_ids) != 1:
             raise ValueError(f"cu_seqlens needs input_ids of shape (1, S), got {tuple(input_ids.shape)}")
     if cache is not None and not hasattr(cache, "key_value_memory_dict"):
