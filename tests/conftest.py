@@ -8,7 +8,7 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 os.environ.setdefault("LOCAL_KERNELS", f"org/mamba3={ROOT}")
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "recording")
 
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))

@@ -179,6 +179,12 @@ def tokens(arguments, index):
     }
 
 
+def reversed_axes(x):
+    """The same values, with the axes reversed in memory."""
+    order = list(reversed(range(x.dim())))
+    return x.permute(order).contiguous().permute(order)
+
+
 def start(problem):
     """A copy of the initial state."""
     return mamba3.State(*(problem.inputs[f"initial.{name}"].clone() for name in FIELDS))
@@ -203,19 +209,20 @@ def outputs(forward, problem):
     return named(forward(**keywords(problem)))
 
 
+def backpropagate(results, leaves, cotangents, **options):
+    """The results, and the gradients that the cotangents of some of them give to the leaves. All are by name."""
+    used = [results[name] for name in cotangents]
+    grads = torch.autograd.grad(used, list(leaves.values()), list(cotangents.values()), **options)
+    results = results | {f"grad.{name}": grad for name, grad in zip(leaves, grads, strict=True)}
+    return {name: x.detach() for name, x in results.items()}
+
+
 def evaluate(forward, problem, wrt=None):
     """The outputs, and the gradients of the inputs named in `wrt` (by default all)."""
     leaves = {name: problem.inputs[name].detach().requires_grad_() for name in wrt or problem.inputs}
     results = outputs(forward, problem.with_inputs(leaves))
-    used = [name for name in problem.cotangents if results[name].requires_grad]
-    grads = torch.autograd.grad(
-        [results[name] for name in used],
-        list(leaves.values()),
-        [problem.cotangents[name] for name in used],
-        materialize_grads=True,
-    )
-    results |= {f"grad.{name}": grad for name, grad in zip(leaves, grads, strict=True)}
-    return {name: x.detach() for name, x in results.items()}
+    cotangents = {name: x for name, x in problem.cotangents.items() if results[name].requires_grad}
+    return backpropagate(results, leaves, cotangents, materialize_grads=True)
 
 
 @contextmanager
@@ -238,6 +245,20 @@ def truth(problem, gradients=True):
     short = 0 < problem.inputs["v"].shape[1] <= REFERENCE_TOKENS
     forward = mamba3.reference.forward if short else FLOAT64.forward
     return (evaluate if gradients else outputs)(forward, problem.map(lambda _, x: x.double()))
+
+
+def floating(x):
+    return isinstance(x, torch.Tensor) and x.is_floating_point()
+
+
+def widened(arguments):
+    return {name: x.double() if floating(x) else x for name, x in arguments.items()}
+
+
+def error(got, want):
+    """Relative L2."""
+    assert got.shape == want.shape
+    return ((got.double() - want.double()).norm() / want.double().norm()).item()
 
 
 def tolerance(name, dtype):
@@ -270,11 +291,11 @@ def assert_close(got, want, dtype, ordinary=None, limit=None):
     for name, (distance, size, usual) in zip(want, torch.stack(norms).view(-1, 3).tolist(), strict=True):
         vanishes = size < 1e-6 * usual
         size = usual if vanishes else size
-        error = distance / size if size else 0 if distance == 0 else math.inf
+        relative = distance / size if size else 0 if distance == 0 else math.inf
         allowed = limit or tolerance(name, dtype)
-        bad = not error <= allowed
+        bad = not relative <= allowed
         failed |= bad
-        lines.append(f"{name:20} {error:9.2e} of {allowed:7.1e}{' (vanishes)' * vanishes}{'  FAILS' * bad}")
+        lines.append(f"{name:20} {relative:9.2e} of {allowed:7.1e}{' (vanishes)' * vanishes}{'  FAILS' * bad}")
     if failed:
         pytest.fail("relative L2 errors:\n" + "\n".join(lines), pytrace=False)
 
@@ -285,7 +306,7 @@ def assert_same_bits(got, want):
     for name, expected in want.items():
         assert (got[name].shape, got[name].dtype) == (expected.shape, expected.dtype), name
         if not torch.equal(got[name], expected):  # NaN equals nothing
-            different[name] = ((got[name].double() - expected.double()).norm() / expected.double().norm()).item()
+            different[name] = error(got[name], expected)
     assert not different, f"relative L2 differences: {different}"
 
 

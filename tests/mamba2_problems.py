@@ -7,7 +7,7 @@ from itertools import accumulate
 import torch
 from torch.nn.functional import silu, softplus
 
-from harness import DEVICE, Problem, assert_close, mamba3, offsets, poisoned, tolerance
+from harness import DEVICE, Problem, assert_close, backpropagate, mamba3, offsets, poisoned, tolerance
 
 ssd = mamba3.ssd
 RECURRENCE_TOKENS = 80  # past it the truth is the portable backend in float64, which test_combined.py holds to this
@@ -103,9 +103,7 @@ def evaluate(function, problem, gradients=True, **options):
     names = ["y", *["final"] * given.get("return_final_states", 0), *["varlen"] * given.get("return_varlen_states", 0)]
     results = dict(zip(names, result if isinstance(result, tuple) else [result], strict=True))
     if gradients:
-        used = [results[name] for name in problem.cotangents], list(leaves.values()), list(problem.cotangents.values())
-        grads = torch.autograd.grad(*used, materialize_grads=True)
-        results |= {f"grad.{name}": grad for name, grad in zip(leaves, grads, strict=True)}
+        return backpropagate(results, leaves, problem.cotangents, materialize_grads=True)
     return {name: x.detach() for name, x in results.items()}
 
 

@@ -1,4 +1,4 @@
-"""Small language models, a mixer for hybrids, and the comparison that the tests of the model share."""
+"""Small language models, and a mixer for hybrids."""
 
 from pathlib import Path
 
@@ -32,12 +32,6 @@ def small(target=None, seed=0, mixers=None, **changed):
 
 def ids(*shape, seed=0):
     return torch.randint(VOCABULARY, shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
-
-
-def error(got, want):
-    """Relative L2."""
-    assert got.shape == want.shape
-    return ((got.double() - want.double()).norm() / want.double().norm()).item()
 
 
 def limit(dtype):

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 
 from det_oracle import assert_bits, det, draw, shards
 from harness import DEVICE, GPU, mamba3, needs_gpu
+from recording import replayed
 
 KERNELS = {"_cut", "_products", "_flags", "_fold", "_merge", "_finalize", "_sweep"}
 
@@ -111,15 +112,9 @@ def test_it_compiles_whole_for_any_size(fresh_compiler):
 @needs_gpu
 def test_a_cuda_graph_follows_new_inputs():
     x, w = draw(64, 1056), draw(32, 1056)
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        with_gradients(everything, x, w)
-    with torch.cuda.graph(graph, stream=stream):
-        got = with_gradients(everything, x, w)
+    replay = replayed(lambda: with_gradients(everything, x, w))
     x.mul_(1e9)[3, 5] = torch.inf
-    graph.replay()
-    assert_bits(got, with_gradients(everything, x, w))
+    assert_bits(replay(), with_gradients(everything, x, w))
 
 
 @pytest.mark.skipif(GPU, reason="a GPU's time is better spent running them")

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 
 import torch
 
-from harness import DEVICE, GPU, assert_close, mamba3, poisoned
+from harness import DEVICE, GPU, assert_close, backpropagate, mamba3, poisoned, widened
 
 mhc = mamba3.mhc
 BF16 = torch.bfloat16
@@ -58,10 +58,9 @@ def cotangent(x):
 
 def with_gradients(function, arguments, cotangent=cotangent):
     arguments = each_tensor(lambda x: x.detach().requires_grad_(), arguments)
-    leaves = {f"grad.{name}": x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
+    leaves = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
     results = named(function(**arguments))
-    grads = torch.autograd.grad(list(results.values()), list(leaves.values()), [*map(cotangent, results.values())])
-    return each_tensor(torch.detach, results) | dict(zip(leaves, grads, strict=True))
+    return backpropagate(results, leaves, each_tensor(cotangent, results))
 
 
 def reference(name):
@@ -80,5 +79,5 @@ def check(name, arguments, cotangent=cotangent):
     # On a GPU that mode also changes the matrix products of the PyTorch form.
     with nullcontext() if GPU else poisoned():
         got = with_gradients(getattr(mhc, name), arguments, cotangent)
-    assert_near(got, with_gradients(reference(name), each_tensor(torch.Tensor.double, arguments), cotangent))
+    assert_near(got, with_gradients(reference(name), widened(arguments), cotangent))
     return got

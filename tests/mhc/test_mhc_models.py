@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from harness import DEVICE, mamba3, offsets
+from harness import DEVICE, error, mamba3, offsets
 from mhc_problems import BF16, mhc
-from models import FIXTURES, error, gradients, ids, small, small_config
+from models import FIXTURES, gradients, ids, small, small_config
 
 
 def test_a_connection_wraps_any_sublayer():

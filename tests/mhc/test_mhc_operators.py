@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from harness import DEVICE, GPU, assert_same_bits, mamba3, needs_gpu
+from harness import DEVICE, GPU, assert_same_bits, needs_gpu
 from mhc_problems import BF16, NAMES, assert_near, draw, each_tensor, mhc, with_gradients
+from recording import Recorder, opcheck, replayed
 
 
 def chain(residual, fn, scale, base, mhc_mult):
@@ -68,20 +68,12 @@ def test_derivatives_that_do_not_exist_are_refused():
 
 
 def test_opcheck():
-    calls = {}
-
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if op.name() in mamba3.FAKE_OPS:
-                calls.setdefault(op.name(), (op, args))
-            return op(*args, **(kwargs or {}))
-
-    with Recorder():
+    with Recorder() as recorder:
         with_gradients(chain, draw("mhc_pre"))
+    calls = recorder.first_calls()
     assert set(calls) == set(mhc.operators.FAKE_OPS)
     for name, (op, args) in calls.items():
-        trained = not name.endswith("backward")
-        torch.library.opcheck(op, [x.detach().requires_grad_(trained) if torch.is_tensor(x) else x for x in args])
+        opcheck(op, args, trained=not name.endswith("backward"))
 
 
 def test_fake_and_meta_tensors():
@@ -111,16 +103,10 @@ def test_a_compiled_call_writes_out(fresh_compiler):
 def test_a_cuda_graph_follows_new_inputs():
     arguments = draw("mhc_pre")
     grad = torch.randn_like(arguments["residual"])
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        with_gradients(chain, arguments, lambda _: grad)
-    with torch.cuda.graph(graph, stream=stream):
-        got = with_gradients(chain, arguments, lambda _: grad)
+    replay = replayed(lambda: with_gradients(chain, arguments, lambda _: grad))
     arguments["residual"].neg_()
     arguments["fn"].mul_(2)
-    graph.replay()
-    assert_same_bits(got, with_gradients(chain, arguments, lambda _: grad))
+    assert_same_bits(replay(), with_gradients(chain, arguments, lambda _: grad))
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from harness import DEVICE, mamba3
-from models import FIXTURES, Attention, error, ids, small
+from harness import DEVICE, error, mamba3
+from models import FIXTURES, Attention, ids, small
 
 load = mamba3.Mamba3LM.from_pretrained
 CONFIG, PICKLE, SAFETENSORS = "config.json", "pytorch_model.bin", "model.safetensors"

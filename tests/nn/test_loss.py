@@ -6,8 +6,8 @@ from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from harness import DEVICE, GPU, mamba3, offsets
-from models import error, gradients, ids, small
+from harness import DEVICE, GPU, error, mamba3, offsets
+from models import gradients, ids, small
 
 loss = mamba3.nn.loss
 WORDS = 2 * loss.COLUMNS + 24

@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 from torch import distributed, nn
 from torch.nn import functional
 
-from harness import BFLOAT16, DEVICE, FLOAT32, mamba3, offsets
-from models import FIXTURES, Attention, error, gradients, ids, limit, small, small_config
+from harness import BFLOAT16, DEVICE, FLOAT32, error, mamba3, offsets
+from models import FIXTURES, Attention, gradients, ids, limit, small, small_config
 
 
 @pytest.mark.parametrize("name", ["lm_mimo", "lm_siso_norm"])

@@ -19,6 +19,7 @@ from harness import (
     keywords,
     needs_gpu,
     outputs,
+    reversed_axes,
     run,
     token_axis,
     truth,
@@ -63,11 +64,6 @@ def test_slices_of_one_projection(start, spare, case, target):
 
 def offset_by_one(x):
     return x.new_full((x.numel() + 2,), math.nan)[1:-1].view(x.shape).copy_(x)
-
-
-def reversed_axes(x):
-    order = list(reversed(range(x.dim())))
-    return x.permute(order).contiguous().permute(order)
 
 
 def every_other(x):

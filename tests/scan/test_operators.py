@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness import (
     BFLOAT16,
@@ -27,22 +26,10 @@ from harness import (
     outputs,
     run,
 )
+from recording import Recorder, opcheck
 
 SMALL = Case(B=1, S=32, H=4, G=1, P=32, N=64, R=4, Na=32)
 one_dtype_a_backend = pytest.mark.parametrize("target", [BFLOAT16, FLOAT32], ids=str)
-
-
-class Recorder(TorchDispatchMode):
-    """Keeps the calls of the package's operators."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.name() in mamba3.FAKE_OPS:
-            self.calls.append((op, args))
-        return op(*args, **(kwargs or {}))
 
 
 def record(target, problem):
@@ -115,11 +102,7 @@ def test_backward_of_a_forward_that_saved_nothing(target):
 def test_opcheck(case, target):
     _, calls = record(target, draw(case, target.dtype))
     for (op, args), differentiable in zip(calls, (True, False), strict=True):
-        args = [
-            x.detach().requires_grad_(differentiable and x.is_floating_point()) if isinstance(x, torch.Tensor) else x
-            for x in args
-        ]
-        assert set(torch.library.opcheck(op, tuple(args)).values()) == {"SUCCESS"}
+        opcheck(op, args, differentiable)
 
 
 @one_dtype_a_backend

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch.nn import functional
 
-from harness import DEVICE, GPU, assert_close, poisoned
+from harness import DEVICE, GPU, assert_close, backpropagate, floating, poisoned, widened
 
 # One rounding of the result, and float32 arithmetic.
 LIMITS = {torch.bfloat16: 4e-3, torch.float16: 5e-4, torch.float32: 2e-6, torch.float64: 1e-13}
@@ -47,26 +47,19 @@ def plain_norm(x, weight, bias=None, z=None, eps=1e-6, group_size=None, norm_bef
     return (out if bias is None else out + bias) * (gate if norm_before_gate else 1)
 
 
-def floating(x):
-    return isinstance(x, torch.Tensor) and x.is_floating_point()
-
-
-def widened(arguments):
-    return {name: x.double() if floating(x) else x for name, x in arguments.items()}
-
-
 def differentiate(function, arguments, wrt=None):
     """The results and the gradients. The cotangents depend on the shapes alone, and are exact in every dtype."""
     names = wrt or [name for name, x in arguments.items() if floating(x)]
     leaves = {name: arguments[name].detach().requires_grad_() for name in names}
     results = function(**arguments | leaves)
     results = dict(zip(("y", "final"), results if isinstance(results, tuple) else (results,), strict=False))
-    used = [x for x in results.values() if x.requires_grad]
     generator = torch.Generator().manual_seed(1)
-    cotangents = [torch.empty_like(x).copy_(torch.randint(-64, 65, x.shape, generator=generator) / 32) for x in used]
-    grads = torch.autograd.grad(used, list(leaves.values()), cotangents, materialize_grads=True)
-    results |= {f"grad.{name}": grad for name, grad in zip(leaves, grads, strict=True)}
-    return {name: x.detach() for name, x in results.items()}
+    cotangents = {
+        name: torch.empty_like(x).copy_(torch.randint(-64, 65, x.shape, generator=generator) / 32)
+        for name, x in results.items()
+        if x.requires_grad
+    }
+    return backpropagate(results, leaves, cotangents, materialize_grads=True)
 
 
 def compare(function, plain, arguments, backend):
@@ -82,21 +75,8 @@ def compare(function, plain, arguments, backend):
     return got
 
 
-def replayed(call):
-    """`call` captured in a CUDA graph: a function that replays it and returns the results."""
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        call()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
-        results = call()
-    return lambda: (graph.replay(), results)[1]
-
-
 def with_gradients(function, arguments):
     """Like `differentiate`, but nothing comes from the host."""
     leaves = {name: x.detach().requires_grad_() for name, x in arguments.items() if floating(x)}
     y = function(**arguments | leaves)
-    grads = torch.autograd.grad(y, list(leaves.values()), y.detach())
-    return {"y": y.detach()} | {f"grad.{name}": grad for name, grad in zip(leaves, grads, strict=True)}
+    return backpropagate({"y": y}, leaves, {"y": y.detach()})

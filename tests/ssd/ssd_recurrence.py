@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from harness import DEVICE
+from harness import DEVICE, backpropagate
 
 
 def recurrence(x, dt, A, B, C=None, D=None, z=None, initial=None):
@@ -53,14 +53,10 @@ def with_gradients(function, inputs, seed=1):
     results = function(**leaves)
     generator = torch.Generator().manual_seed(seed)
     # Every dtype holds these cotangents exactly.
-    cotangents = [(torch.randn(x.shape, generator=generator) * 16).round().div(16).to(x) for x in results.values()]
-    grads = torch.autograd.grad(list(results.values()), list(leaves.values()), cotangents, materialize_grads=True)
-    results = results | {f"grad.{name}": grad for name, grad in zip(leaves, grads, strict=True)}
-    return {name: x.detach() for name, x in results.items()}
-
-
-def doubled(inputs):
-    return {name: x.double() for name, x in inputs.items()}
+    cotangents = {
+        name: (torch.randn(x.shape, generator=generator) * 16).round().div(16).to(x) for name, x in results.items()
+    }
+    return backpropagate(results, leaves, cotangents, materialize_grads=True)
 
 
 def recorded():

@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from harness import DEVICE, GPU, assert_close, mamba3, offsets, poisoned
-from ssd_recurrence import doubled, draw_scan, recurrence, with_gradients
+from harness import DEVICE, GPU, assert_close, mamba3, offsets, poisoned, widened
+from ssd_recurrence import draw_scan, recurrence, with_gradients
 
 ssd = mamba3.ssd
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -43,7 +43,7 @@ def check_scan(inputs, L=64):
     with poisoned():
         got = with_gradients(partial(scan, L=L), inputs)
     assert got["y"].dtype == inputs["x"].dtype
-    assert_close(got, with_gradients(true_scan, doubled(inputs)), inputs["x"].dtype)
+    assert_close(got, with_gradients(true_scan, widened(inputs)), inputs["x"].dtype)
     return got
 
 
@@ -103,7 +103,7 @@ def differentiate(function, arguments):
 def check_stage(name, arguments):
     with poisoned():
         got = differentiate(getattr(ssd, name), arguments)
-    want = differentiate(getattr(ssd, f"{name}_ref"), doubled(arguments))
+    want = differentiate(getattr(ssd, f"{name}_ref"), widened(arguments))
     assert_close(got, want, arguments["states" if name == "state_passing" else "x"].dtype)
     assert all(x.is_contiguous() for x in got.values())
     return got

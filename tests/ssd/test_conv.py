@@ -8,7 +8,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from harness import DEVICE, assert_close, assert_same_bits, mamba3, needs_gpu
-from plain_mixer import DTYPES, compare, differentiate, normal, numbered, plain_conv, replayed, with_gradients
+from plain_mixer import DTYPES, compare, differentiate, normal, numbered, plain_conv, with_gradients
+from recording import replayed
 
 conv = mamba3.ssd.causal_conv1d_fn
 check = partial(compare, conv, plain_conv)

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from harness import DEVICE, assert_close, mamba3, needs_gpu, poisoned
-from plain_mixer import DTYPES, LIMITS, normal, plain_conv, replayed
+from plain_mixer import DTYPES, LIMITS, normal, plain_conv
+from recording import replayed
 
 update = mamba3.ssd.causal_conv1d_update
 

@@ -7,7 +7,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from harness import DEVICE, assert_close, assert_same_bits, mamba3, needs_gpu
-from plain_mixer import DTYPES, compare, differentiate, normal, plain_norm, replayed, with_gradients
+from plain_mixer import DTYPES, compare, differentiate, normal, plain_norm, with_gradients
+from recording import replayed
 
 norm = mamba3.ssd.rmsnorm_fn
 check = partial(compare, norm, plain_norm)

@@ -10,8 +10,9 @@ from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from harness import DEVICE, GPU, assert_close, assert_same_bits, mamba3, needs_gpu, poisoned
-from plain_mixer import differentiate, normal, numbered, plain_conv, plain_norm, replayed, widened, with_gradients
+from harness import DEVICE, GPU, assert_close, assert_same_bits, mamba3, needs_gpu, poisoned, widened
+from plain_mixer import differentiate, normal, numbered, plain_conv, plain_norm, with_gradients
+from recording import replayed
 
 split = mamba3.ssd.mamba_split_conv1d_scan_combined
 pytestmark = pytest.mark.filterwarnings("ignore:mamba3 takes a slower path")

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from harness import DEVICE, assert_close, mamba3
-from ssd_recurrence import doubled, draw_scan, recorded, recurrence, with_gradients
+from harness import DEVICE, assert_close, mamba3, widened
+from ssd_recurrence import draw_scan, recorded, recurrence, with_gradients
 
 ssd = mamba3.ssd
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
@@ -23,7 +23,7 @@ def test_the_combined_reference_is_the_recurrence(dtype, S, chunk_size, G):
     def truth(dt, dt_bias, **rest):
         return {"y": recurrence(dt=F.softplus(dt + dt_bias), **rest)[0]}
 
-    got, want = with_gradients(ours, inputs), with_gradients(truth, doubled(inputs))
+    got, want = with_gradients(ours, inputs), with_gradients(truth, widened(inputs))
     assert got["y"].dtype == dtype
     if S == 1:  # a zero state has nothing to decay
         assert got["grad.A"].abs().max() < 1e-4
@@ -122,4 +122,4 @@ def test_the_layer_reference_is_its_parts(norm, before, project, activation, M, 
     assert_close(with_gradients(ours, inputs), with_gradients(truth, inputs), torch.float64)
     narrow = {name: x.bfloat16() for name, x in inputs.items()}
     assert ours(**narrow)["y"].dtype == torch.bfloat16
-    assert_close(ours(**narrow), truth(**doubled(narrow)), torch.bfloat16)
+    assert_close(ours(**narrow), truth(**widened(narrow)), torch.bfloat16)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from harness import DEVICE, assert_close, assert_same_bits, needs_gpu
+from harness import DEVICE, assert_close, assert_same_bits, needs_gpu, reversed_axes
 from ssd_recurrence import draw_scan, with_gradients
 from stage_chains import (
     DIFFERENTIABLE,
@@ -24,11 +24,6 @@ def among_nans(x):
     """The same values, one element into rows of odd width."""
     rows = x.new_full((*x.shape[:-1], x.shape[-1] + 3), math.nan)
     return rows[..., 1:-2].copy_(x)
-
-
-def reversed_axes(x):
-    order = list(reversed(range(x.dim())))
-    return x.permute(order).contiguous().permute(order)
 
 
 LAYOUTS = pytest.mark.parametrize("layout", [among_nans, pytest.param(reversed_axes, marks=interpreter_only)])

@@ -8,10 +8,10 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from harness import DEVICE, GPU, assert_close, assert_same_bits, mamba3, needs_gpu
+from recording import Recorder, opcheck, replayed
 from ssd_recurrence import draw_scan, with_gradients
 from stage_chains import draw_packed, draw_stages, packing, scan, serve, ssd
 
@@ -91,22 +91,13 @@ def test_derivatives_that_do_not_exist_are_refused():
 
 
 def test_opcheck():
-    calls = {}
-
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if op.name() in mamba3.FAKE_OPS:
-                calls.setdefault(op.name(), (op, args))
-            return op(*args, **(kwargs or {}))
-
-    with Recorder():
+    with Recorder() as recorder:
         with_gradients(scan, draw_scan(torch.float32, S=70))
         serve(**draw_packed(torch.float32, [5, 70]))
+    calls = recorder.first_calls()
     assert set(calls) == set(ssd.stages.operators.FAKE_OPS)
     for name, (op, args) in calls.items():
-        trained = name.endswith(("chunk_state", "state_passing", "chunk_scan"))
-        args = tuple(x.detach().requires_grad_(trained) if isinstance(x, torch.Tensor) else x for x in args)
-        torch.library.opcheck(op, args)
+        opcheck(op, args, trained=name.endswith(("chunk_state", "state_passing", "chunk_scan")))
 
 
 def test_fake_tensors():
@@ -152,17 +143,11 @@ def test_a_cuda_graph_follows_new_inputs_and_a_new_packing():
         grads = torch.autograd.grad(results, list(leaves.values()), results)
         return {"finals": serve(**packed), "y": results[0].detach()} | dict(zip(leaves, grads, strict=True))
 
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        work()
-    with torch.cuda.graph(graph, stream=stream):
-        got = work()
+    replay = replayed(work)
     for name, x in packing([100, 0, 105]).items():
         packed[name].copy_(x)
     dense["x"].neg_()
-    graph.replay()
-    assert_same_bits(got, work())
+    assert_same_bits(replay(), work())
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from harness import DEVICE, GPU, assert_close, assert_same_bits, poisoned
-from ssd_recurrence import doubled, draw_scan, recorded, with_gradients
+from harness import DEVICE, GPU, assert_close, assert_same_bits, poisoned, widened
+from ssd_recurrence import draw_scan, recorded, with_gradients
 from stage_chains import (
     DIFFERENTIABLE,
     DTYPES,
@@ -166,7 +166,7 @@ def test_float16_entering_states_that_overflow_spoil_no_gradient(form):
     arguments = draw_stages(torch.float16, S=40, L=16)
     states, sums = torch.full_like(arguments["states"], 6e4).half(), arguments["dA_chunk_cumsum"] / 100
     got = differentiate(ssd.state_passing, arguments | {"states": states, "dA_chunk_cumsum": sums})
-    want = differentiate(ssd.state_passing_ref, doubled(arguments | {"states": states, "dA_chunk_cumsum": sums}))
+    want = differentiate(ssd.state_passing_ref, widened(arguments | {"states": states, "dA_chunk_cumsum": sums}))
     assert got["out"].isinf().any()
     assert_close(got, {name: x for name, x in want.items() if name != "out"}, torch.float16)
 
