@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from harness import DEVICE, GPU, assert_same_bits, needs_gpu
-from mhc_problems import BF16, NAMES, assert_near, draw, each_tensor, mhc, with_gradients
+from mhc_problems import BF16, NAMES, assert_near, check, draw, each_tensor, mhc, with_gradients
 from recording import Recorder, opcheck, replayed
 
 
@@ -38,6 +38,12 @@ def test_the_kernels_compile(gpu, n, dtype, monkeypatch):
     assert_shared_memory_fits(kernels, gpu)
     code = [x.asm.get("ptx") or x.asm["amdgcn"] for binaries in kernels.values() for x in binaries.values()]
     assert not any(word in text for text in code for word in (".tf32", "_xf32", "atom.", "_atomic_"))
+
+
+def test_the_heads_empty_gradients_do_not_keep_it_from_the_kernels(triton_kernels, monkeypatch):
+    monkeypatch.delattr(mhc.portable, "pre")
+    monkeypatch.delattr(mhc.portable, "pre_backward")
+    check("mhc_head", draw("mhc_head", (3,)))
 
 
 def test_autocast_changes_nothing():
