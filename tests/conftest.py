@@ -12,7 +12,7 @@ ROOT = Path(__file__).resolve().parents[1]
 REPO_ID = tomlkit.loads((ROOT / "build.toml").read_text())["general"]["hub"]["repo-id"]
 LOCAL = dict(entry.split("=", 1) for entry in os.environ.get("LOCAL_KERNELS", "").split(":") if entry)
 os.environ["LOCAL_KERNELS"] = ":".join(f"{name}={LOCAL.get(REPO_ID, ROOT)}" for name in (REPO_ID, "org/mamba3"))
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "recording")
 
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
@@ -81,6 +81,14 @@ def form(request, monkeypatch):
     else:
         monkeypatch.setattr(mamba3.jit, "serves", lambda device, user: False)
     return request.param
+
+
+@pytest.fixture
+def unwarned(monkeypatch):
+    """What the package says once in a process is still to be said."""
+    from harness import mamba3
+
+    monkeypatch.setattr(mamba3.notices, "_warned", set())
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 from torch import distributed, nn
 from torch.nn import functional
 
-from harness import BFLOAT16, DEVICE, FLOAT32, mamba3, offsets
-from models import FIXTURES, Attention, error, gradients, ids, limit, small, small_config
+from harness import BFLOAT16, DEVICE, FLOAT32, error, mamba3, offsets
+from models import FIXTURES, Attention, gradients, ids, limit, small, small_config
 
 
 @pytest.mark.parametrize("name", ["lm_mimo", "lm_siso_norm"])
@@ -221,6 +221,7 @@ def test_a_block_takes_any_module():
         (lambda m, x: m(x[0]), ValueError, r"input_ids must have shape \(B, S\), got \(6,\)"),
         (lambda m, x: m(x.to("meta")), ValueError, "input_ids must be on the model's device"),
         (lambda m, x: m(x, x[:, 1:]), ValueError, "labels must have the shape of input_ids"),
+        (lambda m, x: m(x, cu_seqlens=offsets((2, 4)).to("meta")), ValueError, "cu_seqlens must be on the model's"),
         (lambda m, x: m(x, cu_seqlens=offsets((2, 4))), ValueError, r"cu_seqlens needs input_ids of shape \(1, S\)"),
         (lambda m, x: m(x, cache={}), TypeError, "cache must be a Cache"),
         (lambda m, x: m.allocate_inference_cache(-1), ValueError, "batch_size"),

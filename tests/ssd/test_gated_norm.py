@@ -7,7 +7,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from harness import DEVICE, assert_close, assert_same_bits, mamba3, needs_gpu
-from plain_mixer import DTYPES, compare, differentiate, normal, plain_norm, replayed, with_gradients
+from plain_mixer import DTYPES, compare, differentiate, normal, plain_norm, with_gradients
+from recording import replayed
 
 norm = mamba3.ssd.rmsnorm_fn
 check = partial(compare, norm, plain_norm)
@@ -55,8 +56,7 @@ def test_a_nan_stays_in_its_group(backend):
 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
-def test_unaligned_rows_are_copied_with_a_warning(backend, monkeypatch):
-    monkeypatch.setattr(mamba3.ssd.opaque, "_warned", set())
+def test_unaligned_rows_are_copied_with_a_warning(backend, unwarned):
     given = draw(z=normal(1, 5, 131)[..., 3:], x=normal(1, 128, 5).mT, weight=normal(128, 2)[:, 1])
     with pytest.warns(UserWarning, match="copies x and z"):
         check(given, backend)

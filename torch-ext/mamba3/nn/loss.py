@@ -12,17 +12,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from .._ops import add_op_namespace_prefix, ops
+from .. import opaque
+from .._ops import ops
 from ..distributed.pieces import Pieces
-from .precision import autocast_dtype
+from ..precision import autocast_dtype, wide_dtype
 
 IGNORE = -100
 COLUMNS = 4096  # a slice's float32 logits take 16 KiB a token, about what one layer's input projection does
 ROWS = 256  # tokens at a time through a head that must be called: 125 MiB of float32 at 128,256 columns
 
-_FORWARD = add_op_namespace_prefix("token_losses")
-_BACKWARD = add_op_namespace_prefix("token_losses_backward")
-LOSS_OPS = (_FORWARD, _BACKWARD)
+_USER = "Mamba3LM's loss"
 
 
 def next_token_loss(
@@ -38,6 +37,7 @@ def next_token_loss(
         total = _summed(hidden, targets)
     elif _is_bare(head):
         dtype = autocast_dtype(head.weight) or head.weight.dtype
+        opaque.refuse_tangents(_USER, (hidden, head.weight))
         total = _forward_op(hidden.to(dtype), head.weight.to(dtype), targets)[0].sum()
     else:  # an adapter, a quantised head or a hook, which reading `weight` would skip
         parts = zip(hidden.split(ROWS), targets.split(ROWS), strict=True)
@@ -86,11 +86,7 @@ def _called(head: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
 
 
 def _summed(logits: Tensor, targets: Tensor) -> Tensor:
-    return functional.cross_entropy(logits.to(_wide(logits)), targets, ignore_index=IGNORE, reduction="sum")
-
-
-def _wide(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
+    return functional.cross_entropy(logits.to(wide_dtype(logits)), targets, ignore_index=IGNORE, reduction="sum")
 
 
 def _slices(weight: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -106,7 +102,7 @@ def _forward(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, T
     """Each token's loss and the logarithm of its softmax's divisor, both (T,)."""
     counted = targets != IGNORE
     check_labels(targets, len(weight))
-    wide = _wide(hidden)
+    wide = wide_dtype(hidden)
     picked = hidden.new_full((len(hidden), 1), math.nan, dtype=wide)  # stays NaN for a label that no slice holds
     log_sum = torch.full_like(picked, -math.inf)
     with torch.autocast(hidden.device.type, enabled=False):
@@ -138,7 +134,9 @@ def _backward(
 
 
 def _fake_forward(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    return hidden.new_empty(targets.shape, dtype=_wide(hidden)), hidden.new_empty(targets.shape, dtype=_wide(hidden))
+    return hidden.new_empty(targets.shape, dtype=wide_dtype(hidden)), hidden.new_empty(
+        targets.shape, dtype=wide_dtype(hidden)
+    )
 
 
 def _fake_backward(
@@ -158,20 +156,16 @@ def _gradients(ctx: Any, dlosses: Tensor, _: Tensor) -> tuple[Tensor | None, ...
     return dhidden, dweight if for_weight else None, None
 
 
-def _refuse_second_order(ctx: Any, *grads: Any) -> None:
-    raise RuntimeError("Mamba3LM's loss has no double backward")
-
-
 _INPUTS = "Tensor hidden, Tensor weight, Tensor targets"
-for _name, _arguments, _kernel, _fake in (
-    (_FORWARD, _INPUTS, _forward, _fake_forward),
-    (_BACKWARD, f"{_INPUTS}, Tensor log_sum, Tensor dlosses, bool for_weight", _backward, _fake_backward),
-):
-    torch.library.define(_name, f"({_arguments}) -> (Tensor, Tensor)", tags=(torch.Tag.pt2_compliant_tag,))
-    torch.library.impl(_name, "default", _kernel)
-    torch.library.register_fake(_name, _fake)
-torch.library.register_autograd(_FORWARD, _gradients, setup_context=_keep)
-torch.library.register_autograd(_BACKWARD, _refuse_second_order)
+_FORWARD = opaque.define("token_losses", f"({_INPUTS}) -> (Tensor, Tensor)", _forward, _fake_forward)
+_BACKWARD = opaque.define(
+    "token_losses_backward",
+    f"({_INPUTS}, Tensor log_sum, Tensor dlosses, bool for_weight) -> (Tensor, Tensor)",
+    _backward,
+    _fake_backward,
+)
+opaque.differentiate(_USER, _FORWARD, _BACKWARD, _keep, _gradients)
+LOSS_OPS = (_FORWARD, _BACKWARD)
 
 _forward_op = ops.token_losses.default
 _backward_op = ops.token_losses_backward.default

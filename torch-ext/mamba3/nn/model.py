@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from ..dispatch import is_plain
-from ..mhc.modules import HyperHead, Mixing
+from ..precision import FLOATS, autocast_dtype
 from ..scan.checks import check_backend
+from ..weight_decay import PartlyUndecayed
 from . import sharding, split
 from .backbone import Backbone
 from .block import Device
@@ -26,7 +27,6 @@ from .inputs import check_inputs
 from .layer import Mamba3
 from .loss import check_labels, next_token_loss
 from .output import Output, deferred
-from .precision import autocast_dtype
 from .prompts import Batch, Prompts
 from .sampling import Sampler
 
@@ -99,10 +99,8 @@ class Mamba3LM(nn.Module):
         """The parameters to exempt from weight decay, by name: `fully_shard` drops the attribute that marks them."""
         names = {name for name, p in self.named_parameters() if getattr(p, "_no_weight_decay", False)}
         for owner, module in self.named_modules():
-            if isinstance(module, Mamba3):
-                names |= {f"{owner}.dt_bias", f"{owner}.D"}
-            elif isinstance(module, (Mixing, HyperHead)):
-                names |= {f"{owner}.scale", f"{owner}.base"}
+            if isinstance(module, PartlyUndecayed):
+                names |= {f"{owner}.{name}" for name in module._undecayed}
         return names
 
     def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: Mapping[str, Any] | None = None) -> None:
@@ -298,7 +296,7 @@ def _last_positions(hidden: Tensor, cu_seqlens: Tensor | None) -> Tensor:
 
 
 def _check_options(dtype: torch.dtype | None, mixers: Mixers | None, backend: str) -> None:
-    if dtype is not None and dtype not in weights.DTYPES:
+    if dtype is not None and dtype not in FLOATS:
         raise TypeError(f"dtype must be torch.bfloat16, float16, float32, float64 or None, got {dtype!r}")
     if mixers is not None and not isinstance(mixers, Mapping):
         raise TypeError(f"mixers must be a dictionary from layers to classes or functions, got {type(mixers).__name__}")
