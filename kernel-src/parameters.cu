@@ -1,4 +1,5 @@
 // The parameters' gradients from their partial sums, added in a fixed order.
+#include "device/launch.cuh"
 #include "device/values.cuh"
 #include "device/warp.cuh"
 #include "parameters.h"

@@ -8,6 +8,7 @@
 
 #include "binding/conv_ops.h"
 #include "binding/fused_ops.h"
+#include "binding/norm_ops.h"
 #include "binding/pool_ops.h"
 #include "binding/scan_ops.h"
 

@@ -3,6 +3,7 @@
 // its neighbours' tokens again, from L1.
 #include "conv/layouts.h"
 #include "conv/taps.cuh"
+#include "device/launch.cuh"
 
 namespace mamba3::channel_first {
 namespace {

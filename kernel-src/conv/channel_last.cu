@@ -2,6 +2,7 @@
 // block take the same channels in successive tiles. V is 1 for tensors that cannot be moved in packs.
 #include "conv/layouts.h"
 #include "conv/taps.cuh"
+#include "device/launch.cuh"
 
 namespace mamba3::channel_last {
 namespace {

@@ -1,6 +1,7 @@
 // The order of the convolution's kernels, and the two small ones that serve both layouts.
 #include "conv/layouts.h"
 #include "conv/taps.cuh"
+#include "device/launch.cuh"
 
 namespace mamba3 {
 namespace {

@@ -1,5 +1,6 @@
 // The convolution of a few new tokens, from a state that it updates in place.
 #include "conv/taps.cuh"
+#include "device/launch.cuh"
 
 namespace mamba3 {
 namespace {

@@ -1,5 +1,6 @@
 // A thread block takes one row, and keeps it in registers.
 #include "device/couples.cuh"
+#include "device/launch.cuh"
 #include "device/warp.cuh"
 #include "fused.h"
 

@@ -1,6 +1,7 @@
 // A warp takes one vector of k or q, or 32 heads' steps, of one row.
 #include "device/couples.cuh"
 #include "device/functions.cuh"
+#include "device/launch.cuh"
 #include "device/warp.cuh"
 #include "fused.h"
 

@@ -1,6 +1,7 @@
 // The first half of a row times silu of the second. A thread block takes a run of one row's columns.
 #include "device/couples.cuh"
 #include "device/functions.cuh"
+#include "device/launch.cuh"
 #include "fused.h"
 
 namespace mamba3 {

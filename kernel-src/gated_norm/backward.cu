@@ -2,6 +2,7 @@
 // norm's input, r its inverse RMS, and g the gradient at u r: du = r (g - u r^2 mean(g u)).
 #include <algorithm>
 
+#include "device/launch.cuh"
 #include "gated_norm/team.cuh"
 
 namespace mamba3 {

@@ -1,4 +1,5 @@
 // A team takes one group of one row.
+#include "device/launch.cuh"
 #include "gated_norm/team.cuh"
 
 namespace mamba3 {

@@ -1,4 +1,5 @@
 // Copies states into a pool or out of it, and clears the y of padding.
+#include "device/launch.cuh"
 #include "device/warp.cuh"
 #include "pools/slots.cuh"
 

@@ -1,4 +1,5 @@
 // From the register order of a carried state to the caller's layout. A thread block takes one unit of one row.
+#include "device/launch.cuh"
 #include "scan/sweeps/state.cuh"
 
 namespace mamba3 {

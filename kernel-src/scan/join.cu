@@ -1,4 +1,5 @@
 // The short scan over the segments' states.
+#include "device/launch.cuh"
 #include "device/ptx.cuh"
 #include "scan/stages.h"
 

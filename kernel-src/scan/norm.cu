@@ -1,5 +1,6 @@
 // The output norm, with the gate and the sum over ranks that follow it. It needs all of a head's columns at once,
 // which the sweeps spread over warps and thread blocks, so it runs apart from them on each rank's Y.
+#include "device/launch.cuh"
 #include "device/values.cuh"
 #include "device/warp.cuh"
 #include "scan/config.cuh"

@@ -1,4 +1,5 @@
 // The table of chunks of a packed batch, built on the device so that the host never reads its boundaries.
+#include "device/launch.cuh"
 #include "device/values.cuh"
 #include "device/warp.cuh"
 #include "scan/chunks.cuh"

@@ -1,4 +1,5 @@
 // dq or dk from the slices' sums, added in a fixed order. A thread block takes one chunk of one group.
+#include "device/launch.cuh"
 #include "scan/rotary.cuh"
 #include "scan/slices.cuh"
 #include "scan/stages.h"

@@ -1,4 +1,5 @@
 // What the initial state and the final state's gradient add to the backward pass, for one row and head a block.
+#include "device/launch.cuh"
 #include "device/warp.cuh"
 #include "scan/sequences.cuh"
 #include "scan/stages.h"

@@ -2,6 +2,7 @@
 // holds besides `ssm` is written here too.
 #include <algorithm>
 
+#include "device/launch.cuh"
 #include "device/values.cuh"
 #include "device/warp.cuh"
 #include "scan/sequences.cuh"

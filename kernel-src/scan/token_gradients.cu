@@ -1,5 +1,6 @@
 // The gradients of angles, adt, dt and trap. Those of a step of the angle and of the level are sums over all later
 // tokens; one warp takes them backwards through one stretch of one head, starting from the products at its end.
+#include "device/launch.cuh"
 #include "device/values.cuh"
 #include "device/warp.cuh"
 #include "scan/chunks.cuh"

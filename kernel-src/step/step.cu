@@ -1,5 +1,6 @@
 // A thread block takes one head of one sequence. The pass over its state is the whole cost, so the state is asked for
 // first and arrives while the token's small vectors are prepared. No sum depends on the number of warps.
+#include "device/launch.cuh"
 #include "pools/slots.cuh"
 #include "step/pieces.cuh"
 #include "step/token.cuh"

@@ -1,6 +1,7 @@
 // Mamba-2's step. A thread block takes some rows of one head of one sequence. As in step.cu, the state is asked for
 // first, and arrives while the small vectors are prepared in shared memory.
 #include "device/functions.cuh"
+#include "device/launch.cuh"
 #include "device/warp.cuh"
 #include "pools/slots.cuh"
 #include "step.h"

@@ -1,6 +1,7 @@
 // Defines compiled_sweeps, for the files that instantiate it.
 #pragma once
 
+#include "device/launch.cuh"
 #include "scan/sweeps/carry.cuh"
 #include "scan/sweeps/gradients.cuh"
 #include "scan/sweeps/launch.h"

@@ -102,16 +102,4 @@ inline float fast_rsqrt(float x) { return 1 / std::sqrt(x); }
 inline float fast_tanh(float x) { return std::tanh(x); }
 inline int opaque(int x) { return x; }
 
-template <auto Kernel, int Bytes>
-cudaError_t allow_shared() {
-  return cudaSuccess;
-}
-
-template <class... Parameters>
-cudaError_t launch(void (*kernel)(Parameters...), int64_t blocks, int threads, int shared_bytes, cudaStream_t,
-                   const Parameters&... parameters) {
-  emulator::run_grid(blocks, threads, shared_bytes, [&] { kernel(parameters...); });
-  return cudaSuccess;
-}
-
 }  // namespace mamba3

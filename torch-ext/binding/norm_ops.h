@@ -1,0 +1,48 @@
+// The operators of Mamba-2's gated norm.
+#pragma once
+
+#include "device.h"
+#include "gated_norm.h"
+#include "partials.h"
+
+namespace mamba3 {
+
+#define MAMBA3_NORM "Tensor x, Tensor? z, Tensor weight, float eps, int size, bool norm_before_gate, "
+
+inline GatedNorm take_norm(BoxedCall& call, const Tensor* x) {
+  GatedNorm n{x->size(0)};
+  n.x = call.values(x), n.z = call.values(call.maybe_tensor()), n.weight = call.values(call.tensor());
+  n.eps = static_cast<float>(call.scalar<double>());
+  n.size = narrow(call.scalar<int64_t>()), n.groups = narrow(x->size(1) / n.size);
+  n.norm_before_gate = call.scalar<bool>();
+  return n;
+}
+
+constexpr char kNormForward[] = "cuda_gated_norm_forward(" MAMBA3_NORM "Tensor! out) -> ()";
+
+inline void boxed_norm_forward(StableIValue* stack, uint64_t count, uint64_t) {
+  BoxedCall call(stack, count);
+  const Tensor* x = call.tensor();
+  const OnDevice device(*x);
+  GatedNorm n = take_norm(call, x);
+  n.out = call.values(call.tensor());
+  check_launch(gated_norm_forward(n, device.stream()));
+}
+
+constexpr char kNormBackward[] = "cuda_gated_norm_backward(" MAMBA3_NORM
+                                 "Tensor dout, Tensor! dx, Tensor!? dz, Tensor!? out, Tensor! dweight) -> ()";
+
+inline void boxed_norm_backward(StableIValue* stack, uint64_t count, uint64_t) {
+  BoxedCall call(stack, count);
+  const Tensor* x = call.tensor();
+  const OnDevice device(*x);
+  GatedNorm n = take_norm(call, x);
+  GatedNormGradients d{call.values(call.tensor()), call.values(call.tensor()), call.values(call.maybe_tensor())};
+  n.out = call.values(call.maybe_tensor());
+  int processors;
+  check_launch(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device.index));
+  d.weight = partials_of(call, call.tensor(), gated_norm_parts(n, processors));
+  check_launch(gated_norm_backward(n, d, device.stream()));
+}
+
+}  // namespace mamba3
