@@ -14,8 +14,18 @@ LOCAL = dict(entry.split("=", 1) for entry in os.environ.get("LOCAL_KERNELS", ""
 os.environ["LOCAL_KERNELS"] = ":".join(f"{name}={LOCAL.get(REPO_ID, ROOT)}" for name in (REPO_ID, "org/mamba3"))
 pytest.register_assert_rewrite("harness", "recording")
 
+# kernel-builder's copy of the tests has no data files, which these read as they are imported.
+if not (ROOT / "tests/fixtures").is_dir():
+    collect_ignore = ["nn/test_checkpoints.py", "nn/test_config.py", "nn/test_hub.py"]
+
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
+
+
+def pytest_configure(config):
+    """Here, because kernel-builder writes its own pyproject.toml."""
+    config.addinivalue_line("markers", "kernels_ci: what kernel-builder runs on a GPU; under 60 s, and no data files")
+    config.addinivalue_line("markers", "sanitizer: the kernels under compute-sanitizer; select with `-m sanitizer`")
 
 
 def pytest_generate_tests(metafunc):

@@ -12,6 +12,7 @@ PACKAGE = Path(__file__).parents[1] / "torch-ext/mamba3"
 # Besides itself and the helpers, which are the other modules at the top, and import only each other.
 BELOW = {
     "layers": {"nn", "distributed", "ssd", "scan"},
+    "diagnosis": {"scan"},
     "nn": {"distributed", "ssd", "scan", "graphs", "mhc"},
     "distributed": {"scan"},
     "ssd": {"scan"},
@@ -48,7 +49,7 @@ def imports():
     found = []
     for path in PACKAGE.rglob("*.py"):
         found += imports_under(ast.parse(path.read_bytes()), path.relative_to(PACKAGE).with_suffix("").parts)
-    assert {x.source[0] for x in found if len(x.source) > 1} == BELOW.keys() - {"layers"}
+    assert {x.source[0] for x in found if len(x.source) > 1} == BELOW.keys() - {"layers", "diagnosis"}
     return found
 
 

@@ -224,8 +224,9 @@ def test_the_cuda_variant_loads_and_rebuilds_only_what_changed(recipe, build, to
     assert steps_run(build("8.0+PTX")) == {"answer.cu"} | binding
     assert_digest_holds(variant)
     (library,) = variant.glob("*.so")
-    exported = subprocess.check_output(["nm", "-D", "-C", "--defined-only", "-j", library], text=True).splitlines()
-    assert [name for name in exported if "std::" not in name] == [f"PyInit_{library.name.removesuffix('.abi3.so')}"]
+    exported = subprocess.check_output(["nm", "--dynamic", "--defined-only", "-j", library], text=True).split()
+    linkers = {"__bss_start", "_edata", "_end"}
+    assert set(exported) - linkers == {f"PyInit_{library.name.removesuffix('.abi3.so')}"}
     second = get_local_kernel(shutil.copytree(variant, toy / "second/build" / variant.name).parents[1])
     assert (first.ops.answer(), second.ops.answer()) == (42, 43)
 

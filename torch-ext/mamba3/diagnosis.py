@@ -9,13 +9,13 @@ from typing import TextIO
 import torch
 
 from . import compiled, jit, variant
+from .precision import FLOATS
 from .scan import cuda as scan_kernels
 from .scan.checks import record
 from .scan.decode import cuda as step_kernels
 from .scan.decode.args import checked
 from .scan.state import State
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _PACKAGES = ("triton", "kernels", "huggingface_hub", "transformers")
 
 
@@ -42,8 +42,8 @@ def report(
             raise TypeError(f"{name} must be an int, got {type(size).__name__}")
         if size < 1:
             raise ValueError(f"{name} must be at least 1, got {size}")
-    if dtype not in _DTYPES:
-        raise TypeError(f"dtype must be one of {', '.join(map(str, _DTYPES))}, got {dtype!r}")
+    if dtype not in FLOATS:
+        raise TypeError(f"dtype must be one of {', '.join(map(str, FLOATS))}, got {dtype!r}")
     place = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
     if place.type == "cuda" and not (torch.cuda.is_available() and (place.index or 0) < torch.cuda.device_count()):
         raise ValueError(f"device is {place}, but torch finds no such GPU")

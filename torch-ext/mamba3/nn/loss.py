@@ -134,9 +134,8 @@ def _backward(
 
 
 def _fake_forward(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    return hidden.new_empty(targets.shape, dtype=wide_dtype(hidden)), hidden.new_empty(
-        targets.shape, dtype=wide_dtype(hidden)
-    )
+    wide = wide_dtype(hidden)
+    return hidden.new_empty(targets.shape, dtype=wide), hidden.new_empty(targets.shape, dtype=wide)
 
 
 def _fake_backward(

@@ -14,6 +14,8 @@ from .state import State
 
 __all__ = ["forward"]
 
+__all__ = ["forward"]
+
 
 def forward(
     q: Tensor,
