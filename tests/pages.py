@@ -33,7 +33,7 @@ class Block(NamedTuple):
 
 def blocks(page):
     # kernel-builder fills these in on the Hub's page.
-    text = page.read_text(encoding="utf-8").replace("{{ repo_id }}", "org/mamba3").replace("{{ version }}", "1")
+    text = page.read_text(encoding="utf-8").replace("{{ repo_id }}", "org/mamba3").replace("{{version}}", "1")
     for match in _FENCE.finditer(text):
         language, *words = match["info"].split() or [""]
         yield Block(page, text.count("\n", 0, match.start()) + 1, language, words, textwrap.dedent(match["code"]))

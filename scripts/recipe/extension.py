@@ -91,7 +91,8 @@ class Extension:
         tools = self.tools
         command = [tools.cxx, "-shared", *map(str, objects), "-o", str(output), f"-Wl,--dependency-file={output}.d"]
         command += [f"-L{folder}" for folder in (*tools.cuda_libraries, tools.torch_root / "lib")]
-        command += ["-lcudart_static", "-Wl,--exclude-libs=ALL", "-ldl", "-lrt", "-pthread"]
+        # The C++ runtime before torch, some of whose wheels export parts of it that other wheels lack.
+        command += ["-lcudart_static", "-Wl,--exclude-libs=ALL", "-lstdc++", "-ldl", "-lrt", "-pthread"]
         # A CUDA torch supplies the stream functions through libtorch, from which a CPU torch links no symbol.
         command += ["-Wl,--no-as-needed", "-ltorch", "-ltorch_cpu"]
         return Step("link", command, output, f"{tools.nvcc.release} {tools.cxx_release}")

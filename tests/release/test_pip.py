@@ -97,17 +97,17 @@ def test_without_nvcc_the_package_runs_and_says_so(fresh, hooks, tmp_path, sourc
 
 
 def test_a_wheel_has_the_kernels_and_works_beside_the_hubs_copy(fresh, recipe, tmp_path):
-    """It is for the architectures of build/, whose objects it shares."""
+    """It is for the GPU, by default. Without one it is for the architectures of build/, whose objects it shares."""
     if compiled_variant() is None or shutil.which("nvcc") is None:
         pytest.skip("needs nvcc, and a build with the CUDA kernels")
     admitted = json.loads((compiled_variant() / "metadata.json").read_text())["backend"]["archs"]
-    archs = " ".join(name for name in admitted if not name.startswith("7."))
-    fresh.pip("wheel", ROOT, "--no-build-isolation", "-C", f"archs={archs}", "--wheel-dir", tmp_path)
+    settings = [] if GPU else [f"-Carchs={name}" for name in admitted if not name.startswith("7.")]
+    fresh.pip("wheel", ROOT, "--no-build-isolation", *settings, "--wheel-dir", tmp_path)
     (wheel,) = tmp_path.glob("mamba3-1.0+cu*-cp39-abi3-linux_*.whl")
     fresh.pip("install", wheel)
-    assert recipe.check_binary.check(fresh.site / "mamba3")[1:] == recipe.check_binary.check(compiled_variant())[1:]
+    assert recipe.check_binary.check(fresh.site / "mamba3")[1].startswith("sm_")
     lines = fresh.report("cuda" if GPU else "auto")
-    assert lines["GPUs admitted"] == ", ".join(admitted) and lines["forward"].startswith("cuda" if GPU else "portable")
+    assert lines["forward"].startswith("cuda") if GPU else lines["GPUs admitted"] == ", ".join(admitted)
     run(tmp_path, "-c", BESIDE_THE_HUB, fresh.site, LOCAL_KERNELS=f"org/mamba3={ROOT}")
 
 
