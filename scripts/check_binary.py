@@ -53,10 +53,12 @@ def dynamic_bytes(library: Path) -> dict[str, int]:
     asked = re.findall(pattern, output("nm", "--demangle", library), re.MULTILINE)
     if not asked:
         raise Fault("no symbol says what shared memory a kernel asks for: is the library stripped?")
-    return {name: int(size) for name, size in asked}
+    return dict(sorted((name, int(size)) for name, size in asked))  # which keeps the largest
 
 
 def check_shared_memory(kernels: dict[str, dict[str, int]], asked: dict[str, int]) -> list[str]:
+    if not kernels:
+        raise Fault("the library has PTX alone, whose shared memory is not known before the driver compiles it")
     rows = []
     for arch, static in sorted(kernels.items(), key=lambda item: int(item[0].rstrip("af"))):
         if unmatched := asked.keys() - static.keys():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness import DEVICE, GPU, Case, draw, mamba3, outputs
+from harness import DEVICE, GPU, PER_TOKEN, SCALARS, Case, draw, mamba3
 
 
 def report(**arguments):
@@ -46,11 +46,15 @@ def test_the_backend_and_the_reason_are_the_calls_own(backend, sizes, dtype, for
     lines = report(**sizes, dtype=dtype, device=DEVICE)
     for name, reason in (("forward", forward), ("step", step)):
         assert lines[name].startswith("portable: ") and reason in lines[name] if reason else "cuda: " in lines[name]
-    try:
-        outputs(mamba3.forward, draw(Case(**sizes), dtype).with_options(backend=backend))
-        assert forward is None
-    except RuntimeError as error:
-        assert str(error).endswith(lines["forward"].removeprefix("portable"))
+    inputs = draw(Case(**sizes), dtype).inputs
+    token = {name: x.select(2 if name in SCALARS else 1, 0) for name, x in inputs.items() if name in PER_TOKEN}
+    state = mamba3.State.zeros(1, **{name: sizes[name] for name in "HPNR"}, Na=Case.Na, dtype=dtype, device=DEVICE)
+    for name, arguments in (("forward", inputs), ("step", inputs | token | {"state": state})):
+        try:
+            getattr(mamba3, name)(**arguments, backend=backend)
+            assert lines[name].startswith("cuda: ")
+        except RuntimeError as error:
+            assert str(error).endswith(lines[name].removeprefix("portable"))
 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)

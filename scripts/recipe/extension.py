@@ -8,7 +8,7 @@ from pathlib import Path
 from .archs import Arch
 from .errors import BuildError
 from .project import Project, Section
-from .steps import Step, run_steps
+from .steps import Step, locked, run_steps
 from .toolchain import Toolchain
 
 OBJECTS = Path("build/.objects")
@@ -43,12 +43,12 @@ class Extension:
         project, own = self.project, self._folder / self.kind
         steps = [step for k in project.cuda_kernels if self._archs(k) for step in self._compile(k, self._folder, [])]
         steps += self._compile(project.binding, own, self._binding_flags(namespace), self.tools.torch_release)
-        run_steps(project.root, steps, jobs)
-        link = self._link([step.output for step in steps], own / "library.so")
-        run_steps(project.root, [link], 1)
-        library = project.root / link.output
-        _check_symbols(library)
-        return library.read_bytes()
+        link = self._link([str(step.output) for step in steps], own / "library.so")
+        with locked(project.root / OBJECTS):
+            run_steps(project.root, steps, jobs)
+            run_steps(project.root, [link], 1)
+            _check_symbols(project.root / link.output)
+            return (project.root / link.output).read_bytes()
 
     @property
     def _folder(self) -> Path:
@@ -87,15 +87,15 @@ class Extension:
                 steps.append(Step(source, command, output, f"{tools.nvcc.release} {tools.cxx_release} {extra_tools}"))
         return steps
 
-    def _link(self, objects: list[Path], output: Path) -> Step:
+    def _link(self, objects: list[str], output: Path) -> Step:
         tools = self.tools
-        command = [tools.cxx, "-shared", *map(str, objects), "-o", str(output), f"-Wl,--dependency-file={output}.d"]
+        command = [tools.cxx, "-shared", *objects, "-o", str(output)]
         command += [f"-L{folder}" for folder in (*tools.cuda_libraries, tools.torch_root / "lib")]
         # The C++ runtime before torch, some of whose wheels export parts of it that other wheels lack.
         command += ["-lcudart_static", "-Wl,--exclude-libs=ALL", "-lstdc++", "-ldl", "-lrt", "-pthread"]
         # A CUDA torch supplies the stream functions through libtorch, from which a CPU torch links no symbol.
         command += ["-Wl,--no-as-needed", "-ltorch", "-ltorch_cpu"]
-        return Step("link", command, output, f"{tools.nvcc.release} {tools.cxx_release}")
+        return Step("link", command, output, f"{tools.nvcc.release} {tools.cxx_release}", objects)
 
 
 def _check_symbols(library: Path) -> None:

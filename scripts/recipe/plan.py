@@ -2,14 +2,12 @@
 
 import platform
 import shutil
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from .archs import choose_archs
 from .errors import CannotCompile
 from .extension import Extension
 from .project import Project
+from .steps import locked
 from .toolchain import Nvcc, Toolchain, local_gpus, torch_backend
 from .variant import Variant, unique_namespace
 
@@ -17,8 +15,8 @@ from .variant import Variant, unique_namespace
 def build(project: Project, archs: str | None, jobs: int) -> None:
     """Bring build/ up to date. Architectures that are asked for by name are compiled, or the build fails."""
     out = project.root / "build"
-    with _locked(project):
-        variants = [_portable(project, "cpu"), _for_cuda(project, "cuda", archs, jobs)]
+    with locked(out):
+        variants = [_portable(project, "cpu"), for_cuda(project, "cuda", archs, jobs)]
         if variants[1].library is None and torch_backend() != "cuda":
             del variants[1]
         # get_kernel never gives torch-cpu to a torch that was built for an accelerator.
@@ -32,13 +30,11 @@ def build(project: Project, archs: str | None, jobs: int) -> None:
                 shutil.rmtree(folder)
 
 
-def wheel_variant(project: Project, archs: str | None, jobs: int) -> Variant:
-    with _locked(project):
-        return _for_cuda(project, "wheel", archs, jobs)
+def for_cuda(project: Project, kind: str, archs: str | None, jobs: int) -> Variant:
+    """With the kernels if they can be compiled. Otherwise it is portable, and keeps the reason.
 
-
-def _for_cuda(project: Project, kind: str, archs: str | None, jobs: int) -> Variant:
-    """With the kernels if they can be compiled. Otherwise it is portable, and keeps the reason."""
+    `kind` is "cuda" for get_kernel, or "wheel".
+    """
     try:
         if archs == "none":
             raise CannotCompile("no architecture was asked for")
@@ -70,16 +66,4 @@ def _compiled(project: Project, kind: str, request: str | None, jobs: int) -> Va
     abi, cuda = ("".join(map(str, version)) for version in (project.stable_abi, nvcc.version))
     name = f"torch-stable-abi{abi}-cu{cuda}-{platform.machine()}-linux"
     library = extension.build(namespace, jobs)
-    return Variant(project, name, "cuda", namespace, package, library, extension.declared_archs(), f"cu{cuda}")
-
-
-@contextmanager
-def _locked(project: Project) -> Iterator[None]:
-    """One build at a time in a checkout. Windows compiles nothing, and has no such lock."""
-    (project.root / "build").mkdir(exist_ok=True)
-    with (project.root / "build/.lock").open("w") as lock:
-        if sys.platform != "win32":
-            import fcntl
-
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+    return Variant(project, name, "cuda", namespace, package, library, extension.declared_archs(), nvcc.version)

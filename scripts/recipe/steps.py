@@ -8,8 +8,11 @@ import json
 import re
 import shlex
 import subprocess
+import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Event
@@ -24,12 +27,29 @@ ROUTINE = re.compile(
 
 @dataclass(frozen=True)
 class Step:
-    """One command, run in the project's root. It leaves `<output>.d`, the files it read in Makefile syntax."""
+    """One command, run in the project's root."""
 
     label: str
     command: list[str]
     output: Path  # relative to the root
     tools: str  # the releases of the programs and libraries outside the project that the output depends on
+    inputs: list[str] | None = None  # by default those in `<output>.d`, which the command writes in Makefile syntax
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """One build at a time in this folder. Windows compiles nothing, and has no such lock."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("w")
+    except OSError as error:
+        raise BuildError(f"the build must write to {folder}: {error.strerror}") from None
+    with lock:
+        if sys.platform != "win32":
+            import fcntl
+
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def run_steps(root: Path, steps: list[Step], jobs: int) -> None:
@@ -43,7 +63,7 @@ def run_steps(root: Path, steps: list[Step], jobs: int) -> None:
     with ThreadPoolExecutor(jobs) as pool:
         list(pool.map(attempt, steps))
     if failed.is_set():
-        raise BuildError("the CUDA variant did not compile")
+        raise BuildError("the CUDA variant did not compile; with `none` for the architectures, a build does without it")
 
 
 def _beside(root: Path, step: Step, suffix: str) -> Path:
@@ -52,6 +72,8 @@ def _beside(root: Path, step: Step, suffix: str) -> Path:
 
 def _inputs(root: Path, step: Step) -> list[str]:
     """The project's files that the step read. The others have absolute paths, and `Step.tools` stands for them."""
+    if step.inputs is not None:
+        return step.inputs
     rule = _beside(root, step, ".d").read_text().replace("\\\n", " ").splitlines()[0]
     return sorted({name for name in shlex.split(rule.partition(":")[2]) if not Path(name).is_absolute()})
 

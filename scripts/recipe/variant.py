@@ -6,6 +6,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from .archs import Version
 from .project import Project
 
 OPS_MODULE = '''\
@@ -14,7 +15,8 @@ OPS_MODULE = '''\
 import torch
 {load_library}
 ops = torch.ops.{namespace}
-NOT_COMPILED = {not_compiled!r}
+TOOLKIT = {variant.toolkit!r}
+NOT_COMPILED = {variant.not_compiled!r}
 
 
 def add_op_namespace_prefix(op_name: str) -> str:
@@ -33,7 +35,7 @@ class Variant:
     package: dict[str, bytes]
     library: bytes | None = None
     archs: list[str] | None = None
-    label: str = "portable"  # or the toolkit's, as in torch's version
+    toolkit: Version | None = None  # that compiled the library
     not_compiled: str | None = None  # why a variant for CUDA has no library
 
     @property
@@ -46,7 +48,7 @@ class Variant:
         if self.library is not None:
             files[f"{self.namespace}.abi3.so"] = self.library
             load_library = LOAD_LIBRARY.format(namespace=self.namespace)
-        ops = OPS_MODULE.format(namespace=self.namespace, load_library=load_library, not_compiled=self.not_compiled)
+        ops = OPS_MODULE.format(namespace=self.namespace, load_library=load_library, variant=self)
         files["_ops.py"] = ops.encode()
         return files | {"metadata.json": self._metadata(files)}
 

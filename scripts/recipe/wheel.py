@@ -13,7 +13,7 @@ from typing import Any
 
 from .archs import dotted
 from .errors import BuildError, CannotCompile
-from .plan import wheel_variant
+from .plan import for_cuda
 from .project import Project, read_toml
 from .toolchain import Nvcc, cores
 
@@ -34,9 +34,10 @@ def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
 
 def build_wheel(wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None) -> str:
     with _project() as project:
-        variant = wheel_variant(project, *_options(config_settings))
-        # pip hides what a build prints, but shows the version.
-        version = f"{project.version}.0+{variant.label}"
+        variant = for_cuda(project, "wheel", *_options(config_settings))
+        # pip hides what a build prints, but shows the version. It replaces only a copy of another version.
+        label = "portable" if variant.toolkit is None else "cu{}{}".format(*variant.toolkit)
+        version = f"{project.version}.0+{label}.h{variant.namespace.rpartition('_')[2]}"
         portable = variant.library is None
         tag = "py3-none-any" if portable else f"cp39-abi3-linux_{platform.machine()}"
         info = f"{project.python_name}-{version}.dist-info"

@@ -197,6 +197,14 @@ def test_a_cuda_torch_without_a_usable_nvcc_gets_a_portable_variant(recipe, buil
         build("9.0a")
 
 
+def test_only_compiling_writes_to_the_checkout(recipe, toy, compilers):
+    (toy / "build").write_text("in the way, as a read-only folder would be")
+    project = recipe.project.Project.read(toy)
+    assert "__init__.py" in recipe.plan.for_cuda(project, "wheel", "none", 1).files()
+    with pytest.raises(recipe.errors.BuildError, match="the build must write to"):
+        recipe.plan.for_cuda(project, "wheel", "8.0", 1)
+
+
 def test_a_missing_source_is_named(toy):
     (toy / "kernel-src/fill.cu").unlink()
     result = subprocess.run([sys.executable, ROOT / "scripts/build.py", "--root", toy], capture_output=True, text=True)
@@ -206,6 +214,8 @@ def test_a_missing_source_is_named(toy):
 
 def test_the_cuda_variant_loads_and_rebuilds_only_what_changed(recipe, build, toy, compilers, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", ".".join(map(str, compilers.version)))
+    (toy / "a space").symlink_to(Path(torch.__file__).parent)
+    monkeypatch.setattr(torch, "__file__", str(toy / "a space/__init__.py"))
     binding = {"torch_binding.cpp", "link"}
 
     assert steps_run(build("8.0+PTX")) == {"answer.cu", "empty.cu", "fill.cu"} | binding
@@ -213,6 +223,7 @@ def test_the_cuda_variant_loads_and_rebuilds_only_what_changed(recipe, build, to
     assert json.loads((variant / "metadata.json").read_text())["backend"]["archs"] == ["7.5", "8.0+PTX"]
     assert "registers" in next((toy / "build/.objects").rglob("fill.cu.o.log")).read_text()
     first = get_local_kernel(toy)
+    assert compilers.version == first._ops.TOOLKIT
 
     os.utime(toy / "kernel-src/answer.h")
     assert steps_run(build("8.0+PTX")) == set()

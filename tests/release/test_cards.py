@@ -82,6 +82,16 @@ def test_the_release_covers_every_card_from_8_0_under_either_toolkit(recipe):
 
 
 @needs_gpu
+def test_a_wheel_from_a_later_toolkit_than_torchs_needs_its_driver(monkeypatch):
+    refusal, major = mamba3.compiled._device_refusal.__wrapped__, int(torch.version.cuda.partition(".")[0])
+    monkeypatch.setattr(torch.version, "cuda", f"{major - 1}.8")
+    monkeypatch.setattr(mamba3.variant, "TOOLKIT", (major, 0))
+    assert refusal(torch.device("cuda")) is None
+    monkeypatch.setattr(mamba3.variant, "TOOLKIT", (99, 0))
+    assert "needs a driver for CUDA 99" in refusal(torch.device("cuda"))
+
+
+@needs_gpu
 @pytest.mark.parametrize(
     ("capability", "reason"),
     [((7, 5), "need compute capability 8.0 or later, got 7.5"), ((8, 6), "has no code for compute capability 8.6")],

@@ -1,6 +1,7 @@
 """From the Hub to a running scan, with the real clients and a stand-in for the Hub."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -74,6 +75,8 @@ print(json.dumps(best))
 
 def test_a_lock_holds_its_commit_after_v1_moves(hub, later, tmp_path):
     project = shutil.copytree(ROOT / "examples/downstream", tmp_path / "downstream")
+    for path in (project / "app.py", project / "pyproject.toml"):
+        path.write_text(re.sub(r'"[\w.-]+/mamba3"', f'"{hub.repo_id}"', path.read_text()))
     hub.run(*KERNELS, "lock", project)
     assert hub.first in (project / "kernels.lock").read_text()
 

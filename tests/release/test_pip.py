@@ -3,10 +3,10 @@
 import importlib.metadata
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
-import tarfile
 import venv
 import zipfile
 from email import message_from_bytes
@@ -58,7 +58,8 @@ class Environment:
 
     def pip(self, *arguments, **changes):
         command = [sys.executable, "-m", "pip", "--python", self.python, *arguments, "--no-index", "--no-deps"]
-        env = environment(self.home, PATH=os.environ["PATH"], PYTHONPATH=None, PIP_NO_CACHE_DIR=1, **changes)
+        compilers = {name: os.environ.get(name) for name in ("PATH", "NVCC", "CUDA_HOME", "CXX")}
+        env = environment(self.home, PYTHONPATH=None, PIP_NO_CACHE_DIR=1, **compilers | changes)
         result = subprocess.run(command, cwd=self.home, env=env, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
@@ -84,16 +85,22 @@ def test_without_nvcc_the_package_runs_and_says_so(fresh, hooks, tmp_path, sourc
     if source == "git":
         if shutil.which("git") is None:
             pytest.skip("needs git")
-        with tarfile.open(tmp_path / hooks.build_sdist(tmp_path)) as archive:
-            archive.extractall(tmp_path, filter="data")
+        subprocess.run(["tar", "xzf", hooks.build_sdist(tmp_path)], cwd=tmp_path, check=True)
         git = ["git", "-C", tmp_path / "mamba3-1.0", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
         for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "all"]):
             subprocess.run([*git, *arguments], check=True)
     place = ROOT if source == "folder" else f"git+{(tmp_path / 'mamba3-1.0').as_uri()}"
-    assert "Successfully installed mamba3-1.0+portable" in fresh.pip("install", place, NVCC="/nowhere/nvcc")
+    assert "Successfully installed mamba3-1.0+portable." in fresh.pip("install", place, NVCC="/nowhere/nvcc")
     lines = fresh.report("auto")
     assert lines["variant"] == "installed package"
     assert lines["forward"].startswith("portable: this build has no CUDA kernels: /nowhere/nvcc does not run")
+
+    if source == "git":
+        with (tmp_path / "mamba3-1.0/torch-ext/mamba3/__init__.py").open("a") as file:
+            file.write("LATER = True\n")
+        subprocess.run([*git, "commit", "-qam", "later"], check=True)
+        fresh.pip("install", place, NVCC="/nowhere/nvcc")
+        assert "LATER" in (fresh.site / "mamba3/__init__.py").read_text()
 
 
 def test_a_wheel_has_the_kernels_and_works_beside_the_hubs_copy(fresh, recipe, tmp_path):
@@ -113,10 +120,10 @@ def test_a_wheel_has_the_kernels_and_works_beside_the_hubs_copy(fresh, recipe, t
 
 def test_the_wheels_metadata(hooks, tmp_path):
     name = hooks.build_wheel(tmp_path, {"archs": "none"})
-    assert name == "mamba3-1.0+portable-py3-none-any.whl"
+    stem = re.fullmatch(r"(mamba3-1\.0\+portable\.h[0-9a-f]{10})-py3-none-any\.whl", name)[1]
     with zipfile.ZipFile(tmp_path / name) as wheel:
-        metadata = message_from_bytes(wheel.read("mamba3-1.0+portable.dist-info/METADATA"))
-        record = wheel.read("mamba3-1.0+portable.dist-info/RECORD").decode().splitlines()
+        metadata = message_from_bytes(wheel.read(f"{stem}.dist-info/METADATA"))
+        record = wheel.read(f"{stem}.dist-info/RECORD").decode().splitlines()
         assert [line.partition(",")[0] for line in record] == wheel.namelist()
     assert [needed for needed in metadata.get_all("Requires-Dist") if "extra" not in needed] == ["torch>=2.11"]
     assert (metadata["Requires-Python"], metadata["License-Expression"]) == (">=3.10", "Apache-2.0")

@@ -1,5 +1,6 @@
 """The operators of the compiled extension, and the devices on which they run."""
 
+import ctypes
 import functools
 
 import torch
@@ -47,7 +48,17 @@ def _device_refusal(device: torch.device) -> str | None:
     # get_kernel checks only the current GPU, and pip none.
     if variant.ARCHS and not variant.covers(variant.ARCHS, (major, minor)):
         return f"this build has no code for compute capability {major}.{minor}: it names {', '.join(variant.ARCHS)}"
+    # A driver that runs torch runs a toolkit of the same major version. Only a wheel can have a later one.
+    toolkit = variant.TOOLKIT[0] if variant.TOOLKIT else 0
+    if toolkit > int(str(torch.version.cuda).partition(".")[0]) and toolkit > (driver := _driver_major()):
+        return f"this build needs a driver for CUDA {toolkit}, and this one is for CUDA {driver}"
     return None
+
+
+def _driver_major() -> int:
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000
 
 
 def _fake(*arguments: object) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 from . import _ops
 
 FOLDER = Path(__file__).parent
-# Why a local build has no CUDA kernels. kernel-builder's `_ops` lacks the name.
+# The version of a local build's nvcc, or why it has no CUDA kernels. kernel-builder's `_ops` has neither name.
+TOOLKIT: tuple[int, int] | None = getattr(_ops, "TOOLKIT", None)
 NOT_COMPILED: str | None = getattr(_ops, "NOT_COMPILED", None)
 
 
