@@ -14,8 +14,8 @@ LOCAL = dict(entry.split("=", 1) for entry in os.environ.get("LOCAL_KERNELS", ""
 os.environ["LOCAL_KERNELS"] = ":".join(f"{name}={LOCAL.get(REPO_ID, ROOT)}" for name in (REPO_ID, "org/mamba3"))
 pytest.register_assert_rewrite("harness", "recording")
 
-# kernel-builder's copy of the tests has no data files, which these read as they are imported.
-if not (ROOT / "tests/fixtures").is_dir():
+COMPLETE = (ROOT / "tests/fixtures").is_dir()  # kernel-builder copies only the Python files
+if not COMPLETE:  # these read data files as they are imported
     collect_ignore = ["nn/test_checkpoints.py", "nn/test_config.py", "nn/test_hub.py"]
 
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
@@ -47,6 +47,8 @@ def release_gpu_memory():
 
 @pytest.fixture(scope="session")
 def emulated_ops():
+    if not COMPLETE:
+        pytest.skip("the emulator's C++ is not in this copy of the tests")
     command = ["make", "-s", f"-j{os.cpu_count()}", "-f", "tests/emulator/Makefile"]
     subprocess.run([*command, f"TORCH={Path(torch.__file__).parent}"], cwd=ROOT, check=True)
     torch.ops.load_library(ROOT / "build/.objects/emulated/library.so")

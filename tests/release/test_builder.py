@@ -1,12 +1,15 @@
 """What kernel-builder needs of build.toml, the tests and the Hub's page."""
 
+import os
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import tomlkit
 from kernels._rust import Backend, Build
 
+from harness import GPU, mamba3
 from strangers import ROOT, run
 
 CONFIG = tomlkit.loads((ROOT / "build.toml").read_text()).unwrap()
@@ -34,17 +37,19 @@ def test_every_backend_has_a_kernel_section():
 
 
 def test_kernels_ci_runs_from_the_builders_copy_under_another_organisation(tmp_path):
-    """That copy has no data files and no scripts, and its Python has only what flake.nix adds."""
+    """That copy has no data files and no scripts, and its Python has only torch's and flake.nix's packages."""
     python = (path.relative_to(ROOT) for folder in ("torch-ext", "tests") for path in (ROOT / folder).rglob("*.py"))
     for name in (*python, *SOURCES):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)
     (tmp_path / "build.toml").write_text((ROOT / "build.toml").read_text().replace(REPO_ID, "another/mamba3"))
     added = re.findall(r"packages\.(\w+)", (ROOT / "flake.nix").read_text())
-    absent = {"matplotlib", "numpy", "safetensors", "transformers", "triton"} - set(added)
+    absent = {"matplotlib", "numpy", "safetensors", "transformers", "triton"} - {*added, *["triton"] * GPU}
     script = f"import sys, pytest; sys.modules.update(dict.fromkeys({absent})); sys.exit(pytest.main())"
-    arguments = "tests", "-q", "-m", "kernels_ci", "-k", "test_package", "-p", "no:cacheprovider"
-    output = run(tmp_path, "-c", script, *arguments, LOCAL_KERNELS=f"another/mamba3={ROOT}/build", HF_HUB_OFFLINE=1)
+    arguments = "tests", "-q", "-m", "kernels_ci", "-p", "no:cacheprovider"
+    path = os.pathsep.join([str(Path(mamba3.__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])])
+    runner = {"LOCAL_KERNELS": f"another/mamba3={ROOT}/build", "PYTHONPATH": path, "PATH": os.environ["PATH"]}
+    output = run(tmp_path, "-c", script, *arguments, **runner, HF_HUB_OFFLINE=1)
     assert re.search(r"^\d+ passed", output, re.MULTILINE)
 
 
