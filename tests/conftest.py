@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 from contextlib import nullcontext
 from pathlib import Path
@@ -8,10 +9,10 @@ import tomlkit
 import torch
 
 ROOT = Path(__file__).resolve().parents[1]
-# The tests and the docs say org/mamba3 whatever build.toml's id is. kernel-builder's runner gives its build that id.
+# The tests and the docs say org/mamba3 whatever build.toml's id is. LOCAL_KERNELS may name another build.
 REPO_ID = tomlkit.loads((ROOT / "build.toml").read_text())["general"]["hub"]["repo-id"]
-LOCAL = dict(entry.split("=", 1) for entry in os.environ.get("LOCAL_KERNELS", "").split(":") if entry)
-os.environ["LOCAL_KERNELS"] = ":".join(f"{name}={LOCAL.get(REPO_ID, ROOT)}" for name in (REPO_ID, "org/mamba3"))
+NAMED = re.search(r"/mamba3=([^:]+)", os.environ.get("LOCAL_KERNELS", ""))
+os.environ["LOCAL_KERNELS"] = ":".join(f"{name}={NAMED[1] if NAMED else ROOT}" for name in (REPO_ID, "org/mamba3"))
 pytest.register_assert_rewrite("harness", "recording")
 
 COMPLETE = (ROOT / "tests/fixtures").is_dir()  # kernel-builder copies only the Python files

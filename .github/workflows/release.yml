@@ -43,7 +43,9 @@ jobs:
     timeout-minutes: 30
     strategy:
       matrix:
-        cuda: [cu126, cu130]
+        include:
+          - { torch: cu126, variants: cu12 }
+          - { torch: cu130, variants: cu13 }
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
@@ -53,16 +55,21 @@ jobs:
       - uses: astral-sh/setup-uv@c771a70e6277c0a99b617c7a806ffedaca235ff9 # v9.0.0
       - name: Install torch
         env:
-          UV_TORCH_BACKEND: ${{ matrix.cuda }}
+          UV_TORCH_BACKEND: ${{ matrix.torch }}
         run: |
           uv venv --python 3.12
           uv pip install torch "$(grep '^kernels==' scripts/requirements.txt)" numpy pytest safetensors
       - name: Check the binaries
         run: .venv/bin/python scripts/check_binary.py
-      - name: Run kernels_ci
+      - name: Run kernels_ci on each variant
+        env:
+          VARIANTS: ${{ matrix.variants }}
         run: |
-          .venv/bin/python -c 'import torch; assert torch.cuda.is_available(), "the tests would pass on the CPU"'
-          .venv/bin/python -m pytest -m kernels_ci
+          # Only Hopper runs the code for sm_90a, which a compiler has got wrong before.
+          .venv/bin/python -c 'import torch; assert torch.cuda.get_device_capability() == (9, 0)'
+          for variant in "$PWD"/build/torch*-"$VARIANTS"*; do
+            LOCAL_KERNELS=local/mamba3=$variant .venv/bin/python -m pytest -m kernels_ci
+          done
 
   upload:
     needs: test

@@ -149,7 +149,7 @@ template <Into I, Order B>
 MAMBA3_DEVICE void multiply(Sums& d, const Packed& a, const Tile& b) {
 #ifdef MAMBA3_HOPPER
   constexpr bool kAcrossB = B == kPlain;
-  const uint32_t right = wgmma::locate(&b);
+  const uint32_t right = wgmma::locate(&b, wgmma::kRight);
   wgmma::multiply<I, kAcrossB>(d.x, a.x, right);
 #pragma unroll
   for (int k = 1; k < 4; ++k) {
@@ -177,7 +177,7 @@ template <Into I, Order A, Order B>
 MAMBA3_DEVICE void multiply(Sums& d, const Tile& a, const Tile& b) {
 #ifdef MAMBA3_HOPPER
   constexpr bool kAcrossA = A == kTransposed, kAcrossB = B == kPlain;
-  const uint32_t left = wgmma::locate(&a), right = wgmma::locate(&b);
+  const uint32_t left = wgmma::locate(&a, wgmma::kLeft), right = wgmma::locate(&b, wgmma::kRight);
   wgmma::multiply<I, kAcrossA, kAcrossB>(d.x, left, right);
 #pragma unroll
   for (int k = 1; k < 4; ++k) {

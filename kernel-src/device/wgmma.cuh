@@ -15,9 +15,13 @@ MAMBA3_DEVICE void check_shared_start() {
   if (shared_address(dynamic_shared()) != kSharedStart) __trap();
 }
 
+// A descriptor's leading offset, which an operand 64 wide never uses. It differs by side because ptxas 12.6 merges
+// equal descriptors of a left and a right operand, after which a product reads the wrong tile.
+enum Side : uint32_t { kLeft = 2 * kGroup, kRight = kGroup };
+
 // The low half of an operand's descriptor, a constant. Adding to it moves the operand.
-MAMBA3_DEVICE uint32_t locate(const void* operand) {
-  return kGroup << 16 | (kSharedStart + (shared_address(operand) - shared_address(dynamic_shared()))) >> 4;
+MAMBA3_DEVICE uint32_t locate(const void* operand, Side side) {
+  return side << 16 | (kSharedStart + (shared_address(operand) - shared_address(dynamic_shared()))) >> 4;
 }
 
 MAMBA3_DEVICE uint64_t descriptor(uint32_t low) {
