@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -59,7 +60,7 @@ def kernels_if(backend):
     if GPU or backend != "cuda":
         yield
         return
-    torch.ops.load_library(os.path.join(os.path.dirname(mamba3.__file__), "../.objects/emulated/library.so"))
+    torch.ops.load_library(Path(__file__).resolve().parents[2] / "build/.objects/emulated/library.so")
     emulated = {"ops": torch.ops._mamba3_emulated, "unavailable": lambda device: None}
     with mock.patch.multiple(mamba3.compiled, **emulated), mock.patch.dict(os.environ, EMULATED_PROCESSORS="3"):
         yield
