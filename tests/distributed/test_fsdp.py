@@ -40,7 +40,8 @@ def _wrapped_blocks():
     for i, block in enumerate(model.backbone.layers):
         model.backbone.layers[i] = checkpoint_wrapper(block)
     assert_trains_alike(shard(model), cpu_model())
-    assert model.no_weight_decay() < dict(model.named_parameters()).keys()
+    undecayed = model.no_weight_decay()
+    assert len(undecayed) == 4 and undecayed < dict(model.named_parameters()).keys()
 
 
 def test_blocks_in_the_checkpoint_wrapper(ranks):

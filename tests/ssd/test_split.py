@@ -134,6 +134,7 @@ def test_a_nan_stays_in_its_sequence(backend):
     want = differentiate(split, given, ["zxbcdt"])
     given["zxbcdt"][0, 10:30] = torch.nan
     got = differentiate(split, given, ["zxbcdt"])
+    assert got["y"][0, 10:30].isnan().all()
     for name in want:
         got[name][0, 10:30] = want[name][0, 10:30]
     assert_same_bits(got, want)
