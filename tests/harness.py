@@ -185,6 +185,11 @@ def reversed_axes(x):
     return x.permute(order).contiguous().permute(order)
 
 
+def padded_axes(x):
+    """The same values, with NaN past the end of each axis."""
+    return x.new_full([size + 8 for size in x.shape], math.nan)[tuple(map(slice, x.shape))].copy_(x)
+
+
 def start(problem):
     """A copy of the initial state."""
     return mamba3.State(*(problem.inputs[f"initial.{name}"].clone() for name in FIELDS))

@@ -9,7 +9,6 @@ import torch.distributed as dist
 
 from det_oracle import assert_bits, awkward, det, draw, shards, value_of
 from harness import DEVICE, needs_gpu
-from ranks import Ranks
 
 
 def combined_at_random(states, rng):
@@ -91,12 +90,8 @@ def reduce_on_each_rank():
     assert_bits(det.det_all_reduce([part.transpose(0, 1) for part in state]), [part.transpose(0, 1) for part in whole])
 
 
-def test_all_reduce_over_one_two_and_four_processes():
-    ranks = Ranks(4)
-    try:
-        ranks.run(reduce_on_each_rank)
-    finally:
-        ranks.close()
+def test_all_reduce_over_one_two_and_four_processes(ranks):
+    ranks(4).run(reduce_on_each_rank)
 
 
 @needs_gpu

@@ -1,4 +1,4 @@
-"""The table of counts, and what managers of CUDA graphs commonly get wrong. Each test runs in both modes."""
+"""The table of counts, and what managers of CUDA graphs commonly get wrong. `capture` stands for each mode."""
 
 import gc
 import weakref

@@ -172,8 +172,7 @@ def test_inference_mode(target):
 
 
 @pytest.mark.parametrize("mixed", [False, True], ids=["float32", "autocast and checkpointing"])
-def test_one_compiled_graph_trains_at_every_length(mixed):
-    torch.compiler.reset()
+def test_one_compiled_graph_trains_at_every_length(mixed, fresh_compiler):
     model = small(((BFLOAT16 if mixed else FLOAT32).backend, torch.float32), n_layer=1)
     if mixed:
         model.gradient_checkpointing_enable()
@@ -186,7 +185,6 @@ def test_one_compiled_graph_trains_at_every_length(mixed):
         assert error(got.loss, want.loss) < allowed
         assert error(got.logits, want.logits) < allowed
         assert error(gradients(model, got.loss), gradients(model, want.loss)) < allowed
-    torch.compiler.reset()
 
 
 def test_a_copy_is_tied_and_independent():

@@ -19,6 +19,7 @@ from harness import (
     keywords,
     needs_gpu,
     outputs,
+    padded_axes,
     reversed_axes,
     run,
     token_axis,
@@ -68,10 +69,6 @@ def offset_by_one(x):
 
 def every_other(x):
     return x.new_full((*x.shape, 2), math.nan)[..., 0].copy_(x)
-
-
-def padded_axes(x):
-    return x.new_full([size + 8 for size in x.shape], math.nan)[tuple(map(slice, x.shape))].copy_(x)
 
 
 @pytest.mark.parametrize("case", CASES, ids=["dense", "packed"])

@@ -8,7 +8,6 @@ import torch
 
 from harness import (
     DEVICE,
-    FIELDS,
     GPU,
     STATEFUL,
     assert_close,
@@ -100,11 +99,11 @@ def test_pieces_in_place_give_the_uncut_result(forward):
 
 def test_a_draft_leaves_its_start_and_two_accepted_tokens_go_on_from_it(forward):
     problem, pool = draw(replace(DENSE, S=4), torch.bfloat16), pool_of(5)
-    before, indices = named((torch.zeros(()), pool_of(5))), torch.tensor([4, 0, 2], device=DEVICE)
+    indices = torch.tensor([4, 0, 2], device=DEVICE)
     given = stateless(problem) | {"initial_state": pool, "state_indices": indices}
     draft, state = forward(**given | {"return_state": True})
     assert state.ssm.shape[0] == 3
-    assert_same_bits(named((torch.zeros(()), pool)), before)
+    assert_same_bits(pool._asdict(), pool_of(5)._asdict())
 
     accepted = problem.with_inputs(tokens(problem.inputs, slice(0, 2)))
     want = expected(forward, accepted, pool, indices)
@@ -214,4 +213,4 @@ def test_bad_input_changes_nothing(change, error, message):
     }
     with pytest.raises(error, match=message):
         mamba3.forward(**given | change(given))
-    assert_same_bits(dict(zip(FIELDS, pool, strict=True)), pool_of(5)._asdict())
+    assert_same_bits(pool._asdict(), pool_of(5)._asdict())

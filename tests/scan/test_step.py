@@ -16,9 +16,12 @@ from harness import (
     draw,
     keywords,
     mamba3,
+    named,
     needs_gpu,
+    padded_axes,
     start,
     token_axis,
+    tokens,
     truth,
 )
 
@@ -36,11 +39,11 @@ def token(problem, t):
     given = keywords(problem)
     del given["return_state"]
     given.pop("initial_state", None)
-    return {name: x if token_axis(name) is None else x.select(token_axis(name), t) for name, x in given.items()}
+    return tokens(given, t)
 
 
 def results(ys, state):
-    return {"y": torch.stack(ys, dim=1)} | {f"state.{name}": x for name, x in state._asdict().items()}
+    return named((torch.stack(ys, dim=1), state))
 
 
 def decode(step, problem, state, **options):
@@ -170,12 +173,10 @@ def test_a_backlog_halves_the_writes_and_changes_no_bit(case, dtype, step):
 
 
 def test_strided_inputs_and_pool(step):
-    def padded(_, x):
-        return x.new_full([size + 8 for size in x.shape], torch.nan)[tuple(map(slice, x.shape))].copy_(x)
-
     problem = draw(CASE, torch.bfloat16)
-    state = mamba3.State(*(padded(None, x) for x in start(problem)))
-    assert_close(decode(step, problem.map(padded), state), truth(problem, gradients=False), torch.bfloat16)
+    state = mamba3.State(*map(padded_axes, start(problem)))
+    strided = problem.map(lambda _, x: padded_axes(x))
+    assert_close(decode(step, strided, state), truth(problem, gradients=False), torch.bfloat16)
 
 
 def test_is_not_differentiable_and_invalidates_a_saved_state(step):

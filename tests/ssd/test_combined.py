@@ -4,16 +4,15 @@ import inspect
 import math
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 from harness import DEVICE, GPU, Problem, assert_close, assert_same_bits, needs_gpu, offsets
 from mamba2_problems import Case, check, draw, evaluate, recurrence, run, seq_idx_of, ssd, truth
+from ssd_recurrence import recorded
 
 FULL = Case(gate=True, skip="channel", states=True)
 PACKED = replace(FULL, lengths=(5, 66, 0, 7))
@@ -195,14 +194,14 @@ def test_pieces_give_the_uncut_result(backend):
 
 @pytest.mark.parametrize("boundaries", [("seq_idx",), ("cu_seqlens",), ("seq_idx", "cu_seqlens")], ids="+".join)
 def test_recorded_scan(boundaries, backend):
-    recorded = load_file(Path(__file__).parents[1] / "fixtures" / "ssd_a.safetensors", DEVICE)
-    inputs = {name: recorded[name] for name in ("x", "dt", "A", "B", "C", "D", "z", "dt_bias")}
-    want = {name: x for name, x in recorded.items() if name == "y" or name.startswith("grad.")}
-    want["final"] = recorded["final_states"]
+    saved = recorded()
+    inputs = {name: saved[name] for name in ("x", "dt", "A", "B", "C", "D", "z", "dt_bias")}
+    want = {name: x for name, x in saved.items() if name == "y" or name.startswith("grad.")}
+    want["final"] = saved["final_states"]
     options = {"chunk_size": 64, "dt_softplus": True, "return_final_states": True}
     if "cu_seqlens" in boundaries:
-        options["return_varlen_states"], want["varlen"] = True, recorded["varlen_states"]
-    problem = Problem(inputs, {"y": recorded["dy"]}, options | {name: recorded[name] for name in boundaries})
+        options["return_varlen_states"], want["varlen"] = True, saved["varlen_states"]
+    problem = Problem(inputs, {"y": saved["dy"]}, options | {name: saved[name] for name in boundaries})
     assert_close(run(backend, problem), want, torch.bfloat16)
 
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from harness import DEVICE, assert_close, mamba3, widened
 from ssd_recurrence import draw_scan, recorded, recurrence, with_gradients
+from stage_chains import by_chunk, true_scan
 
 ssd = mamba3.ssd
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
@@ -37,17 +38,13 @@ def test_the_stage_references_carry_a_state():
     inputs["D"] = inputs["D"][:, 0]
 
     def ours(x, dt, A, B, C, D, z, initial):
-        dt = F.pad(dt.mT, (0, 3)).unflatten(-1, (3, 8))
-        dA_cumsum = (dt * A[:, None, None]).cumsum(-1)
+        dA_cumsum, dt = by_chunk(dt, A, 8)
         states = ssd.chunk_state_ref(B, x, dt, dA_cumsum)
         entering, final = ssd.state_passing_ref(states.flatten(3), dA_cumsum[..., -1], initial.flatten(2))
         y = ssd.chunk_scan_ref(B, C, x, dt, dA_cumsum, entering.view_as(states), D, z)
         return {"y": y, "final": final.view_as(initial)}
 
-    def truth(**inputs):
-        return dict(zip(("y", "final"), recurrence(**inputs), strict=True))
-
-    assert_close(with_gradients(ours, inputs), with_gradients(truth, inputs), torch.float64)
+    assert_close(with_gradients(ours, inputs), with_gradients(true_scan, inputs), torch.float64)
 
 
 def test_strong_decay_leaves_the_gradients_finite():
