@@ -236,8 +236,9 @@ def test_the_cuda_variant_loads_and_rebuilds_only_what_changed(recipe, build, to
     assert_digest_holds(variant)
     (library,) = variant.glob("*.so")
     exported = subprocess.check_output(["nm", "--dynamic", "--defined-only", "-j", library], text=True).split()
-    linkers = {"__bss_start", "_edata", "_end"}
-    assert set(exported) - linkers == {f"PyInit_{library.name.removesuffix('.abi3.so')}"}
+    # As under kernel-builder, the linker's marks and the standard library's templates are exported too.
+    ours = [name for name in exported if not re.match(r"__bss_start$|_edata$|_end$|_Z(N|NK|TI|TS|TV)?St", name)]
+    assert ours == [f"PyInit_{library.name.removesuffix('.abi3.so')}"]
     second = get_local_kernel(shutil.copytree(variant, toy / "second/build" / variant.name).parents[1])
     assert (first.ops.answer(), second.ops.answer()) == (42, 43)
 

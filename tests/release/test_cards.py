@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 
 import kernels
 import pytest
@@ -32,6 +33,18 @@ def test_no_kernel_needs_more_shared_memory_than_its_card_has(recipe, library, m
     monkeypatch.setattr(checks, "CARD_KIB", dict.fromkeys(checks.CARD_KIB, 64))
     with pytest.raises(checks.Fault, match=r"needs \d+ bytes of shared memory, and a card for sm_\w+ may have 64 KiB"):
         checks.check(compiled_variant())
+
+
+@pytest.mark.skipif(shutil.which("g++") is None, reason="needs g++")
+def test_an_exported_static_variable_is_found(recipe, tmp_path):
+    source = "namespace mamba3 { template <int> int& once() { static int x; return x; } }"
+    source += "int f() { return mamba3::once<1>(); }"
+    command = ["g++", "-shared", "-fPIC", "-x", "c++", "-", "-o", tmp_path / "a.so"]
+    subprocess.run([*command, "-fvisibility=hidden"], input=source, text=True, check=True)
+    recipe.check_binary.check_exports(tmp_path / "a.so")
+    subprocess.run(command, input=source, text=True, check=True)
+    with pytest.raises(recipe.check_binary.Fault, match="internal symbols are exported"):
+        recipe.check_binary.check_exports(tmp_path / "a.so")
 
 
 def test_an_architecture_that_is_named_must_be_in_the_binary(recipe):
