@@ -9,6 +9,7 @@ from typing import TextIO
 import torch
 
 from . import compiled, jit, variant
+from .counts import check_count
 from .precision import FLOATS
 from .scan import cuda as scan_kernels
 from .scan.checks import record
@@ -38,10 +39,7 @@ def report(
     """
     sizes = {"B": B, "S": S, "H": H, "P": P, "N": N, "R": R}
     for name, size in sizes.items():
-        if not isinstance(size, int) or isinstance(size, bool):
-            raise TypeError(f"{name} must be an int, got {type(size).__name__}")
-        if size < 1:
-            raise ValueError(f"{name} must be at least 1, got {size}")
+        check_count(name, size)
     if dtype not in FLOATS:
         raise TypeError(f"dtype must be one of {', '.join(map(str, FLOATS))}, got {dtype!r}")
     place = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)

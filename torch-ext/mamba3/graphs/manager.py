@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
+from ..counts import check_count
 from ..notices import warn
 from .graph import Graph
 from .layout import allocate
@@ -30,10 +31,7 @@ class GraphManager:
     """
 
     def __init__(self, max_graphs: int = 512) -> None:
-        if not isinstance(max_graphs, int) or isinstance(max_graphs, bool):
-            raise TypeError(f"max_graphs must be an int, got {type(max_graphs).__name__}")
-        if max_graphs < 1:
-            raise ValueError(f"max_graphs must be at least 1, got {max_graphs}")
+        check_count("max_graphs", max_graphs)
         self._max_graphs = max_graphs
         self._caches: weakref.WeakSet[Cache] = weakref.WeakSet()
 

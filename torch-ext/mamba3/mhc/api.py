@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..counts import check_count
 from ..dispatch import is_plain, needs_gradient
 from ..precision import check_floating, wide_dtype
 from . import checks
@@ -46,7 +47,7 @@ def mhc_pre(
         n_splits: changes nothing. The projection is split by its width alone.
     """
     tensors = _projection(residual, fn, scale, base, norm_weight, mhc_mult, n_splits, head=False)
-    checks.count("sinkhorn_repeat", sinkhorn_repeat)
+    check_count("sinkhorn_repeat", sinkhorn_repeat)
     p = Pre(
         *tensors,
         checks.eps("norm_eps", norm_eps),
@@ -124,7 +125,7 @@ def sinkhorn_normalize(x: Tensor, repeat: int = 10, eps: float = 1e-6) -> Tensor
     least, most = checks.MIN_COPIES, checks.MAX_COPIES
     if x.dim() < 2 or x.shape[-2] != x.shape[-1] or not least <= x.shape[-1] <= most:
         raise ValueError(f"x must have shape (..., n, n) with n from {least} to {most}, got {tuple(x.shape)}")
-    checks.count("repeat", repeat)
+    check_count("repeat", repeat)
     logits = x.reshape(-1, *x.shape[-2:]).to(wide_dtype(x))
     return SINKHORN(logits, repeat, checks.eps("eps", eps)).view(x.shape).to(x.dtype)
 
@@ -142,7 +143,7 @@ def _projection(
     """The four tensors of a `Pre`."""
     checks.stream(residual)
     checks.copies(mhc_mult)
-    checks.count("n_splits", n_splits)
+    check_count("n_splits", n_splits)
     n, h = residual.shape[-2:]
     if n != mhc_mult:
         raise ValueError(f"mhc_mult is {mhc_mult}, but residual has {n} copies in its shape {tuple(residual.shape)}")

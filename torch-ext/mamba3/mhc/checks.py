@@ -1,8 +1,8 @@
 """Checks of the arguments, which read metadata only."""
 
-import torch
 from torch import Tensor
 
+from ..counts import check_count
 from ..precision import check_floating
 
 MIN_COPIES, MAX_COPIES = 2, 8  # a thread holds a token's n(n + 1) mixes, and their gradients, in registers
@@ -25,15 +25,8 @@ def companion(name: str, x: Tensor, residual: Tensor, axes: str, shape: tuple[in
         raise ValueError(f"{name} must have shape ({axes}) = {shape}, got {tuple(x.shape)}")
 
 
-def count(name: str, x: int) -> None:
-    if not isinstance(x, (int, torch.SymInt)) or isinstance(x, bool):
-        raise TypeError(f"{name} must be an int, got {type(x).__name__}")
-    if x < 1:
-        raise ValueError(f"{name} must be at least 1, got {x}")
-
-
 def copies(mhc_mult: int) -> None:
-    count("mhc_mult", mhc_mult)
+    check_count("mhc_mult", mhc_mult)
     if not MIN_COPIES <= mhc_mult <= MAX_COPIES:
         raise ValueError(f"mhc_mult must be from {MIN_COPIES} to {MAX_COPIES}, got {mhc_mult}")
 

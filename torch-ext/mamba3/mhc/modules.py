@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..counts import check_count
 from ..weight_decay import PartlyUndecayed, mark_undecayed
 from . import checks
 from .api import mhc_head, mhc_post, mhc_pre
@@ -23,7 +24,7 @@ class _Projection(PartlyUndecayed):
 
     def __init__(self, d_model: int, mhc_mult: int, head: bool, device: Device, dtype: torch.dtype | None) -> None:
         super().__init__()
-        checks.count("d_model", d_model)
+        check_count("d_model", d_model)
         checks.copies(mhc_mult)
         self.d_model, self.mhc_mult = d_model, mhc_mult
         M = mhc_mult if head else mhc_mult * (mhc_mult + 2)
@@ -67,7 +68,7 @@ class Mixing(_Projection):
         self, d_model: int, mhc_mult: int, device: Device, dtype: torch.dtype | None, sinkhorn_repeat: int = 10
     ) -> None:
         super().__init__(d_model, mhc_mult, False, device, dtype)
-        checks.count("sinkhorn_repeat", sinkhorn_repeat)
+        check_count("sinkhorn_repeat", sinkhorn_repeat)
         self.sinkhorn_repeat = sinkhorn_repeat
 
     def forward(self, residual: Tensor, branch: Callable[[Tensor], Tensor]) -> Tensor:
