@@ -1,6 +1,5 @@
 """The manual's Markdown pages: their fenced blocks, links and commands, and how a block is run."""
 
-import inspect
 import math
 import re
 import textwrap
@@ -8,6 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+
+from printed import signature
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [path for pattern in ("README.md", "CARD.md", "docs/*.md") for path in sorted(ROOT.glob(pattern))]
@@ -85,11 +86,5 @@ def _compare(block, statement, namespace):
     assert match, f"{block}: expected `[results = ]name(parameters)`, got {statement!r}"
     function = eval(match["name"], namespace)
     shown = eval(f"(lambda {match['parameters']}: None)", {"inf": math.inf, "torch": torch})
-    real = _signature(function.forward if isinstance(function, torch.nn.Module) else function)
-    assert _signature(shown) == real, f"{block}: the signature is {match['name']}{real}"
-
-
-def _signature(function):
-    """Without annotations, and as text, in which the order of keywords counts and 0 is not False."""
-    parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+    real = signature(function.forward if isinstance(function, torch.nn.Module) else function)
+    assert signature(shown) == real, f"{block}: the signature is {match['name']}{real}"

@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from harness import DEVICE, GPU, PER_TOKEN, SCALARS, Case, draw, mamba3
+from printed import reported
 
 
 def report(**arguments):
     file = io.StringIO()
     assert mamba3.report(**arguments, file=file) is None
-    return {label: text.strip() for label, _, text in (line.partition(":") for line in file.getvalue().splitlines())}
+    return reported(file.getvalue())
 
 
 @pytest.mark.kernels_ci

@@ -65,7 +65,7 @@ jobs:
         env:
           VARIANTS: ${{ matrix.variants }}
         run: |
-          # Only Hopper runs the code for sm_90a, which a compiler has got wrong before.
+          # Only Hopper runs the code for sm_90a, and CI without a GPU cannot see it miscompiled.
           .venv/bin/python -c 'import torch; assert torch.cuda.get_device_capability() == (9, 0)'
           for variant in "$PWD"/build/torch*-"$VARIANTS"*; do
             LOCAL_KERNELS=local/mamba3=$variant .venv/bin/python -m pytest -m kernels_ci

@@ -47,10 +47,5 @@ def run(home, *arguments, python=sys.executable, **changes):
     return result.stdout
 
 
-def reported(output):
-    """The lines of `report`, by label."""
-    return {label: text.strip() for label, _, text in (line.partition(":") for line in output.splitlines())}
-
-
 def compiled_variant():
     return next((path.parent for path in (ROOT / "build").glob("torch*-cu[0-9]*/*.so")), None)

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from harness import mamba3
+from printed import reported
 from stand_in_hub import Hub
-from strangers import MAIN_JOB, ROOT, reported, run
+from strangers import MAIN_JOB, ROOT, run
 
 VARIANT = Path(mamba3.__file__).parent.name
 KERNELS = ["-c", "from importlib.metadata import entry_points as e; e(group='console_scripts')['kernels'].load()()"]

@@ -15,7 +15,8 @@ import pytest
 from packaging.requirements import Requirement
 
 from harness import GPU
-from strangers import MAIN_JOB, ROOT, compiled_variant, environment, reported, run
+from printed import reported
+from strangers import MAIN_JOB, ROOT, compiled_variant, environment, run
 
 ALONE = f"""{MAIN_JOB}
 import importlib.util, sys, mamba3

@@ -4,11 +4,7 @@ import inspect
 from pathlib import Path
 
 from harness import mamba3
-
-
-def signature(function):
-    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
-    return str(inspect.Signature(parameters))
+from printed import signature
 
 
 def describe(name, value):
