@@ -183,8 +183,8 @@ def _disagreements():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             other(**usual | changed) if dist.get_rank() else model(**usual)
-    with pytest.raises(ValueError, match="cu_seqlens must run from 0 to S = 8"):
-        model(**usual | {"cu_seqlens": torch.tensor([0, 4])})
+    with pytest.raises(ValueError, match="cu_seqlens must run from 0 to at most S = 8"):
+        model(**usual | {"cu_seqlens": torch.tensor([0, 9])})
     assert model(**usual).loss.isfinite()  # the ranks are still in step
 
 

@@ -120,9 +120,8 @@ def test_form_of_the_offsets(problem):
 @pytest.mark.parametrize(
     "values, message",
     [
-        ([1, 4, 6, 9], "must run from 0 to S = 9, got 1 to 9"),
-        ([0, 4, 6, 8], "must run from 0 to S = 9, got 0 to 8"),
-        ([0, 4, 6, 10], "must run from 0 to S = 9, got 0 to 10"),
+        ([1, 4, 6, 9], "must run from 0 to at most S = 9, got 1 to 9"),
+        ([0, 4, 6, 10], "must run from 0 to at most S = 9, got 0 to 10"),
         ([0, 6, 4, 9], "must not decrease, got 4 after 6 at index 2"),
         ([0, -1, 4, 9], "must not decrease, got -1 after 0 at index 1"),
     ],

@@ -58,7 +58,8 @@ def forward(
         rotary: "half" pairs elements (i, i + N/2), "interleaved" pairs (2i, 2i + 1).
         norm_weight: (H, P). With it, each rank's output gets an RMS norm before the gate.
         norm_eps: that norm's epsilon.
-        cu_seqlens: (n + 1,) int32 or int64 offsets from 0 to S, which pack n sequences into B = 1.
+        cu_seqlens: (n + 1,) int32 or int64 offsets from 0 to at most S, which pack n sequences into B = 1. The tokens
+            past the last offset are padding: their y and their gradients are zero, and they touch no state.
         initial_state: one row a sequence, or with `state_indices` a pool of any size. None means zeros.
         return_state: also return the state after each sequence's last token, one row a sequence.
         out_state: receives that state, and may be `initial_state` itself. It is for calls without gradients.

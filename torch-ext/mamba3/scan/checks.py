@@ -62,10 +62,10 @@ def check_options(rotary: str, norm_eps: float) -> None:
 
 
 def check_offsets(cu_seqlens: Tensor, S: int) -> None:
-    """Check the values of `cu_seqlens`, which is on the CPU."""
+    """Check the values of `cu_seqlens`, which is on the CPU. The tokens past the last offset are padding."""
     offsets = cu_seqlens.tolist()
-    if offsets[0] != 0 or offsets[-1] != S:
-        raise ValueError(f"cu_seqlens must run from 0 to S = {S}, got {offsets[0]} to {offsets[-1]}")
+    if offsets[0] != 0 or offsets[-1] > S:
+        raise ValueError(f"cu_seqlens must run from 0 to at most S = {S}, got {offsets[0]} to {offsets[-1]}")
     for i in range(1, len(offsets)):
         if offsets[i] < offsets[i - 1]:
             raise ValueError(f"cu_seqlens must not decrease, got {offsets[i]} after {offsets[i - 1]} at index {i}")

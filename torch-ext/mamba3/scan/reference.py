@@ -5,14 +5,12 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
 
 from .args import ScanArgs, state_layout
 from .checks import check_offsets, check_tensors, record
 from .pools import prefill
 from .state import State
-
-__all__ = ["forward"]
 
 __all__ = ["forward"]
 
@@ -78,7 +76,8 @@ def _scan(args: ScanArgs, return_state: bool) -> tuple[Tensor, State | None]:
             ends.append(end)
         state = State(*(torch.cat(field) for field in zip(*ends, strict=True)))
 
-    y = torch.stack(ys, dim=1).to(v.dtype) if ys else v.clone()
+    y = torch.stack(ys, dim=1).to(v.dtype) if ys else v[:, :0]
+    y = pad(y, (0, 0, 0, 0, 0, v.shape[1] - len(ys))).contiguous()  # the tokens past the last offset
     if not return_state:
         return y, None
     return y, State(*(x.to(dtype, copy=True).contiguous() for x, (_, dtype) in zip(state, layout, strict=True)))

@@ -8,6 +8,7 @@ from torch.nn.functional import silu
 
 from .checks import check_tensors, record
 from .operators import run
+from .padding import zero_tail
 
 
 def mamba3_mimo(
@@ -64,8 +65,8 @@ def mamba3_mimo(
 
     y, state = run(args, "auto", bool(return_state))
     if MIMO_Out is None and Z is not None:
-        z = Z.to(dtype).to(torch.promote_types(dtype, torch.float32))[:, :, None]
-        y = (y * silu(z if mimo_z is None else z * mimo_z.transpose(0, 1))).to(dtype)
+        z = zero_tail(Z, cu_seqlens).to(dtype).to(torch.promote_types(dtype, torch.float32))[:, :, None]
+        y = zero_tail((y * silu(z if mimo_z is None else z * mimo_z.transpose(0, 1))).to(dtype), cu_seqlens)
     return y if state is None else (y, *state)
 
 

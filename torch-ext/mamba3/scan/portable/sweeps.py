@@ -70,6 +70,8 @@ def backward(args: ScanArgs, dy: Tensor, dstate: Sequence[Tensor | None]) -> lis
             if dinitial is not None and block.packing is not None:
                 _put_rows(dinitial, block.packing.sequence, block.packing.first, drestart)
 
+        if args.cu_seqlens is not None:  # without a real token to repeat, the spare chunks have read padding
+            grads |= {name: torch.where(args.cu_seqlens[-1] > 0, grads[name], 0) for name in call.parameters}
         for name, grad in grads.items():
             grad = call.finish(grad) if name in call.tokens else grad.to(getattr(args, name).dtype)
             grads[name] = (grad.mT if name in SCALARS else grad).contiguous()
@@ -112,7 +114,7 @@ class _Call:
         return None if block.packing is None else State(*(x[block.packing.sequence][:, None] for x in self.initial))
 
     def token_buffer(self, like: Tensor, shape: Sequence[int]) -> Tensor:
-        """Room for a (B, S, ...) result. Packed, it has a spare token, and zeros where bad offsets leave gaps."""
+        """Room for a (B, S, ...) result. Packed, it has a spare token, and zeros where no sequence lies."""
         B, S, *rest = shape
         return like.new_zeros(B, S + 1, *rest) if self.packed else like.new_empty(B, S, *rest)
 
