@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kThreads, kCarryBlocksPerSm)
     Keys<C>(&keys)[1] = shared.keys[C::kMamba2 ? walk.parity() : 1];
     const auto fetch_next = [&](const Source& next, const char* ahead) {
       await_copies();
-      __syncthreads();
+      publish_tiles();
       fetch_keys(next, walk.parity() ^ 1);
       tokens = count(next.chunk);
       prefetch.start(ahead, tokens);
