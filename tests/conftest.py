@@ -27,6 +27,7 @@ def pytest_configure(config):
     """Here, because kernel-builder writes its own pyproject.toml."""
     config.addinivalue_line("markers", "kernels_ci: what kernel-builder runs on a GPU; under 60 s, and no data files")
     config.addinivalue_line("markers", "sanitizer: the kernels under compute-sanitizer; select with `-m sanitizer`")
+    config.addinivalue_line("markers", "soak: every kernel 1,000 times on a GPU; select with `-m soak`")
 
 
 def pytest_generate_tests(metafunc):

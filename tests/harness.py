@@ -107,18 +107,21 @@ def offsets(lengths, dtype=torch.int32):
     return torch.tensor([0, *accumulate(lengths)], dtype=dtype, device=DEVICE)
 
 
-def draw(case, dtype):
-    """dt = softplus(randn − 2), A and the initial angle uniform, the rest standard normal. The same on any device."""
-    generator = torch.Generator().manual_seed(case.seed)
+def draw(case, dtype, source="cpu"):
+    """dt = softplus(randn − 2), A and the initial angle uniform, the rest standard normal.
+
+    The numbers are drawn on `source`: the CPU gives the same ones on every machine, and a GPU gives many quickly.
+    """
+    generator = torch.Generator(source).manual_seed(case.seed)
     wide = torch.float64 if dtype == torch.float64 else torch.float32
     H, G, P, N, R, Na = case.H, case.G, case.P, case.N, case.R, case.Na
     B, S, n = (case.B, case.S, case.B) if case.lengths is None else (1, sum(case.lengths), len(case.lengths))
 
     def normal(*shape, dtype=wide):
-        return torch.randn(shape, generator=generator).to(dtype).to(DEVICE)
+        return torch.randn(shape, generator=generator, device=source).to(dtype).to(DEVICE)
 
     def uniform(*shape):
-        return torch.rand(shape, generator=generator).to(wide).to(DEVICE)
+        return torch.rand(shape, generator=generator, device=source).to(wide).to(DEVICE)
 
     def state(prefix, angle):
         return {

@@ -26,23 +26,25 @@ class Case:
     states: bool = False
     lengths: tuple | None = None  # packed by cu_seqlens
     decay: float = 1.0
+    seed: int = 0
 
     def __str__(self):
         changed = {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
         return ",".join(f"{name}={str(value)[:24]}" for name, value in changed.items()) or "plain"
 
 
-def draw(case, dtype):
-    generator = torch.Generator().manual_seed(0)
+def draw(case, dtype, source="cpu"):
+    generator = torch.Generator(source).manual_seed(case.seed)
     H, G, P, N = case.H, case.G, case.P, case.N
     batch, S, n = (1, sum(case.lengths), len(case.lengths)) if case.lengths else (case.batch, case.S, case.batch)
 
     def normal(*shape, dtype=torch.float32):
-        return torch.randn(shape, generator=generator).to(DEVICE, dtype)
+        return torch.randn(shape, generator=generator, device=source).to(DEVICE, dtype)
 
     inputs = {name: normal(batch, S, G, N, dtype=dtype) for name in "BC"}
     inputs |= {"x": normal(batch, S, H, P, dtype=dtype), "dt": normal(batch, S, H, dtype=dtype)}
-    inputs |= {"dt_bias": 0.3 * normal(H) - 2, "A": -case.decay * torch.rand(H, generator=generator).to(DEVICE)}
+    inputs["dt_bias"] = 0.3 * normal(H) - 2
+    inputs["A"] = -case.decay * torch.rand(H, generator=generator, device=source).to(DEVICE)
     cotangents, options = {"y": normal(batch, S, H, P, dtype=dtype)}, {"chunk_size": 64, "dt_softplus": True}
     if case.gate:
         inputs["z"] = normal(batch, S, H, P, dtype=dtype)

@@ -1,0 +1,303 @@
+"""The calls that the soak test repeats: each kernel family, forward and backward.
+
+A builder draws its inputs on the device and returns a function without arguments, which returns its results by name.
+That function reads nothing from the host, and works on a copy of whatever it updates in place. A builder's first three
+arguments are the batch, the tokens and the heads, which are all that a machine without a GPU has to shrink.
+"""
+
+from functools import partial
+
+import torch
+from torch.nn import functional
+
+import harness
+import mamba2_problems
+from harness import DEVICE, backpropagate, keywords, mamba3, named, offsets, start, token_axis
+
+ssd, mhc, det, fused = mamba3.ssd, mamba3.mhc, mamba3.det, mamba3.nn.fused
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def normal(*shape, dtype=FP32):
+    return torch.randn(shape, dtype=dtype, device=DEVICE)
+
+
+def ragged(S, n):
+    """The lengths of up to n sequences of S tokens in all. The first two have one token and none."""
+    n = min(n, 3 + S // 16)
+    cuts = torch.randint(1, S, (n - 3,), generator=torch.Generator().manual_seed(0)).sort().values
+    return (1, 0, *cuts.diff(prepend=torch.tensor([1]), append=torch.tensor([S])).tolist())
+
+
+def numbered(B, S, n):
+    """seq_idx, with other boundaries in each row."""
+    return mamba2_problems.seq_idx_of(*(ragged(S, n + row) for row in range(B)))
+
+
+def slots(n):
+    """Shuffled slots in a pool of n, the last of them padding."""
+    return functional.pad(torch.randperm(n, device=DEVICE)[1:], (0, 1), value=-1)
+
+
+def trained(function, **inputs):
+    """`function` returns its results by name. The call adds the gradients of all `inputs`."""
+    cotangents = {name: torch.randn_like(x) for name, x in function(**inputs).items()}
+
+    def call():
+        leaves = {name: x.detach().requires_grad_() for name, x in inputs.items()}
+        return backpropagate(function(**leaves), leaves, cotangents)
+
+    return call
+
+
+def scan_problem(B, S, H, dtype=BF16, sequences=0, states=False, **others):
+    sizes = {"B": B, "S": S, "H": H, "N": 128, "Na": 32, "lengths": ragged(S, sequences) if sequences else None}
+    case = harness.Case(**sizes | others, initial=states, final=states, decay=0.05)
+    return harness.draw(case, dtype, DEVICE).with_options(backend="cuda")
+
+
+def scan(*sizes, **others):
+    return partial(harness.evaluate, mamba3.forward, scan_problem(*sizes, **others))
+
+
+def summary(*sizes, **others):
+    """What one rank of a split scan tells the later ranks, and the earlier ones."""
+    problem, backends = scan_problem(*sizes, states=True, **others), mamba3.scan.backends
+    tensors = [problem.inputs.get(name) for name in mamba3.scan.args.ScanArgs._fields[:15]]
+    args = mamba3.scan.api.record(tuple(tensors), start(problem), None, "half", 1e-5, None, False)
+    dy = problem.cotangents["y"]
+    return lambda: backends.final_state(args, "cuda")._asdict() | {"dssm": backends.initial_gradient(args, "cuda", dy)}
+
+
+def prefill(*sizes, **others):
+    """The moves out of a pool and back, around a scan that keeps nothing for backward."""
+    problem = scan_problem(*sizes, states=True, **others)
+    indices = slots(len(problem.inputs["initial.ssm"]))
+
+    def call():
+        pool = start(problem)
+        pools = {"initial_state": pool, "out_state": pool, "state_indices": indices, "return_state": False}
+        return named((mamba3.forward(**keywords(problem) | pools), pool))
+
+    return call
+
+
+def step(B, S, H, ssm_dtype=FP32, pooled=False, **others):
+    problem = scan_problem(B, S, H, states=True, **others)
+    problem = problem.with_inputs({"initial.ssm": problem.inputs["initial.ssm"].to(ssm_dtype)})
+    given = {name: x for name, x in keywords(problem).items() if name not in ("initial_state", "return_state")}
+    given |= {name: x.select(token_axis(name), 0) for name, x in given.items() if token_axis(name)}
+    indices = slots(B) if pooled else None
+
+    def call():
+        state = start(problem)
+        return named((mamba3.step(**given, state=state, state_indices=indices), state))
+
+    return call
+
+
+def deferred_steps(B, S, H):
+    """Two steps as `generate` takes them: each writes half of the heads' states, and leaves the rest in a backlog."""
+    problem, decode = scan_problem(B, S, H, states=True), mamba3.scan.decode
+    tensors = {name: problem.inputs.get(name) for name in decode.args.StepArgs._fields[:15]}
+    tensors |= {name: x.select(token_axis(name), 0) for name, x in tensors.items() if token_axis(name)}
+    empty = decode.cuda.empty_backlog(start(problem))
+
+    def call():
+        state = start(problem)
+        args = decode.args.checked(tuple(tensors.values()), state, None, "half", 1e-5)._replace(backlog=empty.clone())
+        return {"first y": decode.api.run(args, "cuda")} | named((decode.api.run(args, "cuda"), state))
+
+    return call
+
+
+def mamba2_scan(B, S, H, dtype=BF16, sequences=0, by_seq_idx=0, **others):
+    sizes = {"P": 64, "N": 128, "lengths": ragged(S, sequences) if sequences else None}
+    problem = mamba2_problems.draw(mamba2_problems.Case(B, S, H, decay=0.05, **sizes | others), dtype, DEVICE)
+    options = {"seq_idx": numbered(B, S, by_seq_idx)} if by_seq_idx else {}
+    return partial(mamba2_problems.evaluate, ssd.mamba_chunk_scan_combined, problem, backend="cuda", **options)
+
+
+def state_update(B, S, H, dtype=BF16, state_dtype=FP32, pooled=False, P=64, N=128):
+    before, (x, z) = normal(B, H, P, N, dtype=state_dtype), normal(2, B, H, P, dtype=dtype)
+    dt, A = normal(B, H, 1).expand(B, H, P), -normal(H, 1, 1).abs().expand(H, P, N)
+    given = (x, dt, A, *normal(2, B, 1, N, dtype=dtype), normal(H, P), z, normal(H, 1).expand(H, P), True)
+    indices = slots(B) if pooled else None
+
+    def call():
+        state = before.clone()
+        return {"y": ssd.selective_state_update(state, *given, indices, backend="cuda"), "state": state}
+
+    return call
+
+
+def conv(B, S, H, channel_last, dtype=BF16, by_seq_idx=0, W=4):
+    C, seq_idx = 64 * H, numbered(B, S, by_seq_idx) if by_seq_idx else None
+    x = normal(B, S, C, dtype=dtype).mT if channel_last else normal(B, C, S, dtype=dtype)
+
+    def function(**inputs):
+        options = {"seq_idx": seq_idx, "return_final_states": True, "activation": "silu", "backend": "cuda"}
+        return dict(zip(("y", "final"), ssd.causal_conv1d_fn(**inputs, **options), strict=True))
+
+    return trained(function, x=x, weight=normal(C, W), bias=normal(C), initial_states=normal(B, C, W - 1, dtype=dtype))
+
+
+def conv_update(B, S, H, L=4, ring=False):
+    C = 64 * H
+    x, before, weights = normal(B, S, C, dtype=BF16).mT, normal(B, C, L, dtype=BF16), (normal(C, 4), normal(C))
+    options = {"cache_seqlens": torch.arange(B, device=DEVICE), "conv_state_indices": slots(B)} if ring else {}
+
+    def call():
+        state = before.clone()
+        return {"y": ssd.causal_conv1d_update(x, state, *weights, "silu", **options, backend="cuda"), "state": state}
+
+    return call
+
+
+def gated_norm(B, S, H, dtype=BF16, **options):
+    def function(**inputs):
+        return {"y": ssd.rmsnorm_fn(**inputs, **options, backend="cuda")}
+
+    x, z = normal(2, B, S, 64 * H, dtype=dtype)
+    return trained(function, x=x, z=z, weight=normal(64 * H))
+
+
+def small_kernels(B, S, H, dtype=BF16, rms=True):
+    x, residual, (weight, bias) = (
+        normal(B, S, 32 * H, dtype=dtype),
+        normal(B, S, 32 * H),
+        normal(2, 32 * H, dtype=dtype),
+    )
+    projected, weights = normal(B, S, 2 * (4 * 128 + H), dtype=dtype), (*normal(2, 128, dtype=dtype), normal(H))
+
+    def call():
+        normed = fused.add_norm(x, residual, weight, None if rms else bias, 1e-5, rms=rms, wide=True)
+        results = (*normed, fused.swiglu(x), *fused.scan_inputs(projected, *weights, 1e-5, 1e-4))
+        return dict(zip(("normed", "total", "swiglu", "k", "q", "dt", "adt"), results, strict=True))
+
+    return call
+
+
+def stages(B, S, H, P=64, N=64, L=64):
+    """The three stages that have gradients."""
+    dA_cumsum, dt = ssd._chunk_cumsum_fwd(normal(B, S, H) - 2, -normal(H).abs(), L, dt_softplus=True)
+
+    def function(x, z, keys, queries, dt, dA_cumsum, D, initial):
+        states = ssd.chunk_state(keys, x, dt, dA_cumsum)
+        entering, final = ssd.state_passing(states.flatten(3), dA_cumsum[..., -1], initial)
+        return {"y": ssd.chunk_scan(keys, queries, x, dt, dA_cumsum, entering.view_as(states), D, z), "final": final}
+
+    (x, z), (keys, queries) = normal(2, B, S, H, P, dtype=BF16), normal(2, B, S, 1, N, dtype=BF16)
+    others = {"dt": dt, "dA_cumsum": dA_cumsum, "D": normal(H, P), "initial": normal(B, H, P * N)}
+    return trained(function, x=x, z=z, keys=keys, queries=queries, **others)
+
+
+def packed_stages(B, S, H, sequences, P=64, N=64, L=64):
+    """The four stages that give each packed sequence's final state."""
+    x, keys, raw, A = normal(B, S, H, P, dtype=BF16), normal(B, S, 1, N, dtype=BF16), normal(B, S, H), -normal(H).abs()
+    cu_seqlens, seq_idx = offsets(ragged(S, sequences)), numbered(B, S, sequences)
+    L = min(L, S // 2)
+
+    def call():
+        dA_cumsum, dt = ssd._chunk_cumsum_fwd(raw, A, L, dt_softplus=True)
+        states = ssd._chunk_state_fwd(keys, x, dt, dA_cumsum, seq_idx=seq_idx)
+        entering, _ = ssd._state_passing_fwd(states.flatten(3), dA_cumsum[..., -1], seq_idx=seq_idx, chunk_size=L)
+        finals = ssd.chunk_state_varlen(keys[0], x[0], dt[0], dA_cumsum[0], cu_seqlens, entering.view_as(states)[0])
+        return {"dA_cumsum": dA_cumsum, "dt": dt, "states": states, "entering": entering, "finals": finals}
+
+    return call
+
+
+def hyper_connections(B, S, H, n=4):
+    """A stream is opened, passes one sublayer, and is closed."""
+    h, M = 64 * H, n * (n + 2)
+
+    def function(hidden, residual, fn, scale, base, logits):
+        x, (post, comb) = mhc.mhc_pre(residual, fn, scale, base)
+        stream = mhc.mhc_post(x, mhc.expand_to_mhc(hidden, n), post, comb)
+        closed = mhc.mhc_head(stream, fn[:n], scale[:1], base[:n])
+        return {"stream": stream, "closed": closed, "sinkhorn": mhc.sinkhorn_normalize(logits)}
+
+    streams = {"hidden": normal(B, S, h, dtype=BF16), "residual": normal(B, S, n, h, dtype=BF16)}
+    projection = {"fn": normal(M, n * h) / (n * h) ** 0.5, "scale": 1 + normal(3) / 4, "base": normal(M)}
+    return trained(function, **streams, **projection, logits=normal(B, S, n, n))
+
+
+def reductions(B, S, H):
+    """A product of (B, S) and (16 H, S), whole and from two shards, and the sums along both axes."""
+
+    def function(x, w):
+        return {"product": det.det_gemm(x, w), "columns": det.det_sum(x, 0), "rows": det.det_sum(x, 1)}
+
+    x, w = normal(B, S), normal(16 * H, S)
+    whole, shards = trained(function, x=x, w=w), list(zip(x.chunk(2, 1), w.chunk(2, 1), strict=True))
+
+    def call():
+        bins, tags = det.det_combine(det.det_gemm_partial(*shard) for shard in shards)
+        return whole() | {"bins": bins, "combined": det.det_finalize(bins, tags)}
+
+    return call
+
+
+# Each call is a builder, its batch, tokens and heads, and its other arguments. An H100 runs 264 of the scan's sweeps at
+# once: about that many (sequence, head) pairs fill it, and with far fewer each sequence is cut into segments.
+INTERLEAVED = {"rotary": "interleaved"}
+CALLS = {
+    # At these four a missing fence before a bulk copy changes the gradients of one call in ten, or more.
+    "scan-model": (scan, (4, 2048, 64), {}),
+    "scan-long": (scan, (1, 16384, 32), {}),
+    "scan-siso": (scan, (3, 3001, 24), {"R": 1}),
+    "scan-few-heads": (scan, (1, 8191, 8), {}),
+    "scan-full-r1-norm": (scan, (8, 520, 32), {"R": 1, "N": 64, "norm": True, "states": True, **INTERLEAVED}),
+    "scan-full-r2-p128": (scan, (8, 300, 16), {"R": 2, "P": 128, "G": 2, "gate": False}),
+    "scan-full-r4-packed": (scan, (1, 2048, 32), {"N": 64, "sequences": 40, "states": True}),
+    "scan-full-r1-fp16-packed": (scan, (1, 4096, 16), {"dtype": FP16, "R": 1, "P": 128, "sequences": 24}),
+    "scan-full-r4-fp16-norm": (scan, (8, 260, 32), {"dtype": FP16, "Na": 64, "norm": True, "states": True}),
+    "scan-cut-r2-packed": (scan, (1, 6000, 8), {"R": 2, "N": 64, "sequences": 4, "norm": True, "states": True}),
+    "scan-cut-r4-p128": (scan, (1, 4099, 4), {"P": 128, "Na": 64, "states": True, **INTERLEAVED}),
+    "scan-cut-r1-fp16": (scan, (1, 8191, 8), {"dtype": FP16, "R": 1, "N": 64, "mimo": False, "states": True}),
+    "scan-cut-r2-fp16": (scan, (2, 3001, 6), {"dtype": FP16, "R": 2, "G": 2, "skip": False}),
+    "scan-cut-r4-fp16": (scan, (1, 4099, 4), {"dtype": FP16, "P": 128, "N": 64}),
+    "summary-full": (summary, (8, 512, 48), {"dtype": FP16, "R": 1}),
+    "summary-cut": (summary, (1, 8191, 8), {}),
+    "prefill-full": (prefill, (1, 2048, 32), {"sequences": 24}),
+    "prefill-cut": (prefill, (3, 3001, 4), {"dtype": FP16, "R": 2}),
+    "step-full": (step, (32, 1, 64), {}),
+    "step-pool": (step, (32, 1, 32), {"R": 1, "P": 128, "ssm_dtype": BF16, "pooled": True, "norm": True}),
+    "step-deferred": (deferred_steps, (16, 1, 64), {}),
+    "step-small": (step, (2, 1, 24), {"dtype": FP16, "R": 2, "N": 64, **INTERLEAVED}),
+    "mamba2-full": (mamba2_scan, (8, 520, 64), {"states": True}),
+    "mamba2-full-seq-idx": (mamba2_scan, (4, 1024, 32), {"dtype": FP16, "P": 128, "N": 64, "by_seq_idx": 9}),
+    "mamba2-cut": (mamba2_scan, (3, 3001, 24), {"gate": True}),
+    "mamba2-cut-seq-idx": (mamba2_scan, (1, 8191, 8), {"N": 64, "G": 2, "by_seq_idx": 4, "states": True}),
+    "mamba2-cut-packed": (mamba2_scan, (1, 8191, 8), {"dtype": FP16, "sequences": 5, "skip": "channel"}),
+    "state-update-full": (state_update, (32, 1, 64), {}),
+    "state-update-pool": (state_update, (3, 1, 24), {"dtype": FP16, "state_dtype": BF16, "pooled": True}),
+    "conv-last-full": (conv, (4, 1024, 68), {"channel_last": True}),
+    "conv-last-cut": (conv, (1, 8191, 4), {"channel_last": True, "dtype": FP16, "by_seq_idx": 9, "W": 3}),
+    "conv-first-full": (conv, (4, 1024, 68), {"channel_last": False, "dtype": FP16}),
+    "conv-first-cut": (conv, (1, 8191, 4), {"channel_last": False, "by_seq_idx": 9}),
+    "conv-update": (conv_update, (256, 1, 68), {}),
+    "conv-update-ring": (conv_update, (64, 3, 68), {"L": 7, "ring": True}),
+    "gated-norm-wide": (gated_norm, (2, 2048, 64), {"norm_before_gate": False}),
+    "gated-norm-groups": (gated_norm, (1, 3001, 24), {"dtype": FP16, "group_size": 64}),
+    "small-kernels-full": (small_kernels, (4, 1024, 64), {}),
+    "small-kernels-few": (small_kernels, (3, 1, 256), {"dtype": FP16, "rms": False}),
+    # The sizes of a Triton family are alike modulo 16, so that its kernels compile once.
+    "stages-full": (stages, (2, 1024, 32), {}),
+    "stages-long": (stages, (1, 4096, 32), {}),
+    "stages-packed": (packed_stages, (1, 4096, 32), {"sequences": 12}),
+    "mhc-full": (hyper_connections, (2, 1024, 20), {}),
+    "mhc-few": (hyper_connections, (1, 48, 20), {}),
+    "det-full": (reductions, (1024, 2048, 64), {}),
+    "det-long": (reductions, (64, 16384, 4), {}),
+}
+
+
+def build(name, tiny=False):
+    """The call of that name. A tiny one has a few tokens, and one head for each group."""
+    builder, sizes, others = CALLS[name]
+    if tiny:
+        sizes = map(min, sizes, (2, 18, others.get("G", 1)))
+    torch.manual_seed(0)
+    return builder(*sizes, **others)
