@@ -1,4 +1,7 @@
 // Hopper's bulk copies from global to shared memory, and the barrier that counts their bytes.
+//
+// The copies belong to the async proxy. Before one starts, each thread that has loaded from its target or stored to it
+// must fence, and then all must pass a barrier. Kernels therefore start them only through KeyFetcher::refill.
 #pragma once
 
 #include "device/ptx.cuh"

@@ -104,7 +104,8 @@ MAMBA3_DEVICE void store(Tile& tile, const Packed& packed) {
   for (int i = 0; i < 4; ++i) store_matrices<O>(piece_address<O>(tile, warp(), i), packed.x + 4 * i);
 }
 
-// A barrier after which products may read the tiles that any warp has stored.
+// A barrier after which products may read the tiles that any warp has stored, and bulk copies may overwrite those that
+// any warp has loaded. On Hopper both go through the async proxy, which needs the fence.
 MAMBA3_DEVICE void publish_tiles() {
 #ifdef MAMBA3_HOPPER
   wgmma::fence_shared();

@@ -74,8 +74,8 @@ __global__ void __launch_bounds__(kThreads, kCarryBlocksPerSm)
   __syncthreads();
 
   const auto fetch_keys = [&](const Source& source, int parity) {
-    shared.weights[parity].fetch(source);
-    fetcher.start(p, source, unit.group, kKey, shared.keys[C::kMamba2 ? parity : 0], shared.phases[parity]);
+    fetcher.refill(p, source, unit.group, kKey, shared.keys[C::kMamba2 ? parity : 0], shared.phases[parity],
+                   [&] { shared.weights[parity].fetch(source); });
   };
   const auto fetch_values = [&](const Stop& stop) {
     if constexpr (Reverse) {
@@ -105,7 +105,6 @@ __global__ void __launch_bounds__(kThreads, kCarryBlocksPerSm)
     Keys<C>(&keys)[1] = shared.keys[C::kMamba2 ? walk.parity() : 1];
     const auto fetch_next = [&](const Source& next, const char* ahead) {
       await_copies();
-      publish_tiles();
       fetch_keys(next, walk.parity() ^ 1);
       tokens = count(next.chunk);
       prefetch.start(ahead, tokens);

@@ -37,7 +37,6 @@ struct Source {
 template <class C, int Count>
 class KeyFetcher {
  public:
-  // A barrier must follow.
   MAMBA3_DEVICE explicit KeyFetcher(uint64_t& barrier)
       : barrier_(shared_address(&barrier)), warp_(__shfl_sync(kAllLanes, warp(), 0)) {
 #ifdef MAMBA3_HOPPER
@@ -45,9 +44,33 @@ class KeyFetcher {
 #endif
   }
 
-  // keys[0] gets `first`, and keys[1] the other one. All threads must be done with the targets.
-  MAMBA3_DEVICE void start(const Problem& p, const Source& source, int group, Key first, Keys<C> (&keys)[Count],
-                           Phases<C>& phases) const {
+  // A barrier, and then the copies: keys[0] gets `first`, and keys[1] the other one. Every warp must have awaited its
+  // products on the targets.
+  //
+  // A bulk copy writes through the async proxy. A bare barrier does not order it after the ordinary loads and stores
+  // of the targets, so this one is publish_tiles, with its fence. `meanwhile` runs between the two, and may start
+  // products on other tiles.
+  template <class Meanwhile>
+  MAMBA3_DEVICE void refill(const Problem& p, const Source& source, int group, Key first, Keys<C> (&keys)[Count],
+                            Phases<C>& phases, Meanwhile meanwhile) const {
+    publish_tiles();
+    meanwhile();
+    start_copies(p, source, group, first, keys, phases);
+  }
+
+  MAMBA3_DEVICE void await() {
+#ifdef MAMBA3_HOPPER
+    bulk::wait(barrier_, parity_);
+    parity_ ^= 1;
+#else
+    await_copies();
+    __syncthreads();
+#endif
+  }
+
+ private:
+  MAMBA3_DEVICE void start_copies(const Problem& p, const Source& source, int group, Key first, Keys<C> (&keys)[Count],
+                                  Phases<C>& phases) const {
     const uint32_t table = warp_ == 0
                                ? shared_address(phases.base)
                                : shared_address(phases.since_start) + (warp_ - 1) * sizeof(phases.since_start[0]);
@@ -76,17 +99,6 @@ class KeyFetcher {
 #endif
   }
 
-  MAMBA3_DEVICE void await() {
-#ifdef MAMBA3_HOPPER
-    bulk::wait(barrier_, parity_);
-    parity_ ^= 1;
-#else
-    await_copies();
-    __syncthreads();
-#endif
-  }
-
- private:
   static MAMBA3_DEVICE void copy_keys(const Problem& p, const Rows& rows, const Chunk& chunk, int group, Keys<C>& keys,
                                       int thread) {
     constexpr int kPieces = 8 * C::kBlocks, kRows = kThreads / kPieces;

@@ -71,8 +71,7 @@ struct GradientSweeper {
     shared.mimo.fill(p, unit);
     __syncthreads();
     const Source first(walk.here());
-    shared.weights[0].fetch(first);
-    fetcher.start(p, first, unit.group, kReads, shared.keys, shared.phases);
+    fetcher.refill(p, first, unit.group, kReads, shared.keys, shared.phases, [&] { shared.weights[0].fetch(first); });
     fetch_values(walk.here(), count(first.chunk));
     if (!enters_sequence<Reverse>(first.chunk)) resume(walk.here());
     await_copies();
@@ -199,8 +198,7 @@ struct GradientSweeper {
       }
       own[kLast] = pack(dkeys[kLast]);
     }
-    __syncthreads();
-    fetcher.start(p, source, unit.group, kReads, shared.keys, shared.phases);
+    fetcher.refill(p, source, unit.group, kReads, shared.keys, shared.phases, [] {});
 #pragma unroll
     for (int m = 0; m < C::kBlocks; ++m) {
       if constexpr (!C::kMamba2) dbias.add(own[m], m);

@@ -46,12 +46,14 @@ __global__ void __launch_bounds__(kThreads, kSweepsPerSm)
   __syncthreads();
 
   const bool gated = p.in.z.data && !sweep.by_rank;
-  const auto fetch_keys = [&](const Source& source, int parity) {
-    shared.weights[parity].fetch(source);
-    fetcher.start(p, source, unit.group, kQ, shared.keys[C::kMamba2 ? parity : 0], shared.phases);
+  const auto fetch_keys = [&](const Source& source, int parity, auto meanwhile) {
+    fetcher.refill(p, source, unit.group, kQ, shared.keys[C::kMamba2 ? parity : 0], shared.phases, [&] {
+      meanwhile();
+      shared.weights[parity].fetch(source);
+    });
   };
   const auto fetch_v = [&](const Stop& stop) { return Slab<C>::fetch(p.in.v, stop.v(), unit.tokens(stop.chunk)); };
-  fetch_keys(Source(walk.here()), 0);
+  fetch_keys(Source(walk.here()), 0, [] {});
   Slab<C> v = fetch_v(walk.here());
   Carried<C> state{};
   const auto enter = [&](const Chunk& chunk) {
@@ -91,17 +93,18 @@ __global__ void __launch_bounds__(kThreads, kSweepsPerSm)
     char* const z_first = walk.here().z();
     v.transpose();
     await_copies();
-    publish_tiles();
 
-    // Each product is followed by work that does not need it.
-    const PerToken<C> out = own_tokens<C>(weights.out);
-    const float decay = weights.decay();
+    // Each product is followed by work that does not need it. The refill's barrier also publishes Q, K and the weights.
+    PerToken<C> out;
+    float decay;
     Sums scores, Y;
-    begin_products();
-    multiply<kSet, kPlain, kTransposed>(scores, Q.block[0], K.block[0]);
-    if constexpr (C::kBlocks > 1) multiply<kAdd, kPlain, kTransposed>(scores, Q.block[1], K.block[1]);
-    end_products();
-    fetch_keys(next, walk.parity() ^ 1);
+    fetch_keys(next, walk.parity() ^ 1, [&] {
+      out = own_tokens<C>(weights.out), decay = weights.decay();
+      begin_products();
+      multiply<kSet, kPlain, kTransposed>(scores, Q.block[0], K.block[0]);
+      if constexpr (C::kBlocks > 1) multiply<kAdd, kPlain, kTransposed>(scores, Q.block[1], K.block[1]);
+      end_products();
+    });
     prefetch.start(ahead, count(next.chunk));
     const Sums values = spread<C>(v.numbers(), mimo_v);
     Packed X = pack(values), written = pack(scaled(values, out));
