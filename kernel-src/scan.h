@@ -19,7 +19,8 @@ struct Shape {
   float norm_eps;
   bool by_rank;          // y and dy are each rank's Y, in bfloat16. Not with z, mimo_o or norm_weight
   bool batch_invariant;  // the forward pass cuts no sequence
-  // At most one of these. With seq_idx a row's first sequence takes the row's state, and its last one gives it.
+  // At most one of these. The tokens past the last offset are padding, and get zeros in every result. With seq_idx a
+  // row's first sequence takes the row's state, and its last one gives it.
   Integers cu_seqlens, seq_idx;
 };
 

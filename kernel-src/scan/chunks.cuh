@@ -56,7 +56,6 @@ MAMBA3_DEVICE Chunk describe_chunk(const Problem& p, int batch, int sequence, in
 MAMBA3_DEVICE void record_chunk(const Problem& p, int index, const Chunk& chunk) {
   p.chunks[index] = chunk;
   if (chunk.bits & Chunk::kOpensStretch) p.stretch_chunk[stretch_of(p, chunk)] = index;
-  if (first_token(p, chunk) + count(chunk) == p.tokens) p.stretch_chunk[p.stretches] = index + 1;
 }
 
 // In one row.
@@ -69,7 +68,7 @@ MAMBA3_DEVICE Chunk dense_chunk(const Problem& p, int batch, int nth, bool recor
   const int index = batch * dense_chunks(p) + nth;
   record_chunk(p, index, chunk);
   if (nth == 0) p.first_chunk[batch] = index;
-  if (index + 1 == p.max_chunks) p.first_chunk[p.sequences] = index + 1;
+  if (index + 1 == p.max_chunks) p.first_chunk[p.sequences] = p.stretch_chunk[p.stretches] = index + 1;
   return chunk;
 }
 

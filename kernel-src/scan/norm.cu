@@ -64,8 +64,9 @@ struct Team {
   MAMBA3_DEVICE void for_tokens(int parts, const Rows& Y, const Rows* dy, Body body) const {
     const int teams = kNormThreads / kLanes, step = parts * teams, first = part * teams + threadIdx.x / kLanes;
     const int batch_step = step / p.S, position_step = step % p.S;
+    const int end = p.cu_seqlens.data ? p.offsets[p.sequences] : p.S;  // of a row, before its padding
     const auto load = [&](int batch, int position) {
-      Token token{batch, position, batch < p.B && column < p.P};
+      Token token{batch, position, batch < p.B && position < end && column < p.P};
 #pragma unroll
       for (int r = 0; r < R; ++r) token.Y[r] = load_if(exists(token, r), at(Y, token, r));
       token.z = load_if(token.exists && p.in.z.data, at(p.in.z, token));

@@ -78,8 +78,8 @@ void describe_keys(Problem& p, int device) {
   check(encode_tensor_map(p.key_maps[1], p.in.k, sizes, box));
 }
 
-void run_tables(const Problem& p, const State& final, cudaStream_t stream) {
-  if (p.packed) check(plan_packed(p, stream));
+void run_tables(const Problem& p, const State& final, const Tail& tail, cudaStream_t stream) {
+  if (p.packed) check(plan_packed(p, tail, stream));
   check(build_tables(p, final, stream));
 }
 
@@ -120,7 +120,7 @@ class Backward {
   }
 
   void run() {
-    run_tables(p, {}, stream);
+    run_tables(p, {}, {{}, nullptr, grad}, stream);
     describe_keys(p, device);
     if (normed) sweep.upstream.dy = run_norm(p, outputs, norm, stream);
     run_queries();
@@ -224,7 +224,7 @@ void scan_forward(const Shape& shape, const Operands& in, const Rows& y, const S
     if (normed) take_ranks(arena, p, sweep.y);
   });
 
-  run_tables(p, final, queue.stream);
+  run_tables(p, final, {y, sweep.checkpoints}, queue.stream);
   describe_keys(p, queue.device);
   run_outputs(p, sweep, queue.stream);
   if (normed) check(normalize(p, sweep.y, y, norm_parts(p, slots), queue.stream));
@@ -247,7 +247,7 @@ void scan_summary(const Shape& shape, const Operands& in, const Rows& dy, const 
     arena.take(norm.norm_weight, int64_t{norm.parts} * p.H * p.P);
   });
 
-  run_tables(p, reverse ? State{} : result, queue.stream);
+  run_tables(p, reverse ? State{} : result, {}, queue.stream);
   describe_keys(p, queue.device);
   if (normed) sweep.upstream.dy = run_norm(p, outputs, norm, queue.stream);
   run_carry(p, sweep, reverse, queue.stream);

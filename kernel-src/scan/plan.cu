@@ -1,14 +1,18 @@
 // The table of chunks of a packed batch, built on the device so that the host never reads its boundaries.
+#include <algorithm>
+
 #include "device/launch.cuh"
 #include "device/values.cuh"
 #include "device/warp.cuh"
 #include "scan/chunks.cuh"
 #include "scan/stages.h"
+#include "scan/tail.cuh"
 
 namespace mamba3 {
 namespace {
 
 constexpr int kPlanThreads = 512;
+constexpr int kTailBlocks = 64;  // few enough to start at once on any card
 
 struct Larger {
   MAMBA3_DEVICE int operator()(int a, int b) const { return max(a, b); }
@@ -31,18 +35,24 @@ MAMBA3_DEVICE int scan_block(int x, int& running, Combine combine) {
 
 // Offsets that are out of order or out of range become a valid division of the tokens.
 MAMBA3_DEVICE int clamped_offset(const Problem& p, int i) {
-  if (i >= p.sequences) return p.S;
-  const int64_t given = read(p.cu_seqlens, i);
+  const int64_t given = read(p.cu_seqlens, min(i, p.sequences));
   return given < 0 ? 0 : given > p.S ? p.S : static_cast<int>(given);
+}
+
+// Calls body(sequence, its end) for each sequence of cu_seqlens, and returns the last one's end.
+template <class Body>
+MAMBA3_DEVICE int for_offsets(const Problem& p, Body body) {
+  int furthest = 0;
+  for (int base = 0; base < p.sequences; base += kPlanThreads) {
+    const int sequence = base + threadIdx.x, end = scan_block(clamped_offset(p, sequence + 1), furthest, Larger{});
+    if (sequence < p.sequences) body(sequence, end);
+  }
+  return furthest;
 }
 
 // These two fill `offsets`, and return the number of sequences.
 MAMBA3_DEVICE int copy_offsets(const Problem& p) {
-  int furthest = 0;
-  for (int base = 0; base < p.sequences; base += kPlanThreads) {
-    const int sequence = base + threadIdx.x, end = scan_block(clamped_offset(p, sequence + 1), furthest, Larger{});
-    if (sequence < p.sequences) p.offsets[sequence + 1] = end;
-  }
+  for_offsets(p, [&](int sequence, int end) { p.offsets[sequence + 1] = end; });
   return p.sequences;
 }
 
@@ -73,7 +83,7 @@ MAMBA3_DEVICE int find_offsets(const Problem& p) {
   return sequences;
 }
 
-__global__ void __launch_bounds__(kPlanThreads) plan_kernel(const __grid_constant__ Problem p) {
+MAMBA3_DEVICE void plan_chunks(const Problem& p) {
   if (threadIdx.x == 0) p.offsets[0] = p.first_chunk[0] = 0;
   const int sequences = p.seq_idx.data ? find_offsets(p) : copy_offsets(p);
   __syncthreads();
@@ -88,6 +98,10 @@ __global__ void __launch_bounds__(kPlanThreads) plan_kernel(const __grid_constan
   __syncthreads();
 
   if (p.seq_idx.data && threadIdx.x == 0) p.row_chunk[p.B] = chunks;
+  for (int stretch = stretches_before(p, p.offsets[sequences]) + threadIdx.x; stretch <= p.stretches;
+       stretch += kPlanThreads) {
+    p.stretch_chunk[stretch] = chunks;
+  }
   for (int index = threadIdx.x; index < chunks; index += kPlanThreads) {
     int sequence = 0;  // the last one that starts at or before this chunk
     for (int beyond = sequences; beyond - sequence > 1;) {
@@ -101,10 +115,20 @@ __global__ void __launch_bounds__(kPlanThreads) plan_kernel(const __grid_constan
   }
 }
 
+// The first block plans, and the others clear the tail.
+__global__ void __launch_bounds__(kPlanThreads)
+    plan_kernel(const __grid_constant__ Problem p, const __grid_constant__ Tail tail) {
+  if (blockIdx.x == 0) return plan_chunks(p);
+  if (clamped_offset(p, p.sequences) == p.S) return;
+  const int end = for_offsets(p, [](int, int) {}), thread = (blockIdx.x - 1) * kPlanThreads + threadIdx.x;
+  TailWriter{p, end, thread, static_cast<int>(gridDim.x - 1) * kPlanThreads}.clear(tail);
+}
+
 }  // namespace
 
-cudaError_t plan_packed(const Problem& p, cudaStream_t stream) {
-  return launch(plan_kernel, 1, kPlanThreads, 0, stream, p);
+cudaError_t plan_packed(const Problem& p, const Tail& tail, cudaStream_t stream) {
+  const int clearing = p.cu_seqlens.data ? std::min(kTailBlocks, 1 + p.S / kPlanThreads) : 0;
+  return launch(plan_kernel, 1 + clearing, kPlanThreads, 0, stream, p, tail);
 }
 
 }  // namespace mamba3

@@ -67,6 +67,11 @@ struct Problem : Shape {
 // The numbers in one unit's padded state.
 constexpr int64_t unit_state_size(const Problem& p) { return p.blocks * 2 * kBlockPairs * kUnitWidth; }
 
+// The stretches that start before this token.
+constexpr int stretches_before(const Problem& p, int token) {
+  return (token + (1 << p.stretch_shift) - 1) >> p.stretch_shift;
+}
+
 // A division of the chunks into segments.
 struct Cut {
   // Rows are those of a state. kInRows makes `length` segments of each, and is for a carry that runs to their ends.

@@ -21,7 +21,7 @@ inline Problem size_problem(const Shape& shape) {
   p.units = p.H * p.head_units;
   // The gradients of angles and adt gather rounding with each chunk of a stretch; shorter ones need more checkpoints.
   p.stretch_shift = p.ranks == 1 ? 8 : 7;
-  p.stretches = ceil_div(p.tokens, 1 << p.stretch_shift);
+  p.stretches = stretches_before(p, p.tokens);
   p.packed = p.cu_seqlens.data || p.seq_idx.data;
   const int64_t padded = p.S + int64_t{std::min(p.sequences, p.S)} * (p.chunk_tokens - 1);
   p.likely_chunks = p.cu_seqlens.data ? static_cast<int>(padded / p.chunk_tokens) : p.B * ceil_div(p.S, p.chunk_tokens);

@@ -8,8 +8,16 @@ namespace mamba3 {
 
 // ---- Both directions
 
-// Fills the tables of chunks from cu_seqlens or seq_idx. A dense batch gets them from build_tables.
-cudaError_t plan_packed(const Problem& p, cudaStream_t stream);
+// The results that get zeros past the last offset of cu_seqlens. Any may be absent.
+struct Tail {
+  Rows y;
+  uint4* checkpoints;
+  Operands grad;  // those that have an axis of tokens
+};
+
+// Fills the tables of chunks from cu_seqlens or seq_idx, and clears the tail. A dense batch gets its tables from
+// build_tables.
+cudaError_t plan_packed(const Problem& p, const Tail& tail, cudaStream_t stream);
 
 // Fills weights, phases and bases, and writes what the sweep does not of a final state, if that is present.
 cudaError_t build_tables(const Problem& p, const State& final, cudaStream_t stream);

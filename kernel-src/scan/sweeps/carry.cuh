@@ -56,8 +56,9 @@ __global__ void __launch_bounds__(kThreads, kCarryBlocksPerSm)
   Link& link = sweep.carry.links[int64_t{segment} * p.units + unit.index];
 
   const Span whole = to_ends ? span_in_row(p, cut, segment) : segment_span(p, cut, segment);
-  const Chunk edge = p.chunks[Reverse ? whole.begin : whole.end - 1];  // of an empty segment: the last of all
-  if (leaves_sequence<Reverse>(edge) && !(to_ends && leaving_row<Reverse>(p, edge) != kNoRow)) {
+  const bool empty = whole.begin == whole.end;
+  const Chunk edge = empty ? Chunk{} : p.chunks[Reverse ? whole.begin : whole.end - 1];
+  if (empty || (leaves_sequence<Reverse>(edge) && !(to_ends && leaving_row<Reverse>(p, edge) != kNoRow))) {
     if (threadIdx.x == 0) link = {Link::kNothing, 0};
     return;
   }

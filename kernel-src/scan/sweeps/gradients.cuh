@@ -64,11 +64,20 @@ struct GradientSweeper {
   Slab<C> v;
   UpstreamSlabs<C> up;
 
+  // A segment in the padded tail has no chunk. Its shares of the parameters' gradients are zeros.
   MAMBA3_DEVICE void run(Span span) {
+    shared.mimo.fill(p, unit);
+    if (span.begin < span.end) sweep_span(span);
+    __syncthreads();
+    if constexpr (!C::kMamba2) dbias.store(p, sweep.bias + (unit.part(p, segment) * p.H + unit.head) * p.R * p.N);
+    dvalues.template store<Reverse>(p, sweep, segment, unit, shared.mimo);
+  }
+
+ private:
+  MAMBA3_DEVICE void sweep_span(Span span) {
     auto walk = start_walk<Reverse>(p, shared.stops, span, [&](GradientStop& stop, int index) { fill(stop, index); });
     shared.bias[kReader].fill(p, kReads, unit.head);
     shared.bias[kWriter].fill(p, kWrites, unit.head);
-    shared.mimo.fill(p, unit);
     __syncthreads();
     const Source first(walk.here());
     fetcher.refill(p, first, unit.group, kReads, shared.keys, shared.phases, [&] { shared.weights[0].fetch(first); });
@@ -93,12 +102,9 @@ struct GradientSweeper {
       }
       if (sweep.ssm && leaves_sequence<Reverse>(left)) state.store(p, sweep.ssm, leaving_row<Reverse>(p, left), unit);
     } while (walk.advance());
-    if constexpr (!C::kMamba2) dbias.store(p, sweep.bias + (unit.part(p, segment) * p.H + unit.head) * p.R * p.N);
-    dvalues.template store<Reverse>(p, sweep, segment, unit, shared.mimo);
     fetcher.await();
   }
 
- private:
   // Returns the next chunk's bits.
   MAMBA3_DEVICE int sweep_chunk(const GradientStop& stop, const GradientStop& next, int parity, int tokens) {
     const Keys<C>&readers = shared.keys[kReader], &writers = shared.keys[kWriter];
