@@ -25,6 +25,7 @@ FAKE_OPS: tuple[str, ...] = (
     *ssd.split.operators.FAKE_OPS,
     *ssd.stages.operators.FAKE_OPS,
     *det.operators.FAKE_OPS,
+    det.distributed.AGREE.name,
     *mhc.operators.FAKE_OPS,
     *compiled.OPS,
     *LOSS_OPS,

@@ -1,13 +1,14 @@
 """The split scan's public entry."""
 
-import zlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..agreement import checksum
 from ..dispatch import needs_gradient
-from ..scan import backends, checks
+from ..opaque import refuse_tangents
+from ..scan import checks, cuda
 from ..scan.args import DIFFERENTIABLE, ScanArgs
 from ..scan.state import State
 from . import piece
@@ -58,13 +59,8 @@ def forward(
         return checks.record(tensors, initial_state, cu_seqlens, rotary, norm_eps, chunk_size)
 
     def describe() -> tuple[int, dict[str, Any]]:
-        checks.check_backend(backend)
         args = record()
-        checks.check_tensors(args)
-        try:
-            backends.uses_cuda(args, backend)
-        except RuntimeError as refusal:  # a rank without tokens would not notice
-            raise ValueError(str(refusal)) from None
+        check(args, backend)
         (B, S, R, G, N), (_, _, H, P) = q.shape, v.shape
         return S, {
             **dict(zip(("B", "H", "G", "P", "N", "R", "Na"), (B, H, G, P, N, R, angles.shape[3]), strict=True)),
@@ -78,22 +74,32 @@ def forward(
             **describe_boundaries(None, cu_seqlens),
         }
 
-    device = next((x.device for x in (v, *tensors) if isinstance(x, Tensor)), torch.device("cpu"))
+    devices = [x.device for x in (v, *tensors) if isinstance(x, Tensor) and not x.is_cpu]
+    device = devices[0] if devices else torch.device("cpu")
     pieces = agree(group, device, describe)
     y, state = run(record(), backend, bool(return_state), pieces)
     return y if state is None else (y, state)
+
+
+def check(args: ScanArgs, backend: str) -> None:
+    """Raises for all that the scan would refuse later, between its collectives. A rank without tokens raises too."""
+    checks.check_backend(backend)
+    checks.check_tensors(args)
+    refuse_tangents("mamba3.distributed.forward", args[:DIFFERENTIABLE])
+    if backend == "cuda" and (refusal := cuda.refusal(args)):
+        raise ValueError(f"backend='cuda' cannot serve this call: {refusal}")
 
 
 def describe_boundaries(seq_idx: Tensor | None, cu_seqlens: Tensor | None) -> dict[str, Any]:
     """Values on a GPU are not read back."""
     offsets = None if cu_seqlens is None else f"{len(cu_seqlens)} offsets"
     if cu_seqlens is not None and cu_seqlens.is_cpu:
-        offsets = f"{offsets} with checksum {zlib.crc32(str(cu_seqlens.tolist()).encode()):08x}"
+        offsets = f"{offsets} with {checksum(cu_seqlens.tolist())}"
     return {"whether there is a seq_idx": seq_idx is not None, "cu_seqlens, which is the whole sequence's": offsets}
 
 
 def run(args: ScanArgs, backend: str, return_state: bool, pieces: Pieces) -> tuple[Tensor, State | None]:
-    checks.check_tensors(args)
+    """`args` has passed `check` on every rank."""
     if args.cu_seqlens is not None and args.cu_seqlens.is_cpu:
         checks.check_offsets(args.cu_seqlens, pieces.total)
     return piece.scan(args, backend, return_state, pieces)

@@ -1,16 +1,18 @@
 """What the Mamba3 layer computes, as functions of any module that has its parameters and sizes."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..agreement import checksum
 from ..dispatch import needs_gradient
 from ..distributed import api as split
 from ..distributed.pieces import agree
 from ..opaque import refuse_tangents
-from ..scan import checks, operators
+from ..scan import checks, cuda, operators
 from ..scan.args import ScanArgs
 from ..scan.decode import api as decode
 from ..scan.decode.args import checked
@@ -52,22 +54,52 @@ def mix_piece(
     layer: Any, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None, inference_params: Any, group: Any
 ) -> Tensor:
     """`mix` on this rank's piece of the sequence."""
+    args: Any = None
 
     def describe() -> tuple[int, dict[str, Any]]:
+        nonlocal args
         _check_call(layer, u, seq_idx, cu_seqlens)
         if inference_params is not None:
             raise ValueError("a call with a group takes no inference_params")
+        args = _record(layer, _project(layer, u), seq_idx, cu_seqlens)  # here, so that all ranks hear if it fails
+        split.check(args, _backend(layer))
         return u.shape[1], {
             "B": len(u),
-            **{name: getattr(layer, name) for name in _SETTINGS},
+            **describe_settings(layer),
             "the dtype": u.dtype,
-            "whether gradients are recorded": needs_gradient((u, *layer.parameters())),
+            "the projection's dtype": args.v.dtype,
+            "the parameters": describe_parameters(layer, u.device),
+            "whether gradients are recorded": needs_gradient(args),
             **split.describe_boundaries(seq_idx, cu_seqlens),
         }
 
     pieces = agree(group, layer.D.device, describe)
-    y, _ = split.run(_record(layer, _project(layer, u), seq_idx, cu_seqlens), _backend(layer), False, pieces)
+    y, _ = split.run(args, _backend(layer), False, pieces)
     return layer.out_proj(y.flatten(2))
+
+
+def describe_settings(layer: Any) -> dict[str, Any]:
+    return {name: getattr(layer, name) for name in _SETTINGS}
+
+
+def describe_parameters(module: Any, device: torch.device) -> str:
+    """Their dtypes, shapes and places beside `device`. Where these are equal, torch refuses on all ranks or on none."""
+    rows = [  # FSDP1 shows each rank a flat part of its own size
+        (str(p.dtype), hasattr(p, "_fsdp_flattened") or p.shape, p.device.type, p.device == device)
+        for p in module.parameters()
+    ]
+    kinds = Counter(f"{dtype.removeprefix('torch.')} on {kind}" for dtype, _, kind, _ in rows)
+    return f"{', '.join(f'{count} in {kind}' for kind, count in kinds.items())} with {checksum(rows)}"
+
+
+def foresee_refusal(layer: Any, B: int, S: int, dtype: torch.dtype, device: torch.device) -> str | None:
+    """Why the layer's backend would refuse a projection in `dtype`, or None. It raises for a bad attribute."""
+    args = _record(layer, (None,) * ScanArgs._fields.index("state_angle"), None, None)
+    if _backend(layer) != "cuda":
+        return None
+    one = torch.empty((), dtype=dtype, device=device)
+    q = one.expand(B, S, layer.mimo_rank, layer.num_bc_heads, layer.d_state)
+    return cuda.refusal(args._replace(q=q, k=q, v=one.expand(B, S, layer.nheads, layer.headdim)))
 
 
 def mix_token(layer: Any, u: Tensor, state: Sequence[Tensor], state_indices: Tensor | None) -> Tensor:

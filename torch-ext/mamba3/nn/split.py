@@ -1,19 +1,20 @@
 """The language model's part in context parallelism: what its ranks agree on, and what crosses their edges."""
 
 import inspect
-import json
-import zlib
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..agreement import checksum
 from ..distributed.pieces import Pieces, agree
 from ..precision import autocast_dtype
-from ..scan.checks import check_offsets
+from ..scan.checks import check_offsets, count_packed
+from . import mixing
 from .cache import Cache
 from .inputs import check_inputs
+from .layer import Mamba3
 from .loss import check_labels
 
 if TYPE_CHECKING:
@@ -38,26 +39,31 @@ def agree_on_call(
         if cache is not None:
             raise ValueError("a cache cannot be used with group, since no rank holds the whole sequence")
         check_inputs(input_ids, labels, cu_seqlens, None, model.device)
-        _check_ids(input_ids, config.padded_vocab_size)
+        # On a GPU a bad id would end this rank alone, with a device-side assertion.
+        _check_ids(input_ids.cpu(), config.padded_vocab_size)
         if labels is not None:
-            check_labels(labels, config.padded_vocab_size)
+            check_labels(labels.cpu(), config.padded_vocab_size)
         if cu_seqlens is not None:
-            if cu_seqlens.dim() != 1 or len(cu_seqlens) == 0:
-                raise ValueError(f"cu_seqlens must have shape (n + 1,), got {tuple(cu_seqlens.shape)}")
+            count_packed(cu_seqlens, len(input_ids), input_ids.shape[1], model.device, "the model")
             offsets = cu_seqlens.cpu()
-        for index, block in enumerate(model.backbone.layers):
-            _check_mixer(index, block.mixer)
+        mixers = [_unwrapped(block.mixer) for block in model.backbone.layers]
+        for index, mixer in enumerate(mixers):
+            _check_mixer(index, mixer)
+        dtype = autocast_dtype(model.backbone.embedding.weight) or model.dtype
         checkpointing, trained = model.backbone.checkpointing, [p.requires_grad for p in model.parameters()]
         return input_ids.shape[1], {
             "the batch size": len(input_ids),
             "whether labels are given": labels is not None,
-            "cu_seqlens": None if offsets is None else f"{len(offsets)} offsets with {_checksum(offsets.tolist())}",
+            "cu_seqlens": None if offsets is None else f"{len(offsets)} offsets with {checksum(offsets.tolist())}",
             "last_only": bool(last_only),
-            "the config": _checksum({name: x for name, x in vars(config).items() if name != "extra"}),
-            "the dtype": autocast_dtype(model.backbone.embedding.weight) or model.dtype,
+            "the config": checksum({name: x for name, x in vars(config).items() if name != "extra"}),
+            "the dtype": dtype,
             "the gradient mode": torch.is_grad_enabled(),
-            "which parameters are trained": f"{sum(trained)} with {_checksum(trained)}",
-            "gradient checkpointing": checkpointing and f"use_reentrant={checkpointing['use_reentrant']}",
+            "which parameters are trained": f"{sum(trained)} with {checksum(trained)}",
+            "gradient checkpointing": checkpointing
+            and f"use_reentrant={checkpointing['use_reentrant']} with {checksum(checkpointing)}",
+            "the parameters": mixing.describe_parameters(model, model.device),
+            **_describe_layers(mixers, input_ids, dtype),
         }
 
     pieces = agree(group, model.device, describe)
@@ -75,21 +81,38 @@ def last_positions(hidden: Tensor, cu_seqlens: Tensor | None, pieces: Pieces) ->
     return pieces.add_up(functional.pad(hidden, (0, 0, 0, 1))[:, last].flatten(0, 1)[:, None])
 
 
+def _describe_layers(mixers: list[Any], input_ids: Tensor, dtype: torch.dtype) -> dict[str, Any]:
+    """The layers make no exchange of their own, so whatever one of them refuses must be refused on every rank.
+
+    A refusal is compared and not raised, since FSDP may give a layer another dtype than the model shows.
+    """
+    layers = {index: mixer for index, mixer in enumerate(mixers) if isinstance(mixer, Mamba3)}
+    B, S = input_ids.shape
+    refusals = [
+        f"layer {index} ({refusal})"
+        for index, layer in layers.items()
+        if (refusal := mixing.foresee_refusal(layer, B, S, dtype, input_ids.device))
+    ]
+    return {
+        "the layers' settings": checksum({i: str(mixing.describe_settings(layer)) for i, layer in layers.items()}),
+        "what backend='cuda' cannot serve": f"{refusals[0][:160]} with {checksum(refusals)}" if refusals else "nothing",
+    }
+
+
 def _check_ids(input_ids: Tensor, size: int) -> None:
-    """Values on a GPU are not read back."""
-    if input_ids.is_cpu and len(bad := input_ids[(input_ids < 0) | (input_ids >= size)]):
+    if len(bad := input_ids[(input_ids < 0) | (input_ids >= size)]):
         raise ValueError(f"input_ids must be from 0 to {size - 1}, got {int(bad[0])}")
+
+
+def _unwrapped(mixer: Any) -> Any:
+    for wrapped in ("_orig_mod", "_checkpoint_wrapped_module", "_orig_mod"):  # torch's wrappers, in either order
+        mixer = getattr(mixer, wrapped, mixer)
+    return mixer
 
 
 def _check_mixer(index: int, mixer: Any) -> None:
     """One that swallowed the keyword in **kwargs would silently take its piece for the whole sequence."""
-    for wrapped in ("_orig_mod", "_checkpoint_wrapped_module", "_orig_mod"):  # torch's wrappers, in either order
-        mixer = getattr(mixer, wrapped, mixer)
     if "group" not in inspect.signature(mixer.forward).parameters:
         raise TypeError(
             f"layer {index}'s {type(mixer).__name__} cannot run a split sequence: its forward has no parameter `group`"
         )
-
-
-def _checksum(x: Any) -> str:
-    return f"checksum {zlib.crc32(json.dumps(x, sort_keys=True, default=lambda y: type(y).__name__).encode()):08x}"
