@@ -87,7 +87,7 @@ class causal_conv1d_fn(nn.Module):
         dilation: int = 1,
         **kwargs: Any,
     ) -> Tensor:
-        seq_idx = keywords.seq_idx_of(kwargs, hidden_states.shape[-1], after_cache=True)
+        seq_idx = keywords.seq_idx_of(kwargs, hidden_states.shape[0], hidden_states.shape[-1], after_cache=True)
         return ssd.causal_conv1d_fn(
             hidden_states, keywords.dilated(weight, dilation), bias, seq_idx, activation=activation
         )
@@ -130,7 +130,7 @@ class mamba_chunk_scan_combined(nn.Module):
     ) -> Any:
         return ssd.mamba_chunk_scan_combined(
             *(hidden_states, dt, A, B, C, chunk_size, D, kwargs.get("z"), dt_bias, initial_states),
-            seq_idx=keywords.seq_idx_of(kwargs, hidden_states.shape[1]),
+            seq_idx=keywords.seq_idx_of(kwargs, hidden_states.shape[0], hidden_states.shape[1]),
             dt_softplus=dt_softplus,
             dt_limit=dt_limit,
             return_final_states=return_final_states,
@@ -138,6 +138,8 @@ class mamba_chunk_scan_combined(nn.Module):
 
 
 class mamba_split_conv1d_scan_combined(nn.Module):
+    """Best left unmapped: transformers passes it `out_proj`'s bare weight, without an adapter, and no padding mask."""
+
     has_backward = True
     can_torch_compile = True
 
@@ -165,7 +167,7 @@ class mamba_split_conv1d_scan_combined(nn.Module):
     ) -> Any:
         return ssd.mamba_split_conv1d_scan_combined(
             *(zxbcdt, conv1d_weight, conv1d_bias, dt_bias, A, D, chunk_size, initial_states),
-            seq_idx=keywords.seq_idx_of(kwargs, zxbcdt.shape[1]),
+            seq_idx=keywords.seq_idx_of(kwargs, zxbcdt.shape[0], zxbcdt.shape[1]),
             dt_limit=dt_limit,
             return_final_states=return_final_states,
             activation=activation,
