@@ -1,11 +1,15 @@
 """Models of transformers, with our layers through `KernelConfig` and on their own PyTorch path."""
 
+import ast
 import importlib.util
+import re
 from collections import Counter
+from pathlib import Path
 
 import kernels
 import pytest
 import torch
+from torch import nn
 
 from harness import DEVICE, assert_close, mamba3
 from plain_mixer import normal, numbered, plain_conv
@@ -19,6 +23,7 @@ import transformers
 pytestmark = pytest.mark.filterwarnings("ignore:mamba3 falls back")  # the CUDA scan takes no float32
 
 NAMES = [name for name in mamba3.layers.__all__ if name.islower()]
+UNFUSED = ["causal_conv1d_fn", "mamba_chunk_scan_combined"]
 COMMON = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 2, "initializer_range": 0.1, "eos_token_id": None}
 CONFIGS = {
     "mamba2": lambda: transformers.Mamba2Config(
@@ -38,9 +43,14 @@ CONFIGS = {
 }
 
 
-def kernel_config():
+def documented_names():
+    page = (Path(__file__).parents[2] / "docs/ssd.md").read_text()
+    return ast.literal_eval(re.search(r"^names = (\[.*?\])", page, re.M | re.S)[1])
+
+
+def kernel_config(names=NAMES):
     options = {"version": 1, "trust_remote_code": True}
-    return transformers.KernelConfig({name: (f"org/mamba3:{name}", options) for name in NAMES}, inherit_mapping=False)
+    return transformers.KernelConfig({name: (f"org/mamba3:{name}", options) for name in names}, inherit_mapping=False)
 
 
 @pytest.fixture(autouse=True)
@@ -76,11 +86,11 @@ def folder(request, tmp_path_factory):
     return path
 
 
-def load(folder, ours, dtype=torch.float32, training=False):
+def load(folder, ours, dtype=torch.float32, training=False, names=NAMES):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, use_kernels=False)
     model = model.to(DEVICE).train(training)
     if ours:
-        model.set_use_kernels(True, kernel_config())
+        model.set_use_kernels(True, kernel_config(names))
     return model
 
 
@@ -175,6 +185,76 @@ def test_packed_sequences_are_as_if_alone(folder, training):
     want = torch.cat([plain(piece, use_cache=False).logits for piece in ids.split(lengths, dim=1)], dim=1)
     for keywords in ({"seq_idx": numbered(lengths)}, {"cu_seqlens": torch.tensor([0, 5, 7, 37], device=DEVICE)}):
         assert_close({"y": model(ids, use_cache=False, **keywords).logits}, {"y": want}, torch.float32)
+
+
+def without_attention(model):
+    """Attention has its own ways to pack, which differ with its implementation."""
+    for name, x in model.named_parameters():
+        if name.endswith("o_proj.weight"):
+            x.data.zero_()
+    return model
+
+
+@pytest.mark.parametrize("path", ["eval", "cached", "train", "fused"])
+def test_a_batch_of_the_flattening_collator(folder, path, calls):
+    pieces = prompts(1).split([5, 2, 30], dim=1)
+    plain = without_attention(load(folder, False))
+    want = torch.cat([plain(piece, use_cache=False).logits for piece in pieces], dim=1)
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    batch = collate([{"input_ids": piece[0]} for piece in pieces])
+    batch = {name: x.to(DEVICE) if isinstance(x, torch.Tensor) else x for name, x in batch.items()}
+    names = NAMES if path == "fused" else documented_names()
+    model = without_attention(load(folder, True, training=path in ("train", "fused"), names=names))
+    assert_close({"y": model(**batch, use_cache=path == "cached").logits}, {"y": want}, torch.float32)
+    assert calls == dict.fromkeys(["mamba_split_conv1d_scan_combined"] if path == "fused" else UNFUSED, 2)
+
+
+@pytest.mark.parametrize("folder", ["mamba2"], indirect=True)
+def test_offsets_run_through_the_rows_of_a_batch(folder):
+    ids, plain = prompts(2, 10), load(folder, False)
+    want = torch.cat([plain(piece[None]).logits for piece in ids.flatten().split([3, 7, 6, 4])], dim=1)
+    got = load(folder, True)(ids, cu_seq_lens_q=torch.tensor([0, 3, 10, 16, 20], device=DEVICE)).logits
+    assert_close({"y": got}, {"y": want.view_as(got)}, torch.float32)
+
+
+class LowRankAdapter(nn.Module):
+    """As LoRA does, it shows the weight and the bias of the layer that it wraps."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base = base
+        self.down = nn.Linear(base.in_features, 4, bias=False)
+        self.up = nn.Linear(4, base.out_features, bias=False)
+
+    weight = property(lambda self: self.base.weight)
+    bias = property(lambda self: self.base.bias)
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(x))
+
+
+def adapted(model):
+    torch.manual_seed(0)
+    for mixer in [module for module in model.modules() if hasattr(module, "conv1d")]:
+        mixer.out_proj = LowRankAdapter(mixer.out_proj).to(DEVICE)
+    return model
+
+
+def test_the_documented_mapping_trains_an_adapter_on_out_proj(folder, calls):
+    want = trained(adapted(load(folder, False, training=True)), prompts())
+    assert [bool(x.any()) for name, x in want.items() if name.endswith("out_proj.up.weight")] == [True, True]
+    got = trained(adapted(load(folder, True, training=True, names=documented_names())), prompts())
+    assert_close(got, want, torch.float32)
+    assert calls == dict.fromkeys(UNFUSED, 2)
+
+
+def test_the_documented_mapping_trains_with_left_padding(folder, calls):
+    mask = torch.ones_like(prompts())
+    mask[0, :11] = 0
+    want = trained(load(folder, False, training=True), prompts(), attention_mask=mask)
+    got = trained(load(folder, True, training=True, names=documented_names()), prompts(), attention_mask=mask)
+    assert_close(got, want, torch.float32)
+    assert calls == dict.fromkeys(UNFUSED, 2)
 
 
 @pytest.mark.parametrize("folder", ["mamba2"], indirect=True)
