@@ -167,3 +167,18 @@ def test_bad_input():
         layer(u, seq_idx=u[..., 0])
     with pytest.raises(ValueError, match="cu_seqlens needs B = 1"):
         layer(u, cu_seqlens=offsets((2, 3)))
+
+
+def test_an_unknown_keyword_gets_a_warning_at_the_callers_line():
+    with pytest.warns(UserWarning, match="unknown keyword") as caught:
+        layer = mamba3.Mamba3(32, headdim=16, bakend="cuda", backend="portable", batch_invariant=False)
+        state = layer.allocate_inference_cache(1, ssm_type=torch.bfloat16)
+        layer.step(torch.ones(1, 32), *state, state_index=None, state_indices=None)
+        mamba3.Mamba3Config(32, 1, 8, ssm_cfg={"d_stat": 16, "mimo": True, "dropout": 0.0, "headdim": 16})
+    assert [str(warning.message) for warning in caught] == [
+        "Mamba3 ignores the unknown keyword 'bakend'",
+        "Mamba3.allocate_inference_cache ignores the unknown keyword 'ssm_type'",
+        "Mamba3.step ignores the unknown keyword 'state_index'",
+        "ssm_cfg ignores the unknown keywords 'd_stat', 'mimo'",
+    ]
+    assert {warning.filename for warning in caught} == {__file__}

@@ -6,7 +6,7 @@ from types import FrameType
 
 _PACKAGE = __name__.rpartition(".")[0]  # each build has its own name
 # The modules whose frames lie between a user's call and a warning. Code that torch generates may have no name.
-_BETWEEN = (f"{_PACKAGE}.", "torch.", "contextlib.", ".")
+_BETWEEN = (f"{_PACKAGE}.", "torch.", "contextlib.", "dataclasses.", ".")
 
 _warned: set[str] = set()
 

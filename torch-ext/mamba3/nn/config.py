@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..mhc.checks import MAX_COPIES
+from .keywords import warn_unknown
 
 LAYER = "Mamba3"
 MAX_SIZE = 2**31 - 1
@@ -18,6 +19,7 @@ _LAYER_ARGUMENTS: dict[str, type] = {
     **dict.fromkeys(("expand", "rope_fraction", "dt_min", "dt_max", "dt_init_floor", "A_floor"), float),
     **dict.fromkeys(("is_outproj_norm", "is_mimo"), bool),
 }
+_KNOWN = {*_LAYER_ARGUMENTS, "layer", "fuse_pregate_headwise_norm", "dropout", "n_layer"}  # the others get a warning
 _REQUIRED = ("d_model", "n_layer", "vocab_size")
 
 
@@ -57,6 +59,7 @@ class Mamba3Config:
         self.ssm_cfg = {"layer": LAYER} | {name: _layer_argument(name, x) for name, x in self.ssm_cfg.items()}
         if self.ssm_cfg["layer"] != LAYER:
             raise ValueError(f"ssm_cfg.layer is {self.ssm_cfg['layer']!r}, but this package has only {LAYER!r}")
+        warn_unknown("ssm_cfg", self.ssm_cfg, _KNOWN)
 
     @property
     def padded_vocab_size(self) -> int:

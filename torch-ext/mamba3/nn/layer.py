@@ -10,14 +10,15 @@ from ..scan.checks import check_backend
 from ..scan.state import State
 from ..weight_decay import PartlyUndecayed, mark_undecayed
 from . import mixing
+from .keywords import warn_unknown
 
 
 class Mamba3(PartlyUndecayed):
     """A Mamba-3 mixer: a projection, the scan and a projection back.
 
     It has H = expand · d_model / headdim heads, and rank `mimo_rank` if `is_mimo`. `fuse_pregate_headwise_norm`,
-    `dropout`, `n_layer` and unknown keywords change no result. `backend` and `batch_invariant` are those of
-    `mamba3.forward`, and may be changed as attributes.
+    `dropout` and `n_layer` change no result. Nor does an unknown keyword, which gets a warning. `backend` and
+    `batch_invariant` are those of `mamba3.forward`, and may be changed as attributes.
     """
 
     _undecayed = ("dt_bias", "D")
@@ -47,6 +48,7 @@ class Mamba3(PartlyUndecayed):
         **kwargs: Any,
     ) -> None:
         super().__init__()
+        warn_unknown("Mamba3", kwargs, ("backend", "batch_invariant"))
         R = mimo_rank if is_mimo else 1
         _check_sizes(d_model=d_model, d_state=d_state, headdim=headdim, ngroups=ngroups, mimo_rank=R)
         _check_sizes(chunk_size=chunk_size)
@@ -136,6 +138,7 @@ class Mamba3(PartlyUndecayed):
 
         With the keyword `state_indices` the states are a pool, as in `mamba3.step`.
         """
+        warn_unknown("Mamba3.step", kwargs, ("state_indices",))
         state = angle_state, ssm_state, k_state, v_state
         return mixing.mix_token(self, u, state, kwargs.get("state_indices")), *state
 
@@ -151,6 +154,7 @@ class Mamba3(PartlyUndecayed):
         **kwargs: Any,
     ) -> State:
         """Zeros for `batch_size` sequences of any length. The default device and dtype are the projection's."""
+        warn_unknown("Mamba3.allocate_inference_cache", kwargs)
         return mixing.zero_state(self, batch_size, device, dtype, ssm_dtype)
 
 
