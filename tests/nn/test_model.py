@@ -271,3 +271,35 @@ def test_bad_labels_leave_the_cache_as_it_was():
     with pytest.raises(ValueError, match="labels must be"):
         model(tokens, labels=tokens + 1000, cache=cache)
     assert not cache.key_value_memory_dict[0].ssm.any()
+
+
+MASK = [False, False, True, False]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        list,
+        torch.tensor,
+        lambda x: torch.tensor(x, device=DEVICE),
+        lambda x: torch.tensor(x).numpy(),
+        lambda x: list(torch.tensor(x)),
+    ],
+    ids=["list", "tensor", "on the device", "array", "scalars"],
+)
+@torch.no_grad()
+def test_clearing_by_a_mask(form):
+    model = small()
+    cache = model.allocate_inference_cache(4)
+    model(ids(4, 3), cache=cache)
+    with pytest.raises(ValueError, match="a bool for each of the cache's 4, got 3"):
+        cache.clear(form(MASK[:3]))
+    cache.clear(form(MASK))
+    for state in cache.key_value_memory_dict.values():
+        assert all([not row.any() for row in x] == MASK for x in state)
+
+
+@pytest.mark.parametrize("slots", [[True, 2], [0.5], 1, torch.ones(1, 4, dtype=torch.bool)], ids=str)
+def test_slots_of_another_kind(slots):
+    with pytest.raises(TypeError, match="slots must be"):
+        small().allocate_inference_cache(4).clear(slots)

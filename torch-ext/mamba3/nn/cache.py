@@ -1,7 +1,7 @@
 """What a model's mixers carry from one call to the next."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -25,22 +25,45 @@ class Cache:
         return replace(self, state_indices=state_indices)
 
     @torch.no_grad()
-    def clear(self, slots: Sequence[int] | Tensor | None = None) -> None:
-        """Zero these slots, or all, so that new sequences can start in them. A negative slot is padding."""
+    def clear(self, slots: Iterable[int] | Tensor | None = None) -> None:
+        """Zero these slots, or all, so that new sequences can start in them.
+
+        `slots` holds their numbers, of which a negative one is padding, or is a mask with a bool for every slot.
+        """
         tensors = [x for x in tree_leaves(self.key_value_memory_dict) if isinstance(x, Tensor)]
         if slots is None:
             self.seqlen_offset = 0
             for x in tensors:
                 x.zero_()
             return
-        live = [
-            slot for slot in map(operator.index, slots.tolist() if isinstance(slots, Tensor) else slots) if slot >= 0
-        ]
-        if not (live and tensors):
+        size = min((len(x) for x in tensors), default=None)
+        live = _chosen(slots, size)
+        if not live or size is None:
             return
-        size = min(len(x) for x in tensors)
         if max(live) >= size:
             raise ValueError(f"slots must be below the cache's {size}, got {max(live)}")
         indices = {device: torch.tensor(live, device=device) for device in {x.device for x in tensors}}
         for x in tensors:
             x.index_fill_(0, indices[x.device], 0)
+
+
+def _chosen(slots: Iterable[int] | Tensor, size: int | None) -> list[int]:
+    """The slots' numbers, without padding. `size` is None for a cache that has no states yet."""
+    try:
+        values = [_plain(slot) for slot in _plain(slots)]
+        numbers = [operator.index(slot) for slot in values]
+    except TypeError:
+        raise TypeError(f"slots must be a list or a 1-D tensor of integers or of bools, got {slots!r:.60}") from None
+    flags = sum(isinstance(slot, bool) for slot in values)
+    if not flags:
+        return [slot for slot in numbers if slot >= 0]
+    if flags < len(values):
+        raise TypeError(f"slots must be all integers or all bools, got {slots!r:.60}")
+    if size is not None and flags != size:
+        raise ValueError(f"a mask of slots must have a bool for each of the cache's {size}, got {flags}")
+    return [slot for slot, chosen in enumerate(values) if chosen]
+
+
+def _plain(x: Any) -> Any:
+    """A tensor, an array or one of their scalars as Python's own values."""
+    return x.tolist() if hasattr(x, "tolist") else x
