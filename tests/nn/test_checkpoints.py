@@ -1,16 +1,27 @@
+import errno
 import json
 import os
 import shutil
+import subprocess
+import sys
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    apply_activation_checkpointing,
+    checkpoint_wrapper,
+    offload_wrapper,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness import DEVICE, error, mamba3
+from limits import small_disk
 from models import FIXTURES, Attention, ids, small
 
 load = mamba3.Mamba3LM.from_pretrained
@@ -257,3 +268,160 @@ def test_saves_and_loads_at_once_take_turns(tmp_path):
     with ThreadPoolExecutor(3) as threads:
         for loaded in threads.map(cycle, 4 * models):
             assert any(same(loaded, model) for model in models)
+
+
+def zip_again(path, compression):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w", compression) as archive:
+        for name, contents in members.items():
+            archive.writestr(name, contents)
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+@pytest.mark.parametrize("damage", [bytes(4096), b"\x01\x02"], ids=len)
+def test_damage_inside_the_weights(folder, compressed, damage):
+    if compressed:
+        zip_again(folder / PICKLE, zipfile.ZIP_DEFLATED)
+    with open(folder / PICKLE, "r+b") as file:
+        file.seek((folder / PICKLE).stat().st_size // 2)
+        file.write(damage)
+    with pytest.raises(ValueError, match=rf"{PICKLE} is truncated or damaged"):
+        load(folder)
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_DEFLATED, zipfile.ZIP_STORED], ids=["deflated", "stored"])
+def test_weights_that_were_zipped_again(folder, compression):
+    zip_again(folder / PICKLE, compression)
+    assert same(load(folder), RECORDED)
+
+
+def test_weights_without_checksums(tmp_path):
+    model = small()
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        model.save_pretrained(tmp_path)
+    with zipfile.ZipFile(tmp_path / PICKLE) as archive:
+        assert archive.testzip()
+    assert same(load(tmp_path), model)
+
+
+WRAPPERS = {
+    "checkpointed": checkpoint_wrapper,
+    "offloaded": offload_wrapper,
+    "compiled": torch.compile,
+    "compiled, then checkpointed": lambda module: checkpoint_wrapper(torch.compile(module)),
+    "nested": lambda module: checkpoint_wrapper(torch.compile(offload_wrapper(module))),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("kind", [mamba3.Mamba3, mamba3.Block, nn.Module], ids=lambda kind: kind.__name__)
+def test_wrappers_leave_no_trace(folder, wrapper, kind):
+    model, plain = small(), small()
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, kind) and not isinstance(child, nn.ModuleList):
+                setattr(parent, name, WRAPPERS[wrapper](child))
+    for state_dict in (None, model.state_dict()):
+        model.save_pretrained(folder, state_dict=state_dict)
+        assert load(folder).config == plain.config
+        assert same(load(folder), plain)
+
+
+def test_apply_activation_checkpointing_changes_no_save_cache_or_first_weights(folder):
+    model, plain = small(), small()
+    apply_activation_checkpointing(model, check_fn=lambda module: isinstance(module, (mamba3.Mamba3, nn.Linear)))
+    cache = model.allocate_inference_cache(1, ssm_dtype=torch.bfloat16)
+    assert cache.key_value_memory_dict[0].ssm.dtype == torch.bfloat16
+    for each in (model, plain):
+        each.to("meta").to_empty(device=DEVICE)
+        torch.manual_seed(0)
+        each.reset_parameters()
+    model.save_pretrained(folder)
+    assert same(load(folder), plain)
+
+
+@pytest.mark.parametrize("prefix", ["_orig_mod.", "module.", "_orig_mod.module."])
+def test_the_state_dict_of_a_wrapped_model(folder, prefix):
+    model = small()
+    model.save_pretrained(folder, state_dict={prefix + name: x for name, x in model.state_dict().items()})
+    assert same(load(folder), model)
+
+
+@pytest.mark.parametrize("name", [PICKLE, SAFETENSORS])
+def test_a_file_with_the_names_of_a_compiled_model(folder, name):
+    torch.save({f"_orig_mod.{name}": x for name, x in RECORDED.items()}, folder / PICKLE)
+    if name == SAFETENSORS:
+        to_safetensors(folder)
+    assert same(load(folder), RECORDED)
+
+
+def test_a_hybrid_whose_mixer_is_made_compiled(folder):
+    mixers = {1: lambda *args, **kwargs: torch.compile(Attention(*args, **kwargs))}
+    model = small(mixers=mixers)
+    model.save_pretrained(folder)
+    assert same(load(folder, mixers=mixers), model)
+
+
+def test_a_replaced_mixer_is_saved_with_a_warning(tmp_path):
+    model = small()
+    model.backbone.layers[1].mixer = Attention(32, 1)
+    with pytest.warns(UserWarning, match=r"layers \[1\].*`mixers`"):
+        model.save_pretrained(tmp_path)
+    assert same(load(tmp_path, mixers={1: Attention}), model)
+
+
+class Marked(torch.Tensor):
+    """A subclass, which `weights_only=True` refuses."""
+
+
+def test_files_that_would_not_load_replace_nothing(folder):
+    model, before = small(), sorted(os.listdir(folder))
+    marked = model.state_dict() | {FC1: model.state_dict()[FC1].as_subclass(Marked)}
+    with pytest.raises(ValueError, match="would not load.*objects other than tensors"):
+        model.save_pretrained(folder, state_dict=marked)
+    with pytest.raises(ValueError, match="would not load.*missing"):
+        small(extra={"mhc_mult": 2}).save_pretrained(folder)
+    assert sorted(os.listdir(folder)) == before
+    assert same(load(folder), RECORDED)
+
+
+@pytest.mark.parametrize("room", [100, 3000, 50_000])
+def test_a_full_disk(folder, room):
+    model, before = small(), sorted(os.listdir(folder))
+    with pytest.raises(OSError, match="cannot save the checkpoint") as caught, small_disk(room):
+        model.save_pretrained(folder)
+    assert (caught.value.errno, caught.value.filename) == (errno.EFBIG, str(folder))
+    assert sorted(os.listdir(folder)) == before
+    assert same(load(folder), RECORDED)
+
+
+SHORT_OF_MEMORY = """
+import resource, sys
+import safetensors.torch
+from harness import mamba3
+
+with open("/proc/self/statm") as file:
+    used = int(file.read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**24, resource.RLIM_INFINITY))
+for folder in sys.argv[1:]:
+    try:
+        mamba3.Mamba3LM.from_pretrained(folder, "cpu")
+    except Exception as error:
+        print(repr(error))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
+def test_too_little_memory_is_not_called_damage(folder, tmp_path):
+    large = {EMBEDDING: torch.zeros(2**24)}
+    mapped, compressed, old, safe = (shutil.copytree(folder, tmp_path / str(i)) for i in range(4))
+    for path in (mapped, compressed, old):
+        torch.save(large, path / PICKLE, _use_new_zipfile_serialization=path != old)
+    zip_again(compressed / PICKLE, zipfile.ZIP_DEFLATED)
+    save_file(large, safe / SAFETENSORS)
+    command = [sys.executable, "-c", SHORT_OF_MEMORY, mapped, compressed, old, safe]
+    result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    errors = result.stdout.splitlines()
+    assert len(errors) == 4, result.stderr
+    assert all("memory" in line.lower() and not line.startswith("ValueError") for line in errors), errors

@@ -15,6 +15,7 @@ from .cache import Cache
 from .config import Mamba3Config
 from .hyper_block import HyperBlock
 from .sharding import whole
+from .wrappers import is_wrapper, plain_name
 
 EMBEDDING_STD = 0.02
 
@@ -49,7 +50,7 @@ class Backbone(nn.Module):
     def _shrink_branches(self) -> None:
         """Scale freshly drawn output projections, so that the stream's variance does not grow with the depth."""
         for name, weight in self.layers.named_parameters():
-            if name.endswith((".mixer.out_proj.weight", ".mlp.fc2.weight")):
+            if plain_name(name).endswith((".mixer.out_proj.weight", ".mlp.fc2.weight")):
                 weight.div_(math.sqrt(self._branches))
 
     def forward(
@@ -89,6 +90,6 @@ class Backbone(nn.Module):
 
 
 def _reset(module: Any) -> None:
-    if hasattr(module, "reset_parameters"):
+    if hasattr(module, "reset_parameters") and not is_wrapper(module):  # a wrapper lends the method of its module
         with whole(module):
             module.reset_parameters()

@@ -29,6 +29,7 @@ from .loss import check_labels, next_token_loss
 from .output import Output, deferred
 from .prompts import Batch, Prompts
 from .sampling import Sampler
+from .wrappers import unwrapped
 
 Mixers = Mapping[int, Callable[..., nn.Module]]
 
@@ -160,7 +161,7 @@ class Mamba3LM(nn.Module):
             raise TypeError(f"ssm_dtype must be torch.float32, torch.bfloat16 or None, got {ssm_dtype!r}")
         dtype, states = autocast_dtype(self.backbone.embedding.weight) or self.dtype, {}
         for index, block in enumerate(self.backbone.layers):
-            mixer: Any = getattr(block.mixer, "_orig_mod", block.mixer)
+            mixer = unwrapped(block.mixer)
             if not hasattr(mixer, "allocate_inference_cache"):
                 raise TypeError(f"layer {index}'s {type(mixer).__name__} needs an allocate_inference_cache method")
             if getattr(mixer, "layer_idx", index) != index:
@@ -267,7 +268,7 @@ class Mamba3LM(nn.Module):
         tied = self._tied()
         super()._apply(*args, **kwargs)
         if tied and not self._tied():
-            self.lm_head.weight = self.backbone.embedding.weight
+            unwrapped(self.lm_head).weight = self.backbone.embedding.weight
         return self
 
 
@@ -277,7 +278,7 @@ def _tie_again(model: Any, _: object) -> None:
     if not (model.config.tie_embeddings and type(head) is nn.Parameter and head is not embedding):
         return
     if head.device == embedding.device and not head.is_meta and head.is_set_to(embedding):
-        model.lm_head.weight = embedding
+        unwrapped(model.lm_head).weight = embedding
 
 
 def _foreign_mixer(

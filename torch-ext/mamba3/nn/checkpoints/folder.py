@@ -9,7 +9,7 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,7 +45,8 @@ def reading(folder: Path) -> Iterator[Files]:
         yield Files(folder / CONFIG, weights)
 
 
-def write(folder: Path, config: dict[str, Any], weights: dict[str, Tensor]) -> None:
+def write(folder: Path, config: dict[str, Any], weights: dict[str, Tensor], verify: Callable[[Files], None]) -> None:
+    """`verify` sees the new files before they replace anything, and raises if they must not."""
     text = json.dumps(config, indent=4) + "\n"
     folder.mkdir(parents=True, exist_ok=True)
     staged = folder / STAGED
@@ -53,16 +54,30 @@ def write(folder: Path, config: dict[str, Any], weights: dict[str, Tensor]) -> N
         _publish(folder)  # what an interrupted save left
         shutil.rmtree(staged, ignore_errors=True)
         try:
-            staged.mkdir()
-            (staged / CONFIG).write_text(text, encoding="utf-8")
-            with open(staged / PICKLE, "wb") as file:
-                torch.save(weights, file)
-            for path in (staged / CONFIG, staged / PICKLE, staged):
-                _flush(path)
+            _stage(staged, text, weights)
+            verify(Files(staged / CONFIG, staged / PICKLE))
             os.replace(staged, folder / COMMITTED)
         finally:
             shutil.rmtree(staged, ignore_errors=True)
         _publish(folder)
+
+
+def _stage(staged: Path, config: str, weights: dict[str, Tensor]) -> None:
+    try:
+        staged.mkdir()
+        (staged / CONFIG).write_text(config, encoding="utf-8")
+        with open(staged / PICKLE, "wb") as file:
+            torch.save(weights, file)
+        for path in (staged / CONFIG, staged / PICKLE, staged):
+            _flush(path)
+    except (OSError, RuntimeError) as error:
+        # After a failed write torch.save still tries to end the archive, and that error hides the first.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        raise OSError(
+            cause.errno, f"cannot save the checkpoint: {cause.strerror or cause}", str(staged.parent)
+        ) from None
 
 
 def _publish(folder: Path) -> None:

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ...notices import warn
 from ...precision import FLOATS
 from ..config import Mamba3Config, read_config
 from ..layer import Mamba3
+from ..wrappers import unwrapped
 from . import folder, weights
 
 if TYPE_CHECKING:
@@ -53,23 +55,34 @@ def _mismatch(files: folder.Files, error: ValueError) -> ValueError:
 
 def save(model: "Mamba3LM", path: Path, plain: type["Mamba3LM"], state_dict: Mapping[str, Tensor] | None) -> None:
     """Refuses a model that `plain` could not load back, before it touches the checkpoint that is there."""
-    mixers: list[Any] = [getattr(block.mixer, "_orig_mod", block.mixer) for block in model.backbone.layers]
+    mixers = [unwrapped(block.mixer) for block in model.backbone.layers]
     foreign = [i for i, mixer in enumerate(mixers) if i in model.config.attn_layer_idx or not isinstance(mixer, Mamba3)]
     tensors = weights.gather(model.state_dict(keep_vars=True)) if state_dict is None else _given(model, state_dict)
     tied = tensors.get(weights.HEAD) is tensors.get(weights.EMBEDDING)
     config = replace(model.config, attn_layer_idx=foreign, tie_embeddings=tied)
 
-    loaded = plain(config, "meta", mixers=dict.fromkeys(foreign, nn.Identity))
-    unknown = tuple(f"{weights.LAYERS}{i}.mixer." for i in foreign)
-    try:
+    def check(config: Mamba3Config, tensors: weights.Weights) -> None:
+        loaded = plain(config, "meta", mixers=dict.fromkeys(foreign, nn.Identity))
+        unknown = tuple(f"{weights.LAYERS}{i}.mixer." for i in foreign)
         weights.check({name: x for name, x in tensors.items() if not name.startswith(unknown)}, loaded.state_dict())
         for i, (mixer, block) in enumerate(zip(mixers, loaded.backbone.layers, strict=True)):
             built: Any = block.mixer
             if i not in foreign and mixer.A_floor != built.A_floor:  # it changes results, and no shape shows it
                 raise ValueError(f"layer {i} has A_floor = {mixer.A_floor}, but the config gives {built.A_floor}")
+
+    def read_back(files: folder.Files) -> None:
+        try:
+            check(read_config(files.config), weights.read(files.weights))
+        except ValueError as error:
+            raise ValueError(f"the new checkpoint would not load, so {path} is left as it was: {error}") from error
+
+    try:
+        check(config, tensors)
     except ValueError as error:
         raise ValueError(f"the model no longer matches its config, so {path} would not load: {error}") from None
-    folder.write(path, config.to_dict(), tensors)
+    if replaced := [i for i in foreign if i not in model.config.attn_layer_idx]:
+        warn(f"the mixers of layers {replaced} are no longer Mamba3, so from_pretrained will need them in `mixers`")
+    folder.write(path, config.to_dict(), tensors, read_back)
 
 
 def _given(model: "Mamba3LM", state_dict: Mapping[str, Tensor]) -> weights.Weights:
@@ -77,7 +90,8 @@ def _given(model: "Mamba3LM", state_dict: Mapping[str, Tensor]) -> weights.Weigh
         raise TypeError(f"state_dict must be a dictionary of tensors, got {type(state_dict).__name__}")
     if not state_dict:
         raise ValueError("state_dict is empty, as a gathered one is on every rank but 0; save from rank 0 alone")
-    tensors = weights.gather(state_dict)
+    # DistributedDataParallel and DataParallel call the model `module`.
+    tensors = {name.removeprefix("module."): x for name, x in weights.gather(state_dict).items()}
     if model._tied():  # gathering makes a copy for each name
         weights.tie(tensors)
     return tensors

@@ -1,5 +1,7 @@
 """A file's tensors: reading them, checking them against a model, and putting them in it."""
 
+import errno
+import os
 import pickle
 import zipfile
 from collections.abc import Collection, Mapping
@@ -10,10 +12,14 @@ from torch import Tensor, nn
 
 from ...precision import FLOATS
 from ..sharding import HOW_TO_GATHER, is_shard
+from ..wrappers import plain_name
 from .folder import SAFETENSORS
 
 EMBEDDING, HEAD, LAYERS = "backbone.embedding.weight", "lm_head.weight", "backbone.layers."
 _LFS_POINTER = b"version https://git-lfs"
+_ZIP = b"PK\x03\x04"  # torch.load tells the two formats of a pickle apart by these first bytes
+# torch reports a failed mapping or allocation as a plain RuntimeError.
+_NO_MEMORY = (os.strerror(errno.ENOMEM), "can't allocate memory", "not enough memory", "bad_alloc", "allocation failed")
 
 Weights = dict[str, Tensor]
 
@@ -21,20 +27,24 @@ Weights = dict[str, Tensor]
 def read(path: Path) -> Weights:
     """The tensors, mapped from the file where its format allows."""
     with open(path, "rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise ValueError(f"{path} is a Git LFS pointer and not the weights; run `git lfs pull`")
+        start = file.read(len(_LFS_POINTER))
+    if start == _LFS_POINTER:
+        raise ValueError(f"{path} is a Git LFS pointer and not the weights; run `git lfs pull`")
     try:
         if path.name == SAFETENSORS:
             from safetensors.torch import load_file
 
             weights = load_file(path)
         else:
-            weights = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except (ImportError, MemoryError):
+            mappable = start.startswith(_ZIP) and _check_archive(path)
+            weights = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+    except ImportError:
         raise
     except pickle.UnpicklingError as error:
         raise ValueError(f"{path} is damaged, or holds objects other than tensors, which are not loaded") from error
     except Exception as error:  # each reader has its own kinds
+        if _is_out_of_memory(error):
+            raise
         raise ValueError(f"{path} is truncated or damaged: {error or type(error).__name__}") from error
 
     if not isinstance(weights, Mapping):
@@ -44,7 +54,30 @@ def read(path: Path) -> Weights:
             raise ValueError(f"{path} must hold a dictionary of tensors, but its {name!r} is {type(x).__name__}")
         if x.is_meta or x.layout != torch.strided or x.nbytes > x.untyped_storage().nbytes():
             raise ValueError(f"{path} does not hold the values of {name}, whose shape is {tuple(x.shape)}")
-    return dict(weights)
+    return under_plain_names(weights)
+
+
+def _check_archive(path: Path) -> bool:
+    """Test the zip's checksums, which torch.load does not. Returns whether it can be mapped: nothing is compressed."""
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+        # After torch.serialization.set_crc32_options(False), every checksum is written as 0.
+        if any(member.CRC for member in members) and (damaged := archive.testzip()):
+            raise zipfile.BadZipFile(f"its record {damaged} does not match its checksum")
+    return all(member.compress_type == zipfile.ZIP_STORED for member in members)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(text in str(error) for text in _NO_MEMORY)
+
+
+def under_plain_names(state_dict: Mapping[str, Tensor]) -> Weights:
+    """A checkpoint does not depend on which modules were wrapped, when it was saved or when it is loaded."""
+    weights = {plain_name(name): x for name, x in state_dict.items()}
+    if len(weights) < len(state_dict):
+        twice = {plain_name(name) for name in state_dict.keys() - weights.keys()}
+        raise ValueError(f"there are tensors both inside and outside a wrapper among {_some(twice)}")
+    return weights
 
 
 def count_layers(weights: Weights) -> int:
@@ -65,6 +98,7 @@ def _same_values(a: Tensor, b: Tensor) -> bool:
 
 
 def check(weights: Weights, expected: Mapping[str, Tensor]) -> None:
+    expected = under_plain_names(expected)
     for name, want in expected.items():
         x = weights.get(name)
         if x is not None and x.shape != want.shape:
@@ -88,8 +122,8 @@ def assign(model: nn.Module, weights: Weights, device: torch.device, convert: bo
     for name, x in old.items():
         if id(x) in copies:
             continue
-        dtype = x.dtype if convert else weights[name].dtype
-        copy = torch.empty(x.shape, dtype=dtype, device=device).copy_(weights[name].detach())
+        source = weights[plain_name(name)].detach()
+        copy = torch.empty(x.shape, dtype=x.dtype if convert else source.dtype, device=device).copy_(source)
         if isinstance(x, nn.Parameter):
             copy = nn.Parameter(copy, x.requires_grad)
             vars(copy).update(vars(x))  # marks such as _no_weight_decay
@@ -110,5 +144,5 @@ def gather(state_dict: Mapping[str, Tensor]) -> Weights:
             raise ValueError(f"{name} is on the meta device, so it has no values to save")
         if id(x) not in copies:
             copies[id(x)] = x.detach().to("cpu", copy=x.nbytes != x.untyped_storage().nbytes())
-        weights[name.replace("._orig_mod.", ".")] = copies[id(x)]  # torch.compile's wrapper around a submodule
-    return weights
+        weights[name] = copies[id(x)]
+    return under_plain_names(weights)
