@@ -303,3 +303,15 @@ def test_clearing_by_a_mask(form):
 def test_slots_of_another_kind(slots):
     with pytest.raises(TypeError, match="slots must be"):
         small().allocate_inference_cache(4).clear(slots)
+
+
+@pytest.mark.parametrize("bad", [56, -1])
+def test_an_id_outside_the_vocabulary(bad):
+    model, good, tokens = small().cpu(), torch.tensor([[1, 2, 3]]), torch.tensor([[1, bad, 3]])
+    for call in (model, model.backbone, model.generate):
+        with pytest.raises(ValueError, match="input_ids must be from 0 to 55") as caught:
+            call(tokens)
+        assert str(bad) in str(caught.value)
+    model.lm_head.register_forward_hook(lambda *_: None)  # the loss now calls the head
+    with pytest.raises(ValueError, match=f"labels must be -100 or from 0 to 55, got {bad}"):
+        model(good, tokens)

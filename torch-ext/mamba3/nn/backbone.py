@@ -14,6 +14,7 @@ from .block import AddNorm, Block, Device
 from .cache import Cache
 from .config import Mamba3Config
 from .hyper_block import HyperBlock
+from .inputs import check_ids
 from .sharding import whole
 from .wrappers import is_wrapper, plain_name
 
@@ -23,6 +24,13 @@ EMBEDDING_STD = 0.02
 class Embedding(nn.Embedding):
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=EMBEDDING_STD)
+
+    def forward(self, input: Tensor) -> Tensor:
+        try:
+            return super().forward(input)
+        except IndexError:  # torch's names neither the id nor the limit
+            check_ids(input, len(self.weight))
+            raise
 
 
 class Backbone(nn.Module):

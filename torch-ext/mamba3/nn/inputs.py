@@ -29,3 +29,9 @@ def check_inputs(
             raise ValueError(f"cu_seqlens needs input_ids of shape (1, S), got {tuple(input_ids.shape)}")
     if cache is not None and not hasattr(cache, "key_value_memory_dict"):
         raise TypeError(f"cache must be a Cache, as allocate_inference_cache returns, got {type(cache).__name__}")
+
+
+def check_ids(input_ids: Tensor, size: int) -> None:
+    """Values on a GPU are not read back."""
+    if input_ids.is_cpu and len(bad := input_ids[(input_ids < 0) | (input_ids >= size)]):
+        raise ValueError(f"input_ids must be from 0 to {size - 1}, got {int(bad[0])}") from None

@@ -78,7 +78,7 @@ def _is_bare(head: nn.Module) -> TypeGuard[nn.Linear]:
 def check_labels(labels: Tensor, size: int) -> None:
     """Values on a GPU are not read back."""
     if labels.is_cpu and len(bad := labels[(labels != IGNORE) & ((labels < 0) | (labels >= size))]):
-        raise ValueError(f"labels must be {IGNORE} or from 0 to {size - 1}, got {int(bad[0])}")
+        raise ValueError(f"labels must be {IGNORE} or from 0 to {size - 1}, got {int(bad[0])}") from None
 
 
 def _called(head: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -86,7 +86,11 @@ def _called(head: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
 
 
 def _summed(logits: Tensor, targets: Tensor) -> Tensor:
-    return functional.cross_entropy(logits.to(wide_dtype(logits)), targets, ignore_index=IGNORE, reduction="sum")
+    try:
+        return functional.cross_entropy(logits.to(wide_dtype(logits)), targets, ignore_index=IGNORE, reduction="sum")
+    except IndexError:  # torch's names neither the argument nor the limit
+        check_labels(targets, logits.shape[-1])
+        raise
 
 
 def _slices(weight: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:

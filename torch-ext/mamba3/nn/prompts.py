@@ -33,7 +33,9 @@ class Prompts:
             if len(row) == 0:
                 raise ValueError(f"prompt {i} is empty, but needs a token to go on from")
             if len(bad := row[(row < 0) | (row >= vocabulary)]):
-                raise ValueError(f"prompt {i} holds the id {int(bad[0])}, but ids must be from 0 to {vocabulary - 1}")
+                raise ValueError(
+                    f"prompt {i} holds the id {int(bad[0])}, but input_ids must be from 0 to {vocabulary - 1}"
+                )
         return cls(rows, given)
 
     def pack(self, device: torch.device) -> tuple[Tensor, Tensor | None]:
