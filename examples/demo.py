@@ -1,6 +1,7 @@
 """Train a small Mamba-3 on the bytes of Python's own reference manual, save it, load it again and sample from it."""
 
 import argparse
+import json
 import math
 import os
 import statistics
@@ -71,6 +72,15 @@ def train(model: Any, text: torch.Tensor, size: Size, mixed_precision: bool) -> 
     return losses
 
 
+def holds_another_model(mamba3: ModuleType, folder: Path, config: Any) -> bool:
+    if not any((folder / name).exists() for name in ("config.json", "pytorch_model.bin", "model.safetensors")):
+        return False
+    try:
+        return mamba3.Mamba3Config.from_dict(json.loads((folder / "config.json").read_bytes())) != config
+    except (OSError, TypeError, ValueError):
+        return True
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, help="training steps")
@@ -92,6 +102,8 @@ def main() -> None:
     size = LARGE if compiled else SMALL
     size = size._replace(steps=args.steps or size.steps)
     config = mamba3.Mamba3Config(size.width, size.depth, vocab_size=256, ssm_cfg=LAYER | MEMORY)
+    if args.save is not None and holds_another_model(mamba3, args.save, config):
+        parser.error(f"--save is {args.save}, which holds another model than the demo's")
     model = mamba3.Mamba3LM(config, device, backend=backend)
     text = torch.tensor(list(" ".join(" ".join(topics.values()).split()).encode()), device=device)
     print(f"{sum(p.numel() for p in model.parameters()):,} parameters, {len(text):,} bytes of text", flush=True)

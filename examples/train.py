@@ -19,12 +19,11 @@ import torch
 import torch.distributed as dist
 from kernels import get_kernel
 from torch import Tensor
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from tqdm import tqdm
 
-from train_checkpoints import Checkpoints, Progress, RunError
+from train_checkpoints import MODEL, Checkpoints, Progress, RunError
 
 BYTES = 256
 LAYER = {"d_state": 32, "headdim": 32, "is_mimo": True, "mimo_rank": 2, "is_outproj_norm": True}
@@ -192,6 +191,7 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
     progress = checkpoints.resume()
     if progress.step > args.steps:
         raise RunError(f"{args.out} is already at step {progress.step}, past --steps {args.steps}")
+    checkpoints.claim_model()
     say(f"{sum(p.numel() for p in model.parameters()):,} parameters, {len(text):,} bytes of text")
     if progress.step:
         say(f"Resuming after step {progress.step}")
@@ -207,11 +207,9 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
             if progress.step % args.save_every == 0 or progress.step == args.steps:
                 checkpoints.save(progress)
 
-    weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
-    if place.rank == 0:
-        model.save_pretrained(args.out / "model", state_dict=weights)
+    checkpoints.export()
     say(f"Loss at step {progress.step}: {progress.loss:.6f} bits a byte")
-    say(f"The model is in {args.out / 'model'}")
+    say(f"The model is in {args.out / MODEL}")
 
 
 def main() -> None:

@@ -74,3 +74,11 @@ def test_benchmarks(command, expected):
     result = subprocess.run([sys.executable, ROOT / "benchmarks" / name, "--tiny", *arguments], capture_output=True)
     assert result.returncode == 0, result.stderr.decode()
     assert expected in result.stdout.decode()
+
+
+def test_the_demo_leaves_another_model_alone(example, tmp_path, capsys):
+    small().save_pretrained(tmp_path)
+    with pytest.raises(SystemExit):
+        example("demo.py", "--steps", 1, "--save", tmp_path)
+    assert "holds another model" in capsys.readouterr().err
+    assert mamba3.Mamba3LM.from_pretrained(tmp_path).config == small().config

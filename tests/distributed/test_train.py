@@ -15,7 +15,8 @@ import pytest
 import torch
 
 from harness import GPU, assert_same_bits, mamba3, needs_gpu
-from models import small_config
+from limits import small_disk
+from models import small, small_config
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 TEXT = topics["assignment"][:3000] + "\nnaïve café\n"
@@ -197,3 +198,47 @@ def test_a_checkpoint_of_another_run_or_a_damaged_one_is_refused(text, undisturb
     with pytest.raises(SystemExit, match="is damaged"):
         train(text, out)
     assert_same_bits(weights(out), weights(undisturbed))
+
+
+@pytest.mark.parametrize("resumed", [False, True], ids=["new run", "resumed run"])
+@pytest.mark.parametrize("other", ["config", "weights", "unreadable"])
+def test_another_model_is_not_overwritten(text, undisturbed, tmp_path, resumed, other):
+    out = shutil.copytree(undisturbed, tmp_path / "run") if resumed else tmp_path / "run"
+    config = mamba3.Mamba3LM.from_pretrained(undisturbed / "model").config
+    (small() if other == "config" else mamba3.Mamba3LM(config)).save_pretrained(out / "model")
+    if other == "unreadable":
+        (out / "model/config.json").write_text('{"model_type": "llama"}')
+    before = {path: path.read_bytes() for path in out.glob("*/*")}
+    with pytest.raises(SystemExit, match="model holds another model"):
+        train(text, out, "--steps", STEPS + 1)
+    assert {path: path.read_bytes() for path in out.glob("*/*")} == before
+
+
+def _refused(text, out):
+    module = script()
+    with pytest.raises(module.RunError, match="holds another model"):
+        module.run(module.parse(arguments(text, out)), torch.device("cpu"))
+
+
+def test_every_rank_refuses_another_model(ranks, text, tmp_path):
+    small().save_pretrained(tmp_path / "model")
+    ranks(2).run(_refused, text, tmp_path)
+
+
+@pytest.mark.parametrize("recorded", [True, False], ids=["recorded", "a checkpoint that does not say"])
+def test_an_extension_that_was_stopped_resumes_beside_its_earlier_model(text, undisturbed, tmp_path, recorded):
+    out = shutil.copytree(undisturbed, tmp_path / "run")
+    train(text, out, "--steps", STEPS + 1)
+    shutil.copytree(undisturbed / "model", out / "model", dirs_exist_ok=True)  # as if stopped before the export
+    if not recorded:
+        record = out / f"step-{STEPS + 1}/run.json"
+        record.write_text(json.dumps({k: x for k, x in json.loads(record.read_text()).items() if k != "exported"}))
+    train(text, out, "--steps", STEPS + 2)
+    assert not torch.equal(weights(out)["lm_head.weight"], weights(undisturbed)["lm_head.weight"])
+    kept = [path.read_bytes() for path in out.glob("model-*/pytorch_model.bin")]
+    assert kept == ([] if recorded else [(undisturbed / "model/pytorch_model.bin").read_bytes()])
+
+
+def test_a_full_disk_is_named(text, tmp_path):
+    with pytest.raises(SystemExit, match=r"cannot write .*File too large.*bytes are free"), small_disk(50_000):
+        train(text, tmp_path, "--steps", 1)
