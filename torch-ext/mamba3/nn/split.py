@@ -13,9 +13,10 @@ from ..precision import autocast_dtype
 from ..scan.checks import check_offsets, count_packed
 from . import mixing
 from .cache import Cache
-from .inputs import check_inputs
+from .inputs import check_ids, check_inputs
 from .layer import Mamba3
 from .loss import check_labels
+from .wrappers import unwrapped
 
 if TYPE_CHECKING:
     from .model import Mamba3LM
@@ -40,13 +41,13 @@ def agree_on_call(
             raise ValueError("a cache cannot be used with group, since no rank holds the whole sequence")
         check_inputs(input_ids, labels, cu_seqlens, None, model.device)
         # On a GPU a bad id would end this rank alone, with a device-side assertion.
-        _check_ids(input_ids.cpu(), config.padded_vocab_size)
+        check_ids(input_ids.cpu(), config.padded_vocab_size)
         if labels is not None:
             check_labels(labels.cpu(), config.padded_vocab_size)
         if cu_seqlens is not None:
             count_packed(cu_seqlens, len(input_ids), input_ids.shape[1], model.device, "the model")
             offsets = cu_seqlens.cpu()
-        mixers = [_unwrapped(block.mixer) for block in model.backbone.layers]
+        mixers = [unwrapped(block.mixer) for block in model.backbone.layers]
         for index, mixer in enumerate(mixers):
             _check_mixer(index, mixer)
         dtype = autocast_dtype(model.backbone.embedding.weight) or model.dtype
@@ -97,17 +98,6 @@ def _describe_layers(mixers: list[Any], input_ids: Tensor, dtype: torch.dtype) -
         "the layers' settings": checksum({i: str(mixing.describe_settings(layer)) for i, layer in layers.items()}),
         "what backend='cuda' cannot serve": f"{refusals[0][:160]} with {checksum(refusals)}" if refusals else "nothing",
     }
-
-
-def _check_ids(input_ids: Tensor, size: int) -> None:
-    if len(bad := input_ids[(input_ids < 0) | (input_ids >= size)]):
-        raise ValueError(f"input_ids must be from 0 to {size - 1}, got {int(bad[0])}")
-
-
-def _unwrapped(mixer: Any) -> Any:
-    for wrapped in ("_orig_mod", "_checkpoint_wrapped_module", "_orig_mod"):  # torch's wrappers, in either order
-        mixer = getattr(mixer, wrapped, mixer)
-    return mixer
 
 
 def _check_mixer(index: int, mixer: Any) -> None:
