@@ -47,6 +47,13 @@ def test_the_logits_the_loss_and_every_gradient_match(ranks, lengths, packed):
     ranks(len(lengths)).run(_compare, lengths, packed)
 
 
+@pytest.mark.parametrize(
+    ("lengths", "packed"), [((6, 6), (3, 5, 0)), ((6, 6), (2, 4)), ((4, 0, 3, 5), (3,)), ((3, 3), (0,))], ids=str
+)
+def test_a_padded_tail(ranks, lengths, packed):
+    ranks(len(lengths)).run(_compare, lengths, packed)
+
+
 def _in_bfloat16(lengths, packed):
     _compare(lengths, packed, BFLOAT16)
 

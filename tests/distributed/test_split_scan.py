@@ -109,6 +109,24 @@ def test_float64(case, lengths, ranks):
     ranks(len(lengths)).run(match_one_process, case, lengths, "portable", torch.float64)
 
 
+def with_a_padded_tail(case, packed, lengths, backend, dtype):
+    tail = torch.arange(sum(packed), sum(lengths), device=DEVICE)
+    problem = draw(replace(case, lengths=(*packed[:-1], packed[-1] + len(tail))), dtype)
+    problem = problem.map(lambda name, x: x.index_fill(axis, tail, torch.nan) if (axis := token_axis(name)) else x)
+    problem = problem.with_options(cu_seqlens=offsets(packed))
+    with kernels_if(backend):
+        got = evaluate(partial(mamba3.distributed.forward, backend=backend), piece_of(problem, lengths))
+    got = assembled(got, lengths)
+    assert not any(x.any() for name, x in tokens(got, slice(sum(packed), None)).items() if token_axis(name))
+    assert_close(got, truth(problem), dtype)
+
+
+@pytest.mark.parametrize("case", [CASE, STATELESS], ids=["stateful", "stateless"])
+@pytest.mark.parametrize("packed", [(3, 5, 0), (2, 4), (1, 3), (0,)], ids=str)
+def test_a_padded_tail(case, packed, backend, ranks):
+    ranks(2).run(with_a_padded_tail, case, packed, (6, 6), backend, torch.bfloat16)
+
+
 @pytest.mark.parametrize("case, lengths", [SPLITS[0], SPLITS[10]], ids=str)
 def test_float32(case, lengths, ranks):
     ranks(len(lengths)).run(match_one_process, case, lengths, "portable", torch.float32)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..agreement import checksum
 from ..dispatch import needs_gradient
@@ -13,6 +14,8 @@ from ..scan.args import DIFFERENTIABLE, ScanArgs
 from ..scan.state import State
 from . import piece
 from .pieces import Pieces, agree
+
+_TOKEN_AXES = {"q": 1, "k": 1, "v": 1, "z": 1, "angles": 1, "adt": 2, "dt": 2, "trap": 2}
 
 
 @torch._disable_dynamo  # the ranks exchange their lengths on the host
@@ -48,7 +51,7 @@ def forward(
     gradients. The gradients of the other inputs are its share: their sum over the ranks is the whole.
 
     Args:
-        cu_seqlens: the offsets in the whole sequence, the same on every rank.
+        cu_seqlens: the offsets in the whole sequence, the same on every rank. The tokens past the last are padding.
         initial_state: that of the whole sequence, the same on every rank.
         return_state: every rank gets the whole sequence's. Its gradient is the sum of the ranks'.
         group: a process group or one dimension of a DeviceMesh. None is the default group.
@@ -71,7 +74,7 @@ def forward(
             "whether there is an initial_state": initial_state is not None,
             "return_state": bool(return_state),
             "whether gradients are recorded": needs_gradient(args[:DIFFERENTIABLE]),
-            **describe_boundaries(None, cu_seqlens),
+            **describe_boundaries(None, cu_seqlens, group),
         }
 
     devices = [x.device for x in (v, *tensors) if isinstance(x, Tensor) and not x.is_cpu]
@@ -90,16 +93,23 @@ def check(args: ScanArgs, backend: str) -> None:
         raise ValueError(f"backend='cuda' cannot serve this call: {refusal}")
 
 
-def describe_boundaries(seq_idx: Tensor | None, cu_seqlens: Tensor | None) -> dict[str, Any]:
-    """Values on a GPU are not read back."""
-    offsets = None if cu_seqlens is None else f"{len(cu_seqlens)} offsets"
-    if cu_seqlens is not None and cu_seqlens.is_cpu:
-        offsets = f"{offsets} with {checksum(cu_seqlens.tolist())}"
+def describe_boundaries(seq_idx: Tensor | None, cu_seqlens: Tensor | None, group: Any) -> dict[str, Any]:
+    """It reads the offsets on the host, unless the ranks of `group` have agreed already."""
+    offsets = None
+    if cu_seqlens is not None and not isinstance(group, Pieces):
+        offsets = f"{len(cu_seqlens)} offsets with {checksum(cu_seqlens.tolist())}"
     return {"whether there is a seq_idx": seq_idx is not None, "cu_seqlens, which is the whole sequence's": offsets}
 
 
 def run(args: ScanArgs, backend: str, return_state: bool, pieces: Pieces) -> tuple[Tensor, State | None]:
     """`args` has passed `check` on every rank."""
-    if args.cu_seqlens is not None and args.cu_seqlens.is_cpu:
-        checks.check_offsets(args.cu_seqlens, pieces.total)
-    return piece.scan(args, backend, return_state, pieces)
+    if args.cu_seqlens is not None:
+        pieces = pieces.packed(args.cu_seqlens).without_tail()
+    S, real = args.v.shape[1], pieces.lengths[pieces.rank]
+    if real == S:
+        return piece.scan(args, backend, return_state, pieces)
+    tokens: dict[str, Any] = {
+        name: x.narrow(axis, 0, real) for name, axis in _TOKEN_AXES.items() if (x := getattr(args, name)) is not None
+    }
+    y, state = piece.scan(args._replace(**tokens), backend, return_state, pieces)
+    return pad(y, (0, 0, 0, 0, 0, S - real)), state

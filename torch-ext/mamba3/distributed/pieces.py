@@ -1,5 +1,6 @@
 """How a sequence is divided among the ranks of a group, and the collectives on them."""
 
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import agreement
+from ..scan.checks import check_offsets
 
 
 class Pieces(NamedTuple):
@@ -15,6 +17,7 @@ class Pieces(NamedTuple):
     group: Any
     rank: int
     lengths: tuple[int, ...]
+    end: int | None = None  # the last offset of cu_seqlens, once it has been read and checked
 
     @property
     def start(self) -> int:
@@ -23,6 +26,21 @@ class Pieces(NamedTuple):
     @property
     def total(self) -> int:
         return sum(self.lengths)
+
+    def packed(self, cu_seqlens: Tensor) -> "Pieces":
+        """With `end`. The first time, it reads the offsets on the host."""
+        if self.end is not None:
+            return self
+        offsets = cu_seqlens.cpu()
+        check_offsets(offsets, self.total)
+        return self._replace(end=int(offsets[-1]))
+
+    def without_tail(self) -> "Pieces":
+        """The pieces of the tokens before `end`. The others are padding."""
+        if self.end is None:
+            return self
+        edges = [min(edge, self.end) for edge in accumulate(self.lengths, initial=0)]
+        return self._replace(lengths=tuple(stop - start for start, stop in pairwise(edges)))
 
     @torch._disable_dynamo
     def gather(self, x: Tensor) -> Tensor:

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..distributed.pieces import Pieces
 from ..mhc import HyperHead, expand_to_mhc
+from ..scan.padding import zero_tail
 from .block import AddNorm, Block, Device
 from .cache import Cache
 from .config import Mamba3Config
@@ -64,7 +66,7 @@ class Backbone(nn.Module):
     def forward(
         self, input_ids: Tensor, cu_seqlens: Tensor | None = None, cache: Cache | None = None, group: Any = None
     ) -> Tensor:
-        """(B, S) -> (B, S, d_model), after the last norm."""
+        """(B, S) -> (B, S, d_model), after the last norm, with zeros past the last offset."""
         # A mixer is given only the keywords in use, so it need not know the others.
         options: dict[str, Any] = {} if cu_seqlens is None else {"cu_seqlens": cu_seqlens}
         if cache is not None:
@@ -74,11 +76,20 @@ class Backbone(nn.Module):
         # Running a block again would advance a cache twice.
         checkpointing = self.checkpointing if cache is None and torch.is_grad_enabled() else None
 
-        x, residual = self.embedding(input_ids), None
+        x = self.embedding(input_ids)
         if checkpointing is not None and checkpointing["use_reentrant"] and not x.requires_grad:
             x.requires_grad_()  # behind a frozen embedding, the reentrant kind would give the blocks no gradients
-        if self.mhc_head is not None:
-            return self._hyper_connected(self.mhc_head, x, options, checkpointing)
+        if self.mhc_head is None:
+            hidden = self._residual(x, options, checkpointing)
+        else:
+            hidden = self._hyper_connected(self.mhc_head, x, options, checkpointing)
+        if cu_seqlens is None or group is None:
+            return zero_tail(hidden, cu_seqlens)
+        # Given a bare group, the backbone does not learn where its piece starts.
+        return zero_tail(hidden, cu_seqlens - group.start) if isinstance(group, Pieces) else hidden
+
+    def _residual(self, x: Tensor, options: dict[str, Any], checkpointing: dict[str, Any] | None) -> Tensor:
+        residual = None
         for block in self.layers:
             if checkpointing is None:
                 x, residual = block(x, residual, **options)

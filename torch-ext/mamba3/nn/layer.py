@@ -122,6 +122,7 @@ class Mamba3(PartlyUndecayed):
         Args:
             seq_idx: (B, S) integers. A new sequence starts wherever it changes along a row.
             cu_seqlens: (n + 1,) offsets that pack n sequences into B = 1. It takes the place of `seq_idx`.
+                The tokens past the last offset are padding, with zeros for their output and their gradient.
             inference_params: a `Cache`, or upstream's InferenceParams. The call continues from this layer's state in
                 it, and updates that in place. No gradient flows from one call to the one before.
             group: a process group or a mesh's dimension, whose ranks each pass their piece of u and of `seq_idx`, and

@@ -31,6 +31,9 @@ def next_token_loss(
 
     `hidden` is (B, S, d), or the logits if there is no head. `labels` is (B, S).
     """
+    if cu_seqlens is not None:  # the tokens past the last offset are padding
+        positions = torch.arange(labels.shape[1], device=labels.device) + (0 if pieces is None else pieces.start)
+        labels = torch.where(positions < cu_seqlens[-1], labels, IGNORE)
     targets, count = _targets(labels, cu_seqlens) if pieces is None else _split_targets(labels, cu_seqlens, pieces)
     hidden, targets = hidden.flatten(0, 1), targets.flatten()
     if head is None:

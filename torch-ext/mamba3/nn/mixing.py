@@ -16,6 +16,7 @@ from ..scan import checks, cuda, operators
 from ..scan.args import ScanArgs
 from ..scan.decode import api as decode
 from ..scan.decode.args import checked
+from ..scan.padding import zero_tail
 from ..scan.pools import prefill
 from ..scan.state import State
 from .cache import Cache
@@ -30,6 +31,8 @@ def mix(layer: Any, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None
     """(B, S, d_model) -> (B, S, d_model)"""
     _check_call(layer, u, seq_idx, cu_seqlens)
     B, S, _ = u.shape
+    if torch.is_grad_enabled():  # a NaN in the padding would reach in_proj's gradient, even times zero
+        u = zero_tail(u, cu_seqlens)
     tensors, backend = _project(layer, u), _backend(layer)
     pools = None
     if inference_params is not None:
@@ -70,7 +73,7 @@ def mix_piece(
             "the projection's dtype": args.v.dtype,
             "the parameters": describe_parameters(layer, u.device),
             "whether gradients are recorded": needs_gradient(args),
-            **split.describe_boundaries(seq_idx, cu_seqlens),
+            **split.describe_boundaries(seq_idx, cu_seqlens, group),
         }
 
     pieces = agree(group, layer.D.device, describe)

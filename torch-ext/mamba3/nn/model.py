@@ -126,7 +126,8 @@ class Mamba3LM(nn.Module):
         Args:
             input_ids: (B, S).
             labels: (B, S), not shifted: the logits at t are scored against the label at t + 1. -100 is ignored.
-            cu_seqlens: (n + 1,) offsets that pack n sequences into B = 1.
+            cu_seqlens: (n + 1,) offsets that pack n sequences into B = 1. The tokens past the last offset are padding:
+                their logits are zero, and they reach no loss, gradient or state.
             cache: the call continues from it, and updates it in place.
             last_only: give the logits of each sequence's last position alone, as (n, 1, padded vocabulary).
             group: a process group or a 1-D DeviceMesh. Each rank passes its consecutive piece of `input_ids` and

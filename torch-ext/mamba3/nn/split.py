@@ -10,7 +10,7 @@ from torch.nn import functional
 from ..agreement import checksum
 from ..distributed.pieces import Pieces, agree
 from ..precision import autocast_dtype
-from ..scan.checks import check_offsets, count_packed
+from ..scan.checks import count_packed
 from . import mixing
 from .cache import Cache
 from .inputs import check_ids, check_inputs
@@ -68,9 +68,7 @@ def agree_on_call(
         }
 
     pieces = agree(group, model.device, describe)
-    if offsets is not None:
-        check_offsets(offsets, pieces.total)
-    return pieces
+    return pieces if offsets is None else pieces.packed(offsets)
 
 
 def last_positions(hidden: Tensor, cu_seqlens: Tensor | None, pieces: Pieces) -> Tensor:
