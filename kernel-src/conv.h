@@ -15,6 +15,12 @@ struct Filter {
   bool silu;
 };
 
+// What seq_idx says of 32 tokens, a bit for each.
+struct alignas(8) TokenFlags {
+  uint32_t opens;    // the token sees none before it: it opens a sequence other than the first, or is padding
+  uint32_t padding;  // its number is negative, so its output and its gradients are zero
+};
+
 struct Conv {
   int64_t B;
   int C, S;
@@ -22,14 +28,13 @@ struct Conv {
   Values initial;  // (B, C, W - 1): the tokens before the first, or absent for zeros
   Filter filter;
   bool channel_last;  // which axis of the results is contiguous: C, or else S
-  // (B, opening_words(S)), or null. Bit t + 32 of a row says that token t opens a sequence other than the first.
-  uint32_t* openings;
+  TokenFlags* flags;  // (B, flag_words(S)), or null. Bit t + 32 of a row belongs to token t
 };
 
-constexpr int opening_words(int S) { return S / 32 + 3; }
+constexpr int flag_words(int S) { return S / 32 + 3; }
 
-// Fills c.openings from (B, S) numbers that change where a sequence starts.
-cudaError_t find_openings(const Conv& c, const Integers& seq_idx, cudaStream_t stream);
+// Fills c.flags from (B, S) numbers that change where a sequence starts.
+cudaError_t flag_tokens(const Conv& c, const Integers& seq_idx, cudaStream_t stream);
 
 // `out` has x's shape and dtype.
 cudaError_t conv_forward(const Conv& c, const Values& out, cudaStream_t stream);

@@ -148,6 +148,14 @@ MAMBA3_DEVICE auto links_at(const Conv& c, int64_t batch, int t) {
   }
 }
 
+template <int Tokens, class Seen>
+MAMBA3_DEVICE void zero_padding(const Seen& links, float* values) {
+  if (MAMBA3_SELDOM(links.has_padding(Tokens))) {
+#pragma unroll
+    for (int i = 0; i < Tokens; ++i) values[i] = links.is_padding(i) ? 0 : values[i];
+  }
+}
+
 template <Dtype D, bool Packed>
 __global__ void __launch_bounds__(kThreads, kForwardBlocks)
     forward_kernel(const __grid_constant__ Conv c, const __grid_constant__ Values out, const Teams teams) {
@@ -170,6 +178,7 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocks)
       input.get(loaded[j], t, x), initial.insert(t, x);
 #pragma unroll
       for (int i = 0; i < Input::V; ++i) y[i] = activate(c.filter, convolve(taps, x + kHalo + i, links, i));
+      zero_padding<Input::V>(links, y);
       p.store(c.S, t, y);
     }
   }
@@ -203,6 +212,7 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
       const auto links = links_at<Packed>(c, p.batch, t);
       float x[Input::kSize], dout[Input::kSize], dx[Input::kSize] = {};
       input.get(loaded[j], t, x), initial.insert(t, x), gradient.get(dloaded[j], t, dout);
+      zero_padding<Input::V + kReach>(links, x + kHalo), zero_padding<Input::V + kReach>(links, dout + kHalo);
 #pragma unroll
       for (int i = 0; i < Input::V + kReach; ++i) {
         differentiate(c.filter, taps, x + kHalo + i, links, i, dout[kHalo + i], dx + kHalo + i, i < Input::V, sums);
@@ -227,8 +237,8 @@ cudaError_t forward(const Conv& c, const Values& out, cudaStream_t stream) {
   const Teams teams(c);
   return pick_dtype(c.x.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
-    return launch(c.openings ? forward_kernel<D, true> : forward_kernel<D, false>, teams.blocks(c), kThreads, 0, stream,
-                  c, out, teams);
+    return launch(c.flags ? forward_kernel<D, true> : forward_kernel<D, false>, teams.blocks(c), kThreads, 0, stream, c,
+                  out, teams);
   });
 }
 
@@ -238,8 +248,8 @@ cudaError_t backward(const Conv& c, const ConvGradients& d, cudaStream_t stream)
   const Teams teams(c);
   return pick_dtype(c.x.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
-    return launch(c.openings ? backward_kernel<D, true> : backward_kernel<D, false>, teams.blocks(c), kThreads, 0,
-                  stream, c, d, teams);
+    return launch(c.flags ? backward_kernel<D, true> : backward_kernel<D, false>, teams.blocks(c), kThreads, 0, stream,
+                  c, d, teams);
   });
 }
 

@@ -113,6 +113,18 @@ MAMBA3_DEVICE void begin(const Conv& c, const Place<V, Tile>& p, Taps (&taps)[V]
   }
 }
 
+// Overwrites what this lane has stored at its tile's padding. Inside the main loop this would spill registers.
+template <Dtype D, int V>
+MAMBA3_DEVICE void zero_padding(const Conv& c, const Values& out, const Place<V, kForwardTile>& p) {
+  static_assert(kForwardTile == 32, "a tile has one word of flags");
+  if (p.start == p.end) return;
+  const float zeros[V] = {};
+  Element<D>* target = elements<D>(out, offset(out, p.batch, p.channel, p.start));
+  uint32_t padding = c.flags[p.batch * flag_words(c.S) + p.start / 32 + 1].padding;
+#pragma unroll 1
+  for (; padding != 0; padding >>= 1, target += out.stride[2]) Pack<D, V>::store(padding & 1, target, zeros);
+}
+
 template <Dtype D, int V>
 __global__ void __launch_bounds__(32 * kWarps, kBlocks)
     forward_kernel(const __grid_constant__ Conv c, const __grid_constant__ Values out) {
@@ -137,6 +149,7 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks)
     x.advance();
     input.fetch(c.x, p.end - t - kBatch);
   }
+  if (c.flags) zero_padding<D>(c, out, p);
 }
 
 // Adds the warps' sums in order, and writes the block's part.
@@ -177,6 +190,12 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks)
 #pragma unroll 1
   for (int t = p.start; t < stop; t += kBatch) {
     const Links links(c, p.batch, t);
+    if (MAMBA3_SELDOM(links.has_padding(kBatch))) {  // with zeros for x and dout, a token adds nothing
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (links.is_padding(i)) input.packs[i] = {}, gradient.packs[i] = {};
+      }
+    }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i, target += d.x.stride[2]) {
       x.put(i, input.packs[i]);

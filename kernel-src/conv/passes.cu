@@ -10,14 +10,21 @@ constexpr int kThreads = 256;
 
 // A warp writes one word.
 __global__ void __launch_bounds__(kThreads)
-    openings_kernel(const __grid_constant__ Conv c, const __grid_constant__ Integers seq_idx) {
-  const int64_t word = int64_t{blockIdx.x} * (kThreads / 32) + warp(), batch = word / opening_words(c.S);
+    flags_kernel(const __grid_constant__ Conv c, const __grid_constant__ Integers seq_idx) {
+  const int64_t word = int64_t{blockIdx.x} * (kThreads / 32) + warp(), batch = word / flag_words(c.S);
   if (batch >= c.B) return;
-  const int t = 32 * static_cast<int>(word - batch * opening_words(c.S) - 1) + lane();
-  uint32_t bits = t > 0 && t < c.S && read(seq_idx, batch, t) != read(seq_idx, batch, t - 1) ? 1u << lane() : 0;
+  const int t = 32 * static_cast<int>(word - batch * flag_words(c.S) - 1) + lane();
+  // The tokens of the initial state, t < 0, have the first token's number.
+  const int64_t own = read(seq_idx, batch, min(max(t, 0), c.S - 1));
+  const int64_t before = read(seq_idx, batch, min(max(t - 1, 0), c.S - 1));
+  const uint32_t bit = t < c.S ? 1u << lane() : 0;
+  TokenFlags flags{own < 0 || own != before ? bit : 0, own < 0 ? bit : 0};
 #pragma unroll
-  for (int step = 16; step > 0; step /= 2) bits |= __shfl_xor_sync(kAllLanes, bits, step);
-  if (lane() == 0) c.openings[word] = bits;
+  for (int step = 16; step > 0; step /= 2) {
+    flags.opens |= __shfl_xor_sync(kAllLanes, flags.opens, step);
+    flags.padding |= __shfl_xor_sync(kAllLanes, flags.padding, step);
+  }
+  if (lane() == 0) c.flags[word] = flags;
 }
 
 // A thread takes one channel of one row, and repeats the work of its first tokens.
@@ -46,8 +53,8 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-cudaError_t find_openings(const Conv& c, const Integers& seq_idx, cudaStream_t stream) {
-  return launch(openings_kernel, pieces(c.B * opening_words(c.S), kThreads / 32), kThreads, 0, stream, c, seq_idx);
+cudaError_t flag_tokens(const Conv& c, const Integers& seq_idx, cudaStream_t stream) {
+  return launch(flags_kernel, pieces(c.B * flag_words(c.S), kThreads / 32), kThreads, 0, stream, c, seq_idx);
 }
 
 cudaError_t conv_forward(const Conv& c, const Values& out, cudaStream_t stream) {

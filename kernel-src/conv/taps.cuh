@@ -42,16 +42,18 @@ MAMBA3_DEVICE float read_initial(const Conv& c, int64_t batch, int channel, int 
 }
 
 // Which earlier tokens each of up to 30 tokens sees. What it does not see is skipped, never multiplied by zero, so
-// a NaN stays in its sequence.
+// a NaN stays in its sequence. Padding sees no other token, and no other token sees it.
 class Links {
  public:
   // From token `first` on, where -30 <= first < S + kTaps. Tokens past the end see nothing.
   MAMBA3_DEVICE Links(const Conv& c, int64_t batch, int first) {
     const int bit = first + 32 - (kReach - 1);
     uint32_t openings = 0;
-    if (c.openings) {
-      const uint32_t* words = c.openings + batch * opening_words(c.S) + (bit >> 5);
-      openings = (uint64_t{words[1]} << 32 | words[0]) >> (bit & 31);
+    if (c.flags) {
+      const TokenFlags* words = c.flags + batch * flag_words(c.S) + (bit >> 5);
+      const TokenFlags low = words[0], high = words[1];
+      openings = (uint64_t{high.opens} << 32 | low.opens) >> (bit & 31);
+      padding_ = (uint64_t{high.padding} << 32 | low.padding) >> (bit & 31) >> (kReach - 1);
     }
     uint32_t unbroken = (1u << min(max(c.S - first, 0), 31)) - 1;
 #pragma unroll
@@ -62,9 +64,13 @@ class Links {
   }
 
   MAMBA3_DEVICE bool sees(int token, int k) const { return back_[k - 1] & 1u << token; }
+  MAMBA3_DEVICE bool is_padding(int token) const { return padding_ & 1u << token; }
+
+  // Kernels handle padding in a branch of its own, so that other tokens pay nothing for it.
+  MAMBA3_DEVICE bool has_padding(int tokens) const { return padding_ & ((1u << tokens) - 1); }
 
  private:
-  uint32_t back_[kReach];
+  uint32_t back_[kReach], padding_ = 0;
 };
 
 // The links within one endless sequence, which cost nothing by the token.
@@ -72,6 +78,8 @@ struct Unbroken {
   int W;
 
   MAMBA3_DEVICE bool sees(int, int k) const { return k < W; }
+  MAMBA3_DEVICE bool is_padding(int) const { return false; }
+  MAMBA3_DEVICE bool has_padding(int) const { return false; }
 };
 
 // Before the activation. `x` points at the present token, which is number `token` of the links.

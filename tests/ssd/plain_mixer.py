@@ -23,7 +23,11 @@ def numbered(*rows):
 
 
 def plain_conv(x, weight, bias=None, seq_idx=None, initial_states=None, return_final_states=False, activation=None):
-    """Each sequence alone."""
+    """Each sequence alone. Padding gives zeros."""
+    if seq_idx is not None:
+        x = x.masked_fill(seq_idx[:, None] < 0, 0)
+        if initial_states is not None:
+            initial_states = initial_states.masked_fill(seq_idx[:, None, :1] < 0, 0)
     (batch, C, S), kept = x.shape, weight.shape[1] - 1
     rows, finals = [], []
     for b in range(batch):
@@ -37,6 +41,7 @@ def plain_conv(x, weight, bias=None, seq_idx=None, initial_states=None, return_f
         finals.append(history[:, history.shape[1] - kept :])
     out = torch.stack(rows) + (0 if bias is None else bias[:, None])
     out = out if activation is None else functional.silu(out)
+    out = out if seq_idx is None else out.masked_fill(seq_idx[:, None] < 0, 0)
     return (out, torch.stack(finals)) if return_final_states else out
 
 

@@ -71,6 +71,40 @@ def test_each_sequence_is_as_if_alone(layout, W, dtype, backend):
     check(draw(layout, dtype, 2, 8, 2, W, True, seq_idx=numbered([1, 1], [2]), return_final_states=True), backend)
 
 
+def with_padding(*rows):
+    """seq_idx from each row's lengths, of which the negative ones are padding."""
+    ids = [[i if n > 0 else -1 - i for i, n in enumerate(row) for _ in range(abs(n))] for row in rows]
+    return torch.tensor(ids, device=DEVICE).int()
+
+
+PADDED = ([5, -128], [-2, 29, -1, 1, -31, -3, 64, -2], [-133], [60, -1, 1, -2, 69], [-1, 130, -1, 1])
+
+
+@layouts
+def test_padding_is_zero(layout, backend):
+    given = draw(layout, B=1, S=8, seq_idx=torch.tensor([[0, 0, 0, 0, 0, -1, -1, -1]], device=DEVICE))
+    got = check(given, backend)
+    for name in ("y", "grad.x"):
+        assert got[name][..., :5].all() and not got[name][..., 5:].any()
+
+
+@pytest.mark.parametrize("layout", ["last", "first", "odd projection", "some tokens"])
+@pytest.mark.parametrize("dtype, W", [(torch.bfloat16, 4), (torch.float32, 4), (torch.float16, 1)], ids=str)
+def test_a_nan_in_the_padding_reaches_nothing(layout, dtype, W, backend):
+    given = draw(layout, dtype, 5, 8, 133, W, W > 1, seq_idx=with_padding(*PADDED), return_final_states=W > 1)
+    want, padding = check(given, backend), given["seq_idx"][:, None] < 0
+    given["x"].masked_fill_(padding, torch.nan)
+    if W > 1:
+        given["initial_states"].masked_fill_(padding[..., :1], torch.nan)
+
+    def with_nan_in_dout(**arguments):
+        results = conv(**arguments, backend=backend)
+        (results[0] if W > 1 else results).register_hook(lambda dout: dout.masked_fill(padding, torch.nan))
+        return results
+
+    assert_same_bits(differentiate(with_nan_in_dout, given), want)
+
+
 @layouts
 def test_a_nan_stays_in_its_sequence(layout, backend):
     given = draw(layout, torch.bfloat16, S=72, seq_idx=numbered([30, 32, 10], [72]), backend=backend)

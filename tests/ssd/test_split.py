@@ -103,6 +103,17 @@ def test_narrow_dtypes(case, backend):
     assert torch.equal(out[0] if "final" in got else out, got["y"])
 
 
+@pytest.mark.parametrize("norm", [False, True], ids=["gate", "norm"])
+def test_negative_seq_idx_is_padding(norm, backend):
+    seq_idx = torch.tensor([[0] * 20 + [-1] * 17, [-1] * 5 + [0] * 9 + [-1] * 2 + [1] * 21], device=DEVICE)
+    given = draw(torch.bfloat16, norm=norm, project=False, seq_idx=seq_idx)
+    got, want = differentiate(split, given | {"backend": backend}), differentiate(plain_split, widened(given))
+    assert not got["y"][seq_idx < 0].any() and not got["grad.zxbcdt"][seq_idx < 0].any()
+    few = {name: want.pop(name) for name in ("grad.A", "grad.D", "grad.dt_bias")}
+    assert_close(got, want, torch.bfloat16)
+    assert_close(got, few, torch.bfloat16, limit=0.02)
+
+
 def test_the_reference_agrees():
     given = draw(torch.float64, dt_limit=(0.05, 0.3))
     reference = mamba3.ssd.reference.mamba_split_conv1d_scan_ref

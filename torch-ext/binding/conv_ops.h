@@ -24,15 +24,15 @@ inline Filter take_filter(BoxedCall& call) {
 
 #define MAMBA3_CONV "Tensor x, " MAMBA3_FILTER "Tensor? initial, Tensor? seq_idx, bool channel_last, "
 
-// Takes the arguments after x, and queues the search for the sequences' openings.
+// Takes the arguments after x, and queues the kernel that reads seq_idx.
 inline Conv take_conv(BoxedCall& call, const Tensor* x, cudaStream_t stream) {
   Conv c{x->size(0), narrow(x->size(1)), narrow(x->size(2)), lines(call, x)};
   c.filter = take_filter(call), c.initial = lines(call, call.maybe_tensor());
   const Tensor* seq_idx = call.maybe_tensor();
   c.channel_last = call.scalar<bool>();
   if (seq_idx) {
-    c.openings = static_cast<uint32_t*>(call.hold(empty({c.B, opening_words(c.S)}, kInt32, *x))->data_ptr());
-    check_launch(find_openings(c, call.integers(seq_idx), stream));
+    c.flags = static_cast<TokenFlags*>(call.hold(empty({c.B, flag_words(c.S), 2}, kInt32, *x))->data_ptr());
+    check_launch(flag_tokens(c, call.integers(seq_idx), stream));
   }
   return c;
 }

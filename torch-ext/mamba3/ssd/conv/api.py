@@ -32,7 +32,8 @@ def causal_conv1d_fn(
     Args:
         x: (batch, C, S). It sets the result's dtype and layout.
         weight, bias: (C, W) and (C,).
-        seq_idx: (batch, S). A sequence starts wherever it changes, and sees zeros before its start.
+        seq_idx: (batch, S). A sequence starts wherever it changes, and sees zeros before its start. A negative
+            number is padding: the result and the gradients are zero there.
         initial_states: (batch, C, W − 1), the tokens before each row's first sequence.
         final_states_out: (batch, C, W − 1), to receive the final states. It may be `initial_states`.
         activation: None, "silu" or "swish".

@@ -13,7 +13,7 @@ from .args import Conv, Update
 
 def forward(c: Conv, out: Tensor) -> None:
     total = _convolved(c, _history(c), _links(c))
-    out.copy_(silu(total) if c.silu else total)
+    out.copy_(_where(_real(c), silu(total) if c.silu else total))
 
 
 def backward(c: Conv, dout: Tensor, grads: Sequence[Tensor | None]) -> None:
@@ -22,6 +22,7 @@ def backward(c: Conv, dout: Tensor, grads: Sequence[Tensor | None]) -> None:
     dtotal = dout.to(history.dtype).contiguous()  # so that the bits do not depend on the strides
     if c.silu:
         dtotal = torch.ops.aten.silu_backward(dtotal, _convolved(c, history, links))
+    dtotal = _where(_real(c), dtotal)
     dhistory, dweight = torch.zeros_like(history), []
     for j, link in enumerate(links):
         dhistory[..., j : j + S] += _where(link, c.weight[:, j, None].to(history.dtype) * dtotal)
@@ -47,7 +48,10 @@ def update(u: Update, out: Tensor) -> None:
 
 
 def final_states(c: Conv) -> Tensor:
-    """The last W - 1 inputs of each row's last sequence, with zeros before its start. Autograd differentiates it."""
+    """The last W - 1 inputs of each row's last sequence, with zeros before its start and for padding.
+
+    Autograd differentiates it.
+    """
     (batch, C, _), kept = c.x.shape, c.weight.shape[1] - 1
     if kept == 0:
         return c.x.new_empty(batch, C, 0)
@@ -55,8 +59,8 @@ def final_states(c: Conv) -> Tensor:
     states = torch.cat((earlier.mT, c.x[..., -kept:].mT), dim=1)[:, -kept:]
     if c.seq_idx is not None:
         ids = c.seq_idx[:, -kept:]
-        closes = ids[:, :-1] != ids[:, 1:]
-        closes = pad(closes, (kept - 1 - closes.shape[1], 1))
+        closes = torch.cat((ids[:, :-1] != ids[:, 1:], ids[:, -1:] < 0), dim=1)
+        closes = pad(closes, (kept - closes.shape[1], 0))
         states = torch.where(closes.flip(1).cumsum(1).flip(1)[..., None] == 0, states, 0)
     return states.contiguous().mT
 
@@ -67,13 +71,22 @@ def _history(c: Conv) -> Tensor:
     return pad(x, (c.weight.shape[1] - 1, 0)) if c.initial is None else torch.cat((c.initial.to(x.dtype), x), dim=2)
 
 
+def _real(c: Conv) -> Tensor | None:
+    """(batch, 1, S): whether the token is no padding. None is all."""
+    return None if c.seq_idx is None else c.seq_idx[:, None] >= 0
+
+
 def _links(c: Conv) -> list[Tensor | None]:
-    """For each column of the weight, (batch, 1, S): whether its token is in the present one's sequence. None is all."""
+    """For each column of the weight, (batch, 1, S): whether its token is in the present one's sequence.
+
+    None is all. Padding is in no sequence.
+    """
     S, W = c.x.shape[2], c.weight.shape[1]
     if c.seq_idx is None or S == 0:
         return [None] * W
     sequence = pad((c.seq_idx[:, 1:] != c.seq_idx[:, :-1]).cumsum(1), (W, 0))[:, None]
-    return [sequence[..., j : j + S] == sequence[..., W - 1 :] for j in range(W - 1)] + [None]
+    present = sequence[..., W - 1 :].masked_fill(c.seq_idx[:, None] < 0, -1)
+    return [sequence[..., j : j + S] == present for j in range(W)]
 
 
 def _convolved(c: Conv, history: Tensor, links: Sequence[Tensor | None]) -> Tensor:

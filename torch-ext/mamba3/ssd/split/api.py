@@ -49,7 +49,8 @@ def mamba_split_conv1d_scan_combined(
         D: (H, P), or (H,) with `headdim` = P.
         chunk_size: a hint.
         initial_states: (batch, H, P, N), of the scan. The convolution starts from zeros.
-        seq_idx: (batch, S). The convolution and the scan restart wherever it changes.
+        seq_idx: (batch, S). The convolution and the scan restart wherever it changes. Where it is negative the
+            convolution gives zeros, and so the scan does.
         rmsnorm_weight: (H·P,), of a norm in `ngroups` groups. Without it z only gates.
         outproj_weight, outproj_bias: (out, M + H·P) and (out,). The product is in zxbcdt's dtype, or in autocast's.
         state_dtype: has no effect, since no state but the final one is returned.
