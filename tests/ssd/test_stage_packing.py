@@ -139,7 +139,7 @@ def test_a_nan_stays_in_its_sequence(form, name, value):
         assert_same_bits({"others": got[[0, 2, 3]]}, {"others": want[[0, 2, 3]]})
 
 
-BAD_OFFSETS = [[0, 20, 10, 70], [0, 20, 30, 2**31 - 1], [0, 20, -(2**31), 70], [0, 20, 30, 69]]
+BAD_OFFSETS = [[0, 20, 10, 70], [0, 20, 30, 2**31 - 1], [0, 20, -(2**31), 70], [0, 20, 30, 71]]
 
 
 @pytest.mark.parametrize("offsets", BAD_OFFSETS, ids=str)

@@ -10,6 +10,7 @@ from torch.nn.functional import pad, softplus
 
 from ..scan import checks, operators
 from ..scan.args import ScanArgs
+from ..scan.padding import zero_tail
 from . import shapes
 
 NO_LIMIT = (0.0, math.inf)
@@ -46,13 +47,14 @@ def mamba_chunk_scan_combined(
         chunk_size: a hint.
         D: (H,) or (H, P).
         initial_states: (batch, H, P, N), for each row's first sequence; with `cu_seqlens` also (n, H, P, N).
-        seq_idx: (batch, S). A sequence starts wherever it changes.
-        cu_seqlens: (n + 1,) offsets that pack n sequences into one row. It takes the place of `seq_idx`.
+        seq_idx: (batch, S). A sequence starts wherever it changes, also to or from a negative number.
+        cu_seqlens: (n + 1,) offsets that pack n sequences into one row. It takes the place of `seq_idx`. The
+            tokens past the last offset are padding, as in `mamba3.forward`.
         state_dtype: of the per-sequence states; by default C's.
         backend: as in `mamba3.forward`.
 
     Returns:
-        y, and if asked for the float32 state after each row's last token, and the state after each sequence's.
+        y, and if asked for the float32 state after each row's last real token, and the state after each sequence's.
     """
     checks.check_backend(backend)
     hint = checks.chunk_hint(chunk_size)
@@ -74,12 +76,12 @@ def mamba_chunk_scan_combined(
         checks.check_seq_idx(seq_idx, batch, S, device, "x")
     shapes.check_state_dtype(state_dtype)
 
-    dt = steps(dt, dt_bias, dt_softplus, dt_limit, x.dtype)
+    dt = steps(zero_tail(dt, cu_seqlens), dt_bias, dt_softplus, dt_limit, x.dtype)
     initial = initial_states
     if cu_seqlens is not None and n == 0:  # no tokens either: the row hands its state on
         cu_seqlens, initial = None, initial if initial is not None and len(initial) else None
     elif cu_seqlens is not None and initial is not None and len(initial) != n:
-        opens_row = torch.arange(n, device=device) == (cu_seqlens[1:-1] <= 0).sum()
+        opens_row = torch.arange(n, device=device) == (cu_seqlens[1:-1] < cu_seqlens[-1].clamp(max=1)).sum()
         initial = torch.where(opens_row[:, None, None, None], initial, 0)
     wanted = bool(return_final_states or return_varlen_states)
     boundaries = (None, seq_idx) if cu_seqlens is None else (cu_seqlens, None)
@@ -88,7 +90,7 @@ def mamba_chunk_scan_combined(
         return y
     results = [y]
     if return_final_states:
-        closes_row = None if cu_seqlens is None else (cu_seqlens[1:-1] < S).sum()[None]
+        closes_row = None if cu_seqlens is None else (cu_seqlens[1:-1] < cu_seqlens[-1]).sum()[None]
         results.append(states if closes_row is None else states.index_select(0, closes_row))
     if return_varlen_states:
         results.append(states[:n].to(state_dtype or C.dtype))
