@@ -10,6 +10,7 @@
       path = ./.;
       # pytest imports every test module before it selects those marked kernels_ci.
       pythonCheckInputs = packages: [
+        packages.hypothesis
         packages.numpy
         packages.safetensors
       ];

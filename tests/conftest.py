@@ -13,7 +13,7 @@ ROOT = Path(__file__).resolve().parents[1]
 REPO_ID = tomlkit.loads((ROOT / "build.toml").read_text())["general"]["hub"]["repo-id"]
 NAMED = re.search(r"/mamba3=([^:]+)", os.environ.get("LOCAL_KERNELS", ""))
 os.environ["LOCAL_KERNELS"] = ":".join(f"{name}={NAMED[1] if NAMED else ROOT}" for name in (REPO_ID, "org/mamba3"))
-pytest.register_assert_rewrite("harness", "recording")
+pytest.register_assert_rewrite("harness", "properties", "recording")
 
 COMPLETE = (ROOT / "tests/fixtures").is_dir()  # kernel-builder copies only the Python files
 if not COMPLETE:  # these read data files as they are imported

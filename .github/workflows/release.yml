@@ -58,7 +58,7 @@ jobs:
           UV_TORCH_BACKEND: ${{ matrix.torch }}
         run: |
           uv venv --python 3.12
-          uv pip install torch "$(grep '^kernels==' scripts/requirements.txt)" numpy pytest safetensors
+          uv pip install torch "$(grep '^kernels==' scripts/requirements.txt)" hypothesis numpy pytest safetensors
       - name: Check the binaries
         run: .venv/bin/python scripts/check_binary.py
       - name: Run kernels_ci on each variant
