@@ -69,6 +69,14 @@ MAMBA3_DEVICE Sums unpack(const Packed& packed) {
   return sums;
 }
 
+// What `pack` drops, itself in bfloat16.
+MAMBA3_DEVICE Packed pack_remainder(Sums sums) {
+  const Sums kept = unpack(pack(sums));
+#pragma unroll
+  for (int i = 0; i < 32; ++i) sums.x[i] -= kept.x[i];
+  return pack(sums);
+}
+
 MAMBA3_DEVICE void scale(Sums& sums, float factor) {
 #pragma unroll
   for (int i = 0; i < 32; ++i) sums.x[i] *= factor;

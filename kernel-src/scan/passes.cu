@@ -126,7 +126,8 @@ class Backward {
     run_queries();
     run_keys();
     if (states.ends) check(state_gradients(p, states, stream));
-    check(token_gradients(p, {sweep.sums, states.ends, grad.angles, grad.adt, grad.dt, grad.trap}, stream));
+    const TokenGradients tokens{sweep.sums, states.ends, grad.angles, grad.adt, grad.dt, grad.trap};
+    check(p.mamba2 ? decay_gradients(p, tokens, stream) : token_gradients(p, tokens, stream));
     check(sum_parameters({{q_bias, k_bias, mimo_v, mimo_o, mimo_z, D, norm_weight}}, stream));
   }
 
@@ -135,10 +136,9 @@ class Backward {
     take_tables(arena, p);
     take_carry(arena, p, sweep.carry);
     const int64_t unit_tokens = int64_t{p.units} * p.tokens;
-    arena.take(sweep.sums.level, unit_tokens);
-    arena.take(sweep.sums.read, p.mamba2 ? unit_tokens : 0);
-    arena.take(sweep.sums.later, unit_tokens);
-    arena.take(sweep.sums.self, unit_tokens);
+    arena.take(p.mamba2 ? sweep.sums.mamba2.read : sweep.sums.level, unit_tokens);
+    arena.take(p.mamba2 ? sweep.sums.mamba2.write : sweep.sums.later, unit_tokens);
+    arena.take(p.mamba2 ? sweep.sums.mamba2.dt : sweep.sums.self, unit_tokens);
     arena.take(sweep.sums.turn, unit_tokens * kBlockPairs * p.turned_blocks);
     arena.take(sweep.sums.crossings, int64_t{p.stretches} * p.units * kSweepWarps);
     arena.take(sweep.dkeys, int64_t{p.G} * sweep.slicing.per_group * kSweepWarps * plane_size(p));
@@ -151,7 +151,7 @@ class Backward {
     const bool has_ends = grad.initial.ssm || dfinal.angle.data || dfinal.ssm || dfinal.k.data || dfinal.v.data;
     const int64_t slots = int64_t{p.sequences} * p.H;
     arena.take(states.ends, has_ends ? slots : 0);
-    arena.take(final_ssm, dfinal.ssm ? slots * p.P * p.N : 0);
+    arena.take(final_ssm, dfinal.ssm && !p.mamba2 ? slots * p.P * p.N : 0);
     states.final_ssm = final_ssm;
 
     // The states' shares of k_bias and mimo_v follow the sweeps' as further parts.

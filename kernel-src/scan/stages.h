@@ -87,13 +87,21 @@ struct Crossing {
   float level;            // <dS, S>
 };
 
+// Mamba-2's sums for each unit and token, all (units, tokens). A chunk's first `read` and last `write` would enter no
+// gradient. They hold instead what the whole chunk reads from the carried state and writes to it, to float32 accuracy.
+struct DecaySums {
+  float* read;   // the pairs of this query with the keys before its chunk
+  float* write;  // the pairs of this key with all later queries, less those of this query with its chunk's earlier keys
+  float* dt;     // the gradient of dt as a weight
+};
+
 // What the sweeps leave for each unit and token.
 struct TokenSums {
   float* level;  // (units, tokens): the gradient of the token's level as a query
-  float* read;   // (units, tokens): the part of that which comes through the carried state; Mamba-2 only
   float* later;  // (units, tokens): the gradients of its two weights
   float* self;
   float* turn;          // (units, turned_blocks, tokens, 32): the gradient of its angle
+  DecaySums mamba2;     // in place of the above
   Crossing* crossings;  // (stretches, units, 4 warps)
 };
 
@@ -129,7 +137,7 @@ struct Ends {
 
 struct StateGradients {
   State dfinal, dinitial;
-  const float* final_ssm;  // needed with dfinal.ssm
+  const float* final_ssm;  // Mamba-3 needs it with dfinal.ssm
   Rows dk, dv;
   Ends* ends;     // (sequences, H)
   float* k_bias;  // (sequences, H, R, N); needed with dfinal.k
@@ -145,5 +153,8 @@ struct TokenGradients {
 };
 
 cudaError_t token_gradients(const Problem& p, const TokenGradients& g, cudaStream_t stream);
+
+// Mamba-2's form of that.
+cudaError_t decay_gradients(const Problem& p, const TokenGradients& g, cudaStream_t stream);
 
 }  // namespace mamba3

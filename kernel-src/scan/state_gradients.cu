@@ -159,7 +159,7 @@ __global__ void __launch_bounds__(kStateThreads)
   const SequenceEnds ends{p, g, static_cast<int>(blockIdx.x / p.H), static_cast<int>(blockIdx.x % p.H)};
   const Span span = row_span(p, ends.sequence);
   if (span.begin == span.end) return ends.empty();
-  ends.at_end(span.end - 1);
+  if (!p.mamba2) ends.at_end(span.end - 1);
   if (g.dinitial.ssm && p.mamba2) return ends.at_mamba2_start();
   const Chunk first = p.chunks[span.begin];
   if (g.dinitial.ssm) return ends.at_start(first, first.sequence == p.chunks[span.end - 1].sequence);

@@ -11,12 +11,11 @@ namespace mamba3 {
 namespace {
 
 constexpr int kTokenWarps = 4;
-constexpr int kTokenBlocksPerSm = 4;   // limited by registers
-constexpr int kBatch = 16;             // tokens at a time; lanes 2i and 2i + 1 take token i's numbers
-constexpr float kSlowDecay = 0x1p-8f;  // of a chunk
+constexpr int kTokenBlocksPerSm = 4;  // limited by registers
+constexpr int kBatch = 16;            // tokens at a time; lanes 2i and 2i + 1 take token i's numbers
 
 // The tokens that one sequence has in one stretch, for one head.
-template <Dtype D, bool Mamba2>
+template <Dtype D>
 struct Piece {
   const Problem& p;
   const TokenGradients& g;
@@ -38,11 +37,7 @@ struct Piece {
       if (!closes) turn[m] -= crossing(stretch + 1, [&](const Crossing& share) { return share.turn[pair]; });
     });
     start_level();
-    for (int base = (tokens - 1) / kBatch * kBatch; base >= 0; base -= kBatch) {
-      if (Mamba2 && (base + kBatch >= tokens || (base + kBatch) % kChunkRows == 0))
-        enter_chunk(base / kChunkRows * kChunkRows);
-      step(base);
-    }
+    for (int base = (tokens - 1) / kBatch * kBatch; base >= 0; base -= kBatch) step(base);
   }
 
  private:
@@ -85,18 +80,12 @@ struct Piece {
     return {as_query - as_key, as_query * as_query + as_key * as_key};
   }
 
-  // For R = 1.
-  MAMBA3_DEVICE float chunk_decay(int base) const {
-    return p.weights[int64_t{head} * p.tokens + first_token(p, first) + min(base + kChunkRows, tokens) - 1].in;
-  }
-
   // The level's sum is known at both ends of the piece. What the terms between miss of that difference is their
   // rounding, which is given back to each in proportion to its square.
   MAMBA3_DEVICE void start_level() {
     const auto of_level = [](const Crossing& share) { return share.level; };
     const float at_start = !opens ? crossing(stretch, of_level) : start ? start->level_at_start : 0;
     level = !closes ? crossing(stretch + 1, of_level) : end ? end->level_at_end : 0;
-    if (Mamba2 && chunk_decay(0) < kSlowDecay) return;  // then enter_chunk does better
     float sum = 0, squares = 0;
 #pragma unroll 4
     for (int t = lane(); t < tokens; t += 32) {
@@ -105,24 +94,6 @@ struct Piece {
     }
     correction = (at_start - level - sum_lanes(sum)) / sum_lanes(squares);
     if (!(fabsf(correction) < INFINITY)) correction = 0;
-  }
-
-  // Mamba-2 adds dadt up over all tokens, for A, so an error that lasts through a chunk counts 64 times. The one that
-  // does is in what passes right through the chunk, which is found as a difference. Where the chunk's decay makes that
-  // smaller than the rounding, the difference is taken for rounding, up to a few times its expected size.
-  MAMBA3_DEVICE void enter_chunk(int base) {
-    constexpr float kRounding = 0x1p-8f, kMostRoundings = 4;
-    const int beyond = min(base + kChunkRows, tokens);
-    float sum = 0, squares = 0;
-#pragma unroll 2
-    for (int t = base + lane(); t < beyond; t += 32) {
-      const LevelTerm term = level_term(t);
-      sum += term.value - of_head(g.sums.read, t), squares += term.square;
-    }
-    const float decay = chunk_decay(base) / kRounding;
-    const float error = (level + sum_lanes(sum)) / (1 + decay * decay);
-    const float most = kMostRoundings * kRounding * sqrtf(sum_lanes(squares));
-    level -= fminf(fmaxf(error, -most), most);
   }
 
   // One batch of one block of angles, and the gradients of the tokens' own turns.
@@ -164,20 +135,19 @@ struct Piece {
   }
 
   MAMBA3_DEVICE void step(int base) {
-    const Angles angles = Mamba2 ? Angles{} : load_angles(base, 0);
-    if (!Mamba2 && base > 0) prefetch_angles(base - kBatch);
+    const Angles angles = load_angles(base, 0);
+    if (base > 0) prefetch_angles(base - kBatch);
     const bool live = base + lane() / 2 < tokens;
     const int t = min(base + lane() / 2, tokens - 1), position = first.start + t;
     const bool preceded = t > 0 || !opens;
-    const float dt = read(p.in.dt, first.batch, head, position),
-                trap = Mamba2 ? 0 : read(p.in.trap, first.batch, head, position);
+    const float dt = read(p.in.dt, first.batch, head, position), trap = read(p.in.trap, first.batch, head, position);
     const float dnow = of_head(g.sums.later, t) + of_head(g.sums.self, t);
     float dbefore = of_head(g.sums.later, t - preceded);
     const LevelTerm term = level_term(t);
     if (!preceded) dbefore = start ? start->later : 0;
 
-    float through_angles = Mamba2 ? 0 : step_angles(angles, base, 0, dt, turn[0]);
-    if (!Mamba2 && p.turned_blocks > 1) through_angles += step_angles(load_angles(base, 1), base, 1, dt, turn[1]);
+    float through_angles = step_angles(angles, base, 0, dt, turn[0]);
+    if (p.turned_blocks > 1) through_angles += step_angles(load_angles(base, 1), base, 1, dt, turn[1]);
 
     float dlevel = !live ? 0 : correction == 0 ? term.value : fmaf(correction, term.square, term.value);
 #pragma unroll
@@ -190,7 +160,6 @@ struct Piece {
     if (!live || lane() % 2) return;
     const float now = sigmoid(trap), before = sigmoid(-trap);
     write(preceded || (p.in.initial.ssm && start) ? dlevel : 0, g.adt, first.batch, head, position);
-    if (Mamba2) return write(dnow, g.dt, first.batch, head, position);
     write(now * dnow + before * dbefore + through_angles, g.dt, first.batch, head, position);
     write(dt * now * before * (dnow - dbefore), g.trap, first.batch, head, position);
   }
@@ -217,7 +186,7 @@ struct Piece {
   }
 };
 
-template <Dtype D, bool Mamba2>
+template <Dtype D>
 __global__ void __launch_bounds__(32 * kTokenWarps, kTokenBlocksPerSm)
     token_gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ TokenGradients g) {
   const int64_t task = int64_t{blockIdx.x} * kTokenWarps + warp();
@@ -227,16 +196,14 @@ __global__ void __launch_bounds__(32 * kTokenWarps, kTokenBlocksPerSm)
   for (int index = p.stretch_chunk[stretch]; index < end;) {
     const Chunk first = p.chunks[index];
     index = min(end, p.first_chunk[first.sequence + 1]);
-    Piece<D, Mamba2>{p, g, head, stretch, first, p.chunks[index - 1]}.run();
+    Piece<D>{p, g, head, stretch, first, p.chunks[index - 1]}.run();
   }
 }
 
 }  // namespace
 
 cudaError_t token_gradients(const Problem& p, const TokenGradients& g, cudaStream_t stream) {
-  const auto kernel = p.mamba2 ? token_gradients_kernel<Dtype::Float32, true>
-                               : pick_dtype(p.in.angles.dtype,
-                                            [](auto d) { return token_gradients_kernel<decltype(d)::value, false>; });
+  const auto kernel = pick_dtype(p.in.angles.dtype, [](auto d) { return token_gradients_kernel<decltype(d)::value>; });
   return launch(kernel, (int64_t{p.stretches} * p.H + kTokenWarps - 1) / kTokenWarps, 32 * kTokenWarps, 0, stream, p,
                 g);
 }

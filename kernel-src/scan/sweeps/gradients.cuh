@@ -11,8 +11,8 @@
 #pragma once
 
 #include "scan/slices.cuh"
+#include "scan/sweeps/decay_sums.cuh"
 #include "scan/sweeps/key_gradients.cuh"
-#include "scan/sweeps/token_sums.cuh"
 #include "scan/sweeps/value_gradients.cuh"
 
 namespace mamba3 {
@@ -39,11 +39,11 @@ struct GradientShared {
   Mimo<C> mimo;
   Stops<GradientStop> stops;
   uint64_t arrivals;
-  TokenShares<C> shares;
+  std::conditional_t<C::kMamba2, DecayShares<C>, TokenShares<C>> shares;
 };
 
-// One unit's sweep over one segment.
-template <class C, bool Reverse>
+// One unit's sweep over one segment. Without `Out` it leaves out Y, which Mamba-2 needs only for the gate's gradient.
+template <class C, bool Reverse, bool Out>
 struct GradientSweeper {
   const Problem& p;
   const GradientSweep& sweep;
@@ -59,6 +59,8 @@ struct GradientSweeper {
 
   static constexpr Key kReads = Reverse ? kK : kQ, kWrites = Reverse ? kQ : kK;
   static constexpr bool kSums = C::R > 1 || C::kMamba2;  // else plan_backward gives a slice one unit
+  // Mamba-2's dadt needs the very state whose product with dS the reverse sweep takes at each checkpoint.
+  static constexpr bool kRestarts = C::kMamba2 && !Reverse;
   const Forms<C> forms{p};
   const ValuePrefetch<C> prefetch{&p.in.v, &sweep.upstream.dy, sweep.upstream.by_rank ? nullptr : &p.in.z};
   Slab<C> v;
@@ -67,6 +69,7 @@ struct GradientSweeper {
   // A segment in the padded tail has no chunk. Its shares of the parameters' gradients are zeros.
   MAMBA3_DEVICE void run(Span span) {
     shared.mimo.fill(p, unit);
+    if constexpr (C::kMamba2) shared.shares.clear_remainder();
     if (span.begin < span.end) sweep_span(span);
     __syncthreads();
     if constexpr (!C::kMamba2) dbias.store(p, sweep.bias + (unit.part(p, segment) * p.H + unit.head) * p.R * p.N);
@@ -82,7 +85,7 @@ struct GradientSweeper {
     const Source first(walk.here());
     fetcher.refill(p, first, unit.group, kReads, shared.keys, shared.phases, [&] { shared.weights[0].fetch(first); });
     fetch_values(walk.here(), count(first.chunk));
-    if (!enters_sequence<Reverse>(first.chunk)) resume(walk.here());
+    if (!kRestarts && !enters_sequence<Reverse>(first.chunk)) resume(walk.here());
     await_copies();
     __syncthreads();
 
@@ -90,10 +93,11 @@ struct GradientSweeper {
     do {
       const Chunk entered = walk.here().chunk;
       if (enters_sequence<Reverse>(entered)) state.template enter<Reverse>(p, sweep.upstream.dssm, entered, unit);
+      if (kRestarts && has_checkpoint(entered)) resume(walk.here());
       for (int bits = entered.bits;; ++walk.step) {
         const int events = bits & kEvents;
         bits = sweep_chunk(walk.here(), walk.next(), walk.parity(), bits & Chunk::kCount);
-        if (MAMBA3_SELDOM(!walk.quiet(events))) break;
+        if (MAMBA3_SELDOM(!walk.quiet(events | (kRestarts ? bits & Chunk::kOpensStretch : 0)))) break;
       }
       const Chunk left = walk.here().chunk;
       if (Reverse && has_checkpoint(left)) {
@@ -118,7 +122,7 @@ struct GradientSweeper {
       return stage_values(spread(v.numbers(), shared.mimo.v), dY, weights);
     });
     if constexpr (C::kMamba2) {
-      store_state(decay);
+      store_state(1);
       fetcher.await();
       look_ahead(stop, next, parity, tokens);
       settle(shared.keys, tokens);
@@ -135,32 +139,47 @@ struct GradientSweeper {
     publish_tiles();
 
     Sums scores, dscores, out;
+    const auto multiply_values = [&] {
+      multiply<kSet, kPlain, kPlain>(dscores, shared.reader_values, shared.writer_values);
+    };
+    if constexpr (C::kMamba2) {
+      if (Reverse && MAMBA3_SELDOM(sweep.upstream.dssm != nullptr)) read_remainder();
+      read_whole_and_decay(decay, [&] {
+        if constexpr (!Out) multiply_values();  // only then are there registers for it
+      });
+    }
     state.begin_products(written);
     state.absorb(written, writers);
-    multiply<kSet, kPlain, kTransposed>(scores, readers.block[0], writers.block[0]);
-    if constexpr (C::kBlocks > 1) multiply<kAdd, kPlain, kTransposed>(scores, readers.block[1], writers.block[1]);
-    multiply<kSet, kPlain, kPlain>(dscores, shared.reader_values, shared.writer_values);
+    if constexpr (Out) {
+      multiply<kSet, kPlain, kTransposed>(scores, readers.block[0], writers.block[0]);
+      if constexpr (C::kBlocks > 1) multiply<kAdd, kPlain, kTransposed>(scores, readers.block[1], writers.block[1]);
+    } else {
+      scores = {};
+    }
+    if constexpr (Out) multiply_values();
     end_products();
-    state.template await_products<0>(written, scores, dscores);
+    if constexpr (Out) {
+      state.template await_products<0>(written, scores, dscores);
+    } else {
+      state.template await_products<0>(written, dscores);
+    }
 
     begin_products();
     multiply<kSet, kPlain, kTransposed>(out, shared.state[0], readers.block[0]);
     if constexpr (C::kBlocks > 1) multiply<kAdd, kPlain, kTransposed>(out, shared.state[1], readers.block[1]);
     end_products();
     shared.shares.template mask_and_add<Reverse>(scores, dscores, weights, shared.mimo.D);
-    store<kPlain>(shared.scores, pack(scores));
+    if constexpr (Out) store<kPlain>(shared.scores, pack(scores));
     store<kPlain>(shared.reader_values, pack(dscores));
     await_products<0>(out);
     await_copies();
     if constexpr (Reverse) {
-      shared.shares.add_carried(gather<C>(out, shared.mimo.v), v.numbers());
+      share_carried<C>(gather<C>(out, shared.mimo.v), v.numbers(), shared.shares.carried);
     } else {
-      shared.shares.add_carried(out, unpack(load<kPlain>(shared.reader_scaled)));
+      share_carried<C>(out, unpack(load<kPlain>(shared.reader_scaled)), shared.shares.carried);
     }
-    out = scaled<C>(out, weights.template reading<Reverse>());
-    if constexpr (C::kMamba2) {
-      if (Reverse || p.in.z.data) shared.mimo.add_skip(out, load<kPlain>(shared.writer_values));
-    }
+    if constexpr (Out) out = scaled<C>(out, weights.template reading<Reverse>());
+    if constexpr (Out && C::kMamba2) shared.mimo.add_skip(out, load<kPlain>(shared.writer_values));
     uint2* const plane = stop.dkeys[warp()];
     float* const turn = stop.turn;
     publish_tiles();
@@ -169,18 +188,15 @@ struct GradientSweeper {
     constexpr int kLast = C::kBlocks - 1;
     const PerToken<C> of_queries = Reverse && !C::kMamba2 ? AngleSum<C>::load(turn, tokens) : PerToken<C>{};
     Sums dkeys[C::kBlocks];
-    begin_products(out);
-    multiply<kAdd, kPlain, kTransposed>(out, shared.writer_values, shared.scores);
-    end_products();
+    if constexpr (Out) {
+      begin_products(out);
+      multiply<kAdd, kPlain, kTransposed>(out, shared.writer_values, shared.scores);
+      end_products();
+    }
     start_key_gradient(dkeys[0], 0);
-    await_products<1>(out);
-    if constexpr (Reverse) {
-      store_values(sweep.dvalue, stop.dvalue, tokens & unit.moves, dvalues.add_spread(out, v.numbers(), shared.mimo));
-    } else if (p.in.z.data && !sweep.upstream.by_rank) {
-      const PerValue<C> dz = dvalues.add_gated(out, up.dy.numbers(), up.z.numbers(), shared.mimo);
-      store_values(sweep.dvalue, stop.dvalue, tokens & unit.moves, dz);
-    } else if (!sweep.upstream.by_rank) {
-      dvalues.add_ungated(out, up.dy.numbers());
+    if constexpr (Out) {
+      await_products<1>(out);
+      value_gradients(out, stop, tokens);
     }
     const Source source(next);
     Packed earlier[C::kBlocks] = {};
@@ -213,6 +229,49 @@ struct GradientSweeper {
       SliceSum<C>(plane, m).store(tokens, own[m]);
     }
     return source.chunk.bits;
+  }
+
+  // dv from dX, or dz from Y, and the shares of the parameters beside them.
+  MAMBA3_DEVICE void value_gradients(const Sums& out, const GradientStop& stop, int tokens) {
+    if constexpr (Reverse) {
+      store_values(sweep.dvalue, stop.dvalue, tokens & unit.moves, dvalues.add_spread(out, v.numbers(), shared.mimo));
+    } else if (p.in.z.data && !sweep.upstream.by_rank) {
+      const PerValue<C> dz = dvalues.add_gated(out, up.dy.numbers(), up.z.numbers(), shared.mimo);
+      store_values(sweep.dvalue, stop.dvalue, tokens & unit.moves, dz);
+    } else if (!sweep.upstream.by_rank) {
+      dvalues.add_ungated(out, up.dy.numbers());
+    }
+  }
+
+  // What the keys read from the part of dS that its rounding dropped. A loss on the final state reaches only a few
+  // tokens of a head that forgets fast, too few for that rounding to average out.
+  MAMBA3_DEVICE void read_remainder() {
+    Packed remainder[C::kBlocks];
+    state.each([&](int m, const Sums& dS) { remainder[m] = pack_remainder(dS); });
+    Sums read;
+    begin_products(remainder[0], remainder[C::kBlocks - 1]);
+    multiply<kSet, kTransposed>(read, remainder[0], shared.keys[kReader].block[0]);
+    if constexpr (C::kBlocks > 1) multiply<kAdd, kTransposed>(read, remainder[1], shared.keys[kReader].block[1]);
+    end_products();
+    await_products<0>(read, remainder[0], remainder[C::kBlocks - 1]);
+    share_carried<C>(gather<C>(read, shared.mimo.v), v.numbers(), shared.shares.remainder);
+  }
+
+  // What the whole chunk reads from the state, which is then decayed. `meanwhile` issues a product.
+  template <class Meanwhile>
+  MAMBA3_DEVICE void read_whole_and_decay(float decay, Meanwhile meanwhile) {
+    Sums readers[C::kBlocks];  // (reader values reading)^T reader keys
+    begin_products();
+#pragma unroll
+    for (int m = 0; m < C::kBlocks; ++m) {
+      multiply<kSet, kPlain, kPlain>(readers[m], shared.reader_scaled, shared.keys[kReader].block[m]);
+    }
+    end_products();
+    meanwhile();
+    end_products();
+    await_products<1>(readers[0], readers[C::kBlocks - 1]);
+    shared.shares.add_whole(state, readers);
+    state.each([&](int, Sums& sums) { scale(sums, decay); });
   }
 
   // Leaves the state for the products, and decays it for the next chunk.
@@ -251,13 +310,14 @@ struct GradientSweeper {
   }
 
   // Fetches the next weights, and brings to L2 what is loaded straight into registers or just before its use.
-  MAMBA3_DEVICE void look_ahead(const GradientStop& stop, const Stop& next, int parity, int tokens) const {
+  MAMBA3_DEVICE void look_ahead(const GradientStop& stop, const GradientStop& next, int parity, int tokens) const {
     const Source source(next);
     const int t = threadIdx.x;
     shared.weights[parity ^ 1].fetch(source);
     prefetch.start(prefetch.first(next), count(source.chunk));
     if constexpr (kSums) SliceSum<C>::prefetch(stop.dkeys[warp()], adds ? tokens : 0);
     if constexpr (Reverse) prefetch_to_l2_if(stop.checkpoint && t < 64 * C::kBlocks, stop.checkpoint + 8 * t);
+    if constexpr (kRestarts) prefetch_to_l2_if(next.checkpoint && t < 64 * C::kBlocks, next.checkpoint + 8 * t);
     if constexpr (C::kMamba2) return;
     if constexpr (Reverse) prefetch_to_l2_if(t < tokens, stop.turn + t * kBlockPairs);
     prefetch_to_l2_if(warp() == 0 ? lane() == 0 : warp() == 1 && 2 * lane() < count(source.chunk),
@@ -301,7 +361,7 @@ struct GradientSweeper {
   }
 };
 
-template <class C, bool Reverse>
+template <class C, bool Reverse, bool Out = true>
 __global__ void __launch_bounds__(kThreads, kSweepsPerSm)
     gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ GradientSweep sweep) {
   const int slices = p.G * sweep.slicing.per_group, group_units = p.units / p.G;
@@ -313,7 +373,7 @@ __global__ void __launch_bounds__(kThreads, kSweepsPerSm)
   auto& shared = shared_memory<GradientShared<C>>();
   KeyFetcher<C, 2> fetcher(shared.arrivals);
   for (int unit = first; unit < end; ++unit) {
-    GradientSweeper<C, Reverse> sweeper{p, sweep, shared, fetcher, Unit(p, unit), segment, slice, unit > first};
+    GradientSweeper<C, Reverse, Out> sweeper{p, sweep, shared, fetcher, Unit(p, unit), segment, slice, unit > first};
     sweeper.run(span);
     __syncthreads();
   }

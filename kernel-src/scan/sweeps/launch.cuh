@@ -38,6 +38,9 @@ Sweeps compiled_sweeps() {
         return with_config<Io, R, Mamba2>(p, [&](auto config) {
           using C = decltype(config);
           const int64_t blocks = int64_t{sweep.carry.cut.segments} * p.G * sweep.slicing.per_group;
+          if (Mamba2 && !reverse && !p.in.z.data) {
+            return launch_sweep<gradients_kernel<C, false, !Mamba2>, GradientShared<C>>(blocks, p, sweep, stream);
+          }
           return reverse ? launch_sweep<gradients_kernel<C, true>, GradientShared<C>>(blocks, p, sweep, stream)
                          : launch_sweep<gradients_kernel<C, false>, GradientShared<C>>(blocks, p, sweep, stream);
         });

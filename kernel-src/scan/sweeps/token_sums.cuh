@@ -20,7 +20,41 @@ struct alignas(4 * Count) Shares {
   }
 };
 
-// One chunk's, in shared memory. A barrier lies between the two ways of adding and `store`.
+// Sums each of a thread's numbers for its tokens (k, e) over the warp's rows, and leaves the warp's share for each
+// token.
+template <class C>
+MAMBA3_DEVICE void share_by_warp(float (&sums)[2 * C::K], Shares<kWarps> (&shares)[C::T]) {
+  sum_and_deal<2 * C::K, 4>(sums);
+#pragma unroll
+  for (int i = 0; i < (C::K + 3) / 4; ++i) {
+    const int dealt = lane_row() * C::K / 4 + i, t = dealt / 2 * 8 + 2 * lane_column() + dealt % 2;
+    if (C::K >= 4 || lane_row() % 2 == 0) shares[t].x[warp()] = sums[i];
+  }
+}
+
+// <S Q^T, in * dY> for each token.
+template <class C>
+MAMBA3_DEVICE void share_carried(const Sums& read, const Sums& scaled_dY, Shares<kWarps> (&shares)[C::T]) {
+  float sums[2 * C::K] = {};
+  for_elements<C>(read, [&](int r, int k, int h, int e, float x) {
+    sums[2 * k + e] = fmaf(x, scaled_dY.at(r * C::K + k, h, e), sums[2 * k + e]);
+  });
+  share_by_warp<C>(sums, shares);
+}
+
+// <dS K^T, X> for each token, with the first already gathered over the ranks by mimo_v.
+template <class C>
+MAMBA3_DEVICE void share_carried(const PerValue<C>& read, const PerValue<C>& v, Shares<kWarps> (&shares)[C::T]) {
+  float sums[2 * C::K] = {};
+#pragma unroll
+  for (int i = 0; i < 4 * C::K; ++i) {
+    const int k = i / 4, h = i / 2 % 2, e = i % 2;
+    sums[2 * k + e] = fmaf(read.x[k][h][e], v.x[k][h][e], sums[2 * k + e]);
+  }
+  share_by_warp<C>(sums, shares);
+}
+
+// One chunk's, in shared memory. A barrier lies between filling them and `store`.
 template <class C>
 struct TokenShares {
   Shares<kWarps> carried[C::T];                // through the carried state, by warp
@@ -56,26 +90,6 @@ struct TokenShares {
     }
   }
 
-  // <S Q^T, in * dY>
-  MAMBA3_DEVICE void add_carried(const Sums& read, const Sums& scaled_dY) {
-    float sums[2 * C::K] = {};
-    for_elements<C>(read, [&](int r, int k, int h, int e, float x) {
-      sums[2 * k + e] = fmaf(x, scaled_dY.at(r * C::K + k, h, e), sums[2 * k + e]);
-    });
-    put_carried(sums);
-  }
-
-  // <dS K^T, X>, with the first already gathered over the ranks by mimo_v.
-  MAMBA3_DEVICE void add_carried(const PerValue<C>& read, const PerValue<C>& v) {
-    float sums[2 * C::K] = {};
-#pragma unroll
-    for (int i = 0; i < 4 * C::K; ++i) {
-      const int k = i / 4, h = i / 2 % 2, e = i % 2;
-      sums[2 * k + e] = fmaf(read.x[k][h][e], v.x[k][h][e], sums[2 * k + e]);
-    }
-    put_carried(sums);
-  }
-
   template <bool Reverse>
   MAMBA3_DEVICE void store(const TokenSums& sums, int64_t first, const Weights<C>& weights, int tokens) const {
     constexpr int kShare = C::T / kWarps;
@@ -87,17 +101,6 @@ struct TokenShares {
       store_if(own, sums.self + first + t, diagonal[t].sum());
     } else {
       store_if(own, sums.level + first + t, carried[t].sum() + earlier[t].sum());
-      if constexpr (C::kMamba2) store_if(own, sums.read + first + t, carried[t].sum());
-    }
-  }
-
- private:
-  MAMBA3_DEVICE void put_carried(float (&sums)[2 * C::K]) {
-    sum_and_deal<2 * C::K, 4>(sums);
-#pragma unroll
-    for (int i = 0; i < (C::K + 3) / 4; ++i) {
-      const int dealt = lane_row() * C::K / 4 + i, t = dealt / 2 * 8 + 2 * lane_column() + dealt % 2;
-      if (C::K >= 4 || lane_row() % 2 == 0) carried[t].x[warp()] = sums[i];
     }
   }
 };

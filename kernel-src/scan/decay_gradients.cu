@@ -1,0 +1,82 @@
+// Mamba-2's gradients of dt and adt. One warp takes one stretch of one head, chunk by chunk. A step of the decay acts
+// on each pair of a key before it and a query at or after it:
+//
+//   dadt_t = through + sum_{u >= t} read_u + sum_{u < t} write_u
+//
+// `through` is the pairs on either side of the whole chunk. With <dS, S> known where a chunk starts, it is that less
+// what the chunk reads, and adding what the chunk writes gives <dS, S> for the next.
+#include "device/launch.cuh"
+#include "device/values.cuh"
+#include "device/warp.cuh"
+#include "scan/chunks.cuh"
+#include "scan/stages.h"
+
+namespace mamba3 {
+namespace {
+
+constexpr int kDecayWarps = 4;
+
+// A lane has tokens 2 lane and 2 lane + 1 of a chunk.
+MAMBA3_DEVICE float2 load_sums(const Problem& p, const float* sums, int head, const Chunk& chunk) {
+  float2 total{};
+  for (int unit = head * p.head_units; unit < (head + 1) * p.head_units; ++unit) {
+    const float* own = sums + int64_t{unit} * p.tokens + first_token(p, chunk) + 2 * lane();
+    total.x += load_if(2 * lane() < count(chunk), own), total.y += load_if(2 * lane() + 1 < count(chunk), own + 1);
+  }
+  return total;
+}
+
+// <dS, S> of the state that enters a sequence or a stretch.
+MAMBA3_DEVICE float entering_product(const Problem& p, const TokenGradients& g, int head, const Chunk& chunk) {
+  if (enters_sequence<false>(chunk)) {
+    const int row = entering_row<false>(p, chunk);
+    return g.ends && row != kNoRow ? g.ends[int64_t{row} * p.H + head].level_at_start : 0;
+  }
+  const Crossing* shares =
+      g.sums.crossings + (int64_t{stretch_of(p, chunk)} * p.units + head * p.head_units) * kSweepWarps;
+  return sum_lanes(lane() < kSweepWarps * p.head_units ? shares[lane()].level : 0);
+}
+
+// The sum over the lanes below this one, or above it.
+template <bool Above>
+MAMBA3_DEVICE float sum_others(float x) {
+  const int mirror = Above ? 31 : 0;
+  const float below = __shfl_up_sync(kAllLanes, scan_lanes(__shfl_xor_sync(kAllLanes, x, mirror), Plus{}), 1);
+  return __shfl_xor_sync(kAllLanes, lane() == 0 ? 0 : below, mirror);
+}
+
+__global__ void __launch_bounds__(32 * kDecayWarps)
+    decay_gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ TokenGradients g) {
+  const int64_t task = int64_t{blockIdx.x} * kDecayWarps + warp();
+  const int head = static_cast<int>(task % p.H), stretch = static_cast<int>(task / p.H);
+  if (stretch >= p.stretches) return;
+  const DecaySums& sums = g.sums.mamba2;
+  float entering = 0;
+  for (int index = p.stretch_chunk[stretch], end = p.stretch_chunk[stretch + 1]; index < end; ++index) {
+    const Chunk chunk = p.chunks[index];
+    const float2 reads = load_sums(p, sums.read, head, chunk), writes = load_sums(p, sums.write, head, chunk),
+                 ddt = load_sums(p, sums.dt, head, chunk);
+    if (chunk.bits & (Chunk::kOpensStretch | Chunk::kOpensSequence)) entering = entering_product(p, g, head, chunk);
+    const int t = 2 * lane(), last = count(chunk) - 1, position = chunk.start + t;
+    const float through = entering - __shfl_sync(kAllLanes, reads.x, 0);
+    const float others = through + sum_others<true>(reads.x + reads.y) + sum_others<false>(writes.x + writes.y);
+    if (t <= last) {
+      write(t == 0 ? entering : others + reads.y + reads.x, g.adt, chunk.batch, head, position);
+      write(ddt.x, g.dt, chunk.batch, head, position);
+    }
+    if (t < last) {
+      write(others + reads.y + writes.x, g.adt, chunk.batch, head, position + 1);
+      write(ddt.y, g.dt, chunk.batch, head, position + 1);
+    }
+    entering = through + __shfl_sync(kAllLanes, last % 2 ? writes.y : writes.x, last / 2);
+  }
+}
+
+}  // namespace
+
+cudaError_t decay_gradients(const Problem& p, const TokenGradients& g, cudaStream_t stream) {
+  const int64_t blocks = (int64_t{p.stretches} * p.H + kDecayWarps - 1) / kDecayWarps;
+  return launch(decay_gradients_kernel, blocks, 32 * kDecayWarps, 0, stream, p, g);
+}
+
+}  // namespace mamba3
