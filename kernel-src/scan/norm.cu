@@ -3,6 +3,7 @@
 #include "device/launch.cuh"
 #include "device/values.cuh"
 #include "device/warp.cuh"
+#include "scan/block_floats.cuh"
 #include "scan/config.cuh"
 #include "scan/stages.h"
 
@@ -57,6 +58,7 @@ struct Team {
     int batch, position;
     bool exists;
     uint2 Y[R], z, dy;
+    float in;  // with dy: the weight with which the token reads the carried state
   };
 
   // Calls body(token), with the next token's loads in flight. All threads go round together, for the shuffles' sake.
@@ -70,7 +72,10 @@ struct Team {
 #pragma unroll
       for (int r = 0; r < R; ++r) token.Y[r] = load_if(exists(token, r), at(Y, token, r));
       token.z = load_if(token.exists && p.in.z.data, at(p.in.z, token));
-      if (dy) token.dy = load_if(token.exists, at(*dy, token));
+      if (!dy) return token;
+      token.dy = load_if(token.exists, at(*dy, token));
+      token.in =
+          load_if(batch < p.B && position < end, &p.weights[int64_t{head} * p.tokens + batch * p.S + position].in);
       return token;
     };
     Token next = load(first / p.S, first % p.S);
@@ -102,6 +107,31 @@ struct Team {
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) Y.x[i] *= factor;
     return factor;
+  }
+
+  // dY in bfloat16, rounded so that its product with the normalized Y stays as it is. That product is near zero, and
+  // an error in it meets all of a Y that may be far larger than what the gradients of adt and q are made of. So the
+  // error is taken out of dY's small elements, whose own rounding is finer. The sweeps round in * dY once more for the
+  // carried state, which supplies about a share `in` of Y.
+  MAMBA3_DEVICE uint2 round_gradient(Four dY, const Four& Y, float in) const {
+    constexpr float kSmall = 1.0f / 16;  // of the mean square
+    constexpr float kDamping = 0.25f;    // for rows in which few elements are small
+    const Four once = unpack_four<Bf16>(pack_four<Bf16>(dY));
+    Four scaled, error, small;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) scaled.x[i] = in * once.x[i];
+    const Four twice = unpack_four<Bf16>(pack_four<Bf16>(scaled));
+    const float limit = kSmall * mean(dY, dY);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      const bool is_small = dY.x[i] * dY.x[i] < limit;
+      small.x[i] = is_small ? Y.x[i] : 0;
+      error.x[i] = is_small ? 0 : (once.x[i] - dY.x[i]) + (twice.x[i] - scaled.x[i]);
+    }
+    const float step = mean(error, Y) * fast_reciprocal(mean(small, small) + kDamping * per_column);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) dY.x[i] -= step * small.x[i];
+    return pack_four<Bf16>(dY);
   }
 };
 
@@ -137,7 +167,8 @@ __global__ void __launch_bounds__(kNormThreads)
     Four dz{};
 #pragma unroll
     for (int r = 0; r < R; ++r) {
-      Four Y = unpack_four<Bf16>(token.Y[r]), dY;
+      Four Y, dY;
+      decode_block(token.Y[r], Y.x);
       const float factor = team.normalize(Y, token, r);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
@@ -153,7 +184,7 @@ __global__ void __launch_bounds__(kNormThreads)
       const float along = team.mean(dY, Y);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) dY.x[i] = factor * (dY.x[i] - along * Y.x[i]);
-      store_if(team.exists(token, r), team.at(g.Y, token, r), pack_four<Bf16>(dY));
+      store_if(team.exists(token, r), team.at(g.Y, token, r), team.round_gradient(dY, Y, token.in));
     }
     store_if(token.exists && g.dz.data, team.at(g.dz, token), pack_four<Io>(dz));
   });

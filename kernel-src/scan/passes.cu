@@ -95,7 +95,8 @@ void run_outputs(const Problem& p, const OutputSweep& sweep, cudaStream_t stream
 }
 
 // Returns each rank's dY. Y is found again, not kept from the forward pass, where it would be R times the size of y.
-Rows run_norm(const Problem& p, const OutputSweep& outputs, NormGradients norm, cudaStream_t stream) {
+Rows run_norm(const Problem& p, OutputSweep outputs, NormGradients norm, cudaStream_t stream) {
+  outputs.block_floats = true;
   run_outputs(p, outputs, stream);
   norm.Y = outputs.y;
   check(normalize_backward(p, norm, stream));

@@ -51,6 +51,7 @@ struct OutputSweep {
   bool by_rank;        // write each rank's Y, in bfloat16, before norm, gate and sum
   float* ssm;          // the final one; may be null
   uint4* checkpoints;  // (stretches, units, blocks * 64 * 64) bfloat16, in register order; may be null
+  bool block_floats;   // with by_rank: in place of bfloat16, the format of block_floats.cuh
 };
 
 cudaError_t sweep_outputs(const Problem& p, const OutputSweep& sweep, cudaStream_t stream);
@@ -61,7 +62,7 @@ cudaError_t normalize(const Problem& p, const Rows& Y, const Rows& y, int parts,
 // ---- Backward
 
 struct NormGradients {
-  Rows Y;  // replaced by its gradient
+  Rows Y;  // in block floats; replaced by its gradient, in bfloat16
   Rows dy, dz;
   int parts;
   float *mimo_o, *mimo_z;  // (parts, H, R, P)

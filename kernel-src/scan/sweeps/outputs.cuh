@@ -22,11 +22,18 @@ struct OutputShared {
 };
 
 template <class C>
-MAMBA3_DEVICE void store_ranks(const Problem& p, const Rows& target, char* first, int tokens, const Sums& Y) {
+MAMBA3_DEVICE void store_ranks(const Problem& p, const OutputSweep& sweep, char* first, int tokens, const Sums& Y) {
   PerValue<C> ranks[C::R];
   for_elements<C>(Y, [&](int r, int k, int h, int e, float x) { ranks[r].x[k][h][e] = x; });
+  const auto each_rank = [&](auto store) {
 #pragma unroll
-  for (int r = 0; r < C::R; ++r) store_values<C, Bf16>(target, first + r * target.rank, r < p.R ? tokens : 0, ranks[r]);
+    for (int r = 0; r < C::R; ++r) store(sweep.y, first + r * sweep.y.rank, r < p.R ? tokens : 0, ranks[r]);
+  };
+  if (!C::kMamba2 && sweep.block_floats) {
+    each_rank([](auto... arguments) { store_block_floats<C>(arguments...); });
+  } else {
+    each_rank([](auto... arguments) { store_values<C, Bf16>(arguments...); });
+  }
 }
 
 template <class C>
@@ -147,7 +154,7 @@ __global__ void __launch_bounds__(kThreads, kSweepsPerSm)
       v = fetch_v(walk.next());
       await_products<0>(Y, X);
       if (sweep.by_rank) {
-        store_ranks<C>(p, sweep.y, y, tokens & unit.moves, Y);
+        store_ranks<C>(p, sweep, y, tokens & unit.moves, Y);
       } else {
         store_values(sweep.y, y, tokens & unit.moves, gather<C>(Y, shared.mimo.o));
       }

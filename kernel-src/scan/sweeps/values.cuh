@@ -1,6 +1,7 @@
 // v, z, y and their gradients, which move between global memory and registers without touching shared memory.
 #pragma once
 
+#include "scan/block_floats.cuh"
 #include "scan/stages.h"
 #include "scan/sweeps/walk.cuh"
 
@@ -39,6 +40,11 @@ struct Slab {
     for (int k = 0; k < C::K; ++k) x[k] = {transpose_matrix(x[k].x), transpose_matrix(x[k].y)};
   }
 
+  MAMBA3_DEVICE void store(const Rows& t, char* first, int tokens) {
+    transpose();
+    for_rows<C>(t, first, tokens, [&](bool exists, int k, uint2* address) { store_if(exists, address, x[k]); });
+  }
+
   template <class Type = typename C::Io>
   MAMBA3_DEVICE PerValue<C> numbers() const {
     PerValue<C> result;
@@ -60,8 +66,19 @@ MAMBA3_DEVICE void store_values(const Rows& t, char* first, int tokens, const Pe
     const auto& x = values.x[k];
     slab.x[k] = {Type::pack(x[0][0], x[0][1]), Type::pack(x[1][0], x[1][1])};
   }
-  slab.transpose();
-  for_rows<C>(t, first, tokens, [&](bool exists, int k, uint2* address) { store_if(exists, address, slab.x[k]); });
+  slab.store(t, first, tokens);
+}
+
+template <class C>
+MAMBA3_DEVICE void store_block_floats(const Rows& t, char* first, int tokens, const PerValue<C>& values) {
+  Slab<C> slab;
+#pragma unroll
+  for (int k = 0; k < C::K; ++k) {
+    const auto encode = [&](int e) { return encode_block(values.x[k][0][e], values.x[k][1][e], lane_row() % 2, 4); };
+    const uint2 even = encode(0), odd = encode(1);
+    slab.x[k] = {(even.x & 0xffff) | odd.x << 16, (even.y & 0xffff) | odd.y << 16};
+  }
+  slab.store(t, first, tokens);
 }
 
 // Asks L2 for a chunk's v, dy and z, of those that are given: one warp for each, and one line a token.
