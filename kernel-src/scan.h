@@ -40,7 +40,7 @@ struct Operands {
 };
 
 // Where a call runs and where it gets its workspace: `allocate(context, bytes)` is called once, and its memory,
-// aligned to 256 bytes, must stay valid for the work queued on the stream.
+// aligned to 256 bytes, must stay valid for the work queued on the stream. If it returns null, nothing is queued.
 struct Queue {
   int device;
   cudaStream_t stream;

@@ -22,21 +22,22 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, ops) {
-  ops.impl("cuda_scan_forward", &mamba3::boxed_forward);
-  ops.impl("cuda_scan_summary", &mamba3::boxed_summary);
-  ops.impl("cuda_scan_backward", &mamba3::boxed_backward);
-  ops.impl("cuda_step", &mamba3::boxed_step);
-  ops.impl("cuda_update_state", &mamba3::boxed_update_state);
-  ops.impl("cuda_move_states", &mamba3::boxed_move_states);
-  ops.impl("cuda_clear_padding", &mamba3::boxed_clear_padding);
-  ops.impl("cuda_add_norm", &mamba3::boxed_add_norm);
-  ops.impl("cuda_swiglu", &mamba3::boxed_swiglu);
-  ops.impl("cuda_scan_inputs", &mamba3::boxed_scan_inputs);
-  ops.impl("cuda_conv_forward", &mamba3::boxed_conv_forward);
-  ops.impl("cuda_conv_backward", &mamba3::boxed_conv_backward);
-  ops.impl("cuda_conv_update", &mamba3::boxed_conv_update);
-  ops.impl("cuda_gated_norm_forward", &mamba3::boxed_norm_forward);
-  ops.impl("cuda_gated_norm_backward", &mamba3::boxed_norm_backward);
+  using namespace mamba3;
+  ops.impl("cuda_scan_forward", &boxed<run_forward>);
+  ops.impl("cuda_scan_summary", &boxed<run_summary>);
+  ops.impl("cuda_scan_backward", &boxed<run_backward>);
+  ops.impl("cuda_step", &boxed<run_step>);
+  ops.impl("cuda_update_state", &boxed<run_update_state>);
+  ops.impl("cuda_move_states", &boxed<run_move_states>);
+  ops.impl("cuda_clear_padding", &boxed<run_clear_padding>);
+  ops.impl("cuda_add_norm", &boxed<run_add_norm>);
+  ops.impl("cuda_swiglu", &boxed<run_swiglu>);
+  ops.impl("cuda_scan_inputs", &boxed<run_scan_inputs>);
+  ops.impl("cuda_conv_forward", &boxed<run_conv_forward>);
+  ops.impl("cuda_conv_backward", &boxed<run_conv_backward>);
+  ops.impl("cuda_conv_update", &boxed<run_conv_update>);
+  ops.impl("cuda_gated_norm_forward", &boxed<run_norm_forward>);
+  ops.impl("cuda_gated_norm_backward", &boxed<run_norm_backward>);
 }
 
 #endif  // CUDA_KERNEL

@@ -22,13 +22,15 @@ int sweep_slots(int device) {
 // Hands out pieces of one allocation.
 class Arena {
  public:
-  // Runs `lay_out(arena)` twice: to learn the size, and to get the addresses.
+  // Runs `lay_out(arena)` twice: to learn the size, and to get the addresses. False if there is no memory.
   template <class LayOut>
-  static void allocate(const Queue& queue, LayOut lay_out) {
+  static bool allocate(const Queue& queue, LayOut lay_out) {
     Arena sizing(0);
     lay_out(sizing);
-    Arena arena(reinterpret_cast<uintptr_t>(queue.allocate(queue.context, sizing.next_)));
+    void* const memory = queue.allocate(queue.context, sizing.next_);
+    Arena arena(reinterpret_cast<uintptr_t>(memory));
     lay_out(arena);
+    return memory;
   }
 
   template <class Element>
@@ -117,10 +119,10 @@ class Backward {
     outputs = {{cut_forward(p, slots)}, {}, true};
     norm = {{}, dy, grad.z, norm_parts(p, slots)};
     states = {dfinal, grad.initial, nullptr, grad.k, grad.v};
-    Arena::allocate(queue, [this](Arena& arena) { lay_out(arena); });
   }
 
-  void run() {
+  void run(const Queue& queue) {
+    if (!Arena::allocate(queue, [this](Arena& arena) { lay_out(arena); })) return;
     run_tables(p, {}, {{}, nullptr, grad}, stream);
     describe_keys(p, device);
     if (normed) sweep.upstream.dy = run_norm(p, outputs, norm, stream);
@@ -219,11 +221,12 @@ void scan_forward(const Shape& shape, const Operands& in, const Rows& y, const S
   const int slots = sweep_slots(queue.device);
   const bool normed = in.norm_weight.data;
   OutputSweep sweep{{cut_forward(p, slots)}, y, normed || p.by_rank, final.ssm, static_cast<uint4*>(checkpoints)};
-  Arena::allocate(queue, [&](Arena& arena) {
+  const bool allocated = Arena::allocate(queue, [&](Arena& arena) {
     take_tables(arena, p);
     take_carry(arena, p, sweep.carry);
     if (normed) take_ranks(arena, p, sweep.y);
   });
+  if (!allocated) return;
 
   run_tables(p, final, {y, sweep.checkpoints}, queue.stream);
   describe_keys(p, queue.device);
@@ -239,7 +242,7 @@ void scan_summary(const Shape& shape, const Operands& in, const Rows& dy, const 
   CarrySweep sweep{{cut_summary(p, slots)}, {dy, normed}};
   OutputSweep outputs{{cut_forward(p, slots)}, {}, true};
   NormGradients norm{{}, dy, {}, norm_parts(p, slots)};
-  Arena::allocate(queue, [&](Arena& arena) {
+  const bool allocated = Arena::allocate(queue, [&](Arena& arena) {
     take_tables(arena, p);
     take_carry(arena, p, sweep.carry);
     if (!normed) return;
@@ -247,6 +250,7 @@ void scan_summary(const Shape& shape, const Operands& in, const Rows& dy, const 
     take_ranks(arena, p, outputs.y);
     arena.take(norm.norm_weight, int64_t{norm.parts} * p.H * p.P);
   });
+  if (!allocated) return;
 
   run_tables(p, reverse ? State{} : result, {}, queue.stream);
   describe_keys(p, queue.device);
@@ -257,7 +261,7 @@ void scan_summary(const Shape& shape, const Operands& in, const Rows& dy, const 
 
 void scan_backward(const Shape& shape, const Operands& in, const void* checkpoints, const Rows& dy, const State& dfinal,
                    const Operands& grad, const Queue& queue) {
-  Backward(shape, in, checkpoints, dy, dfinal, grad, queue).run();
+  Backward(shape, in, checkpoints, dy, dfinal, grad, queue).run(queue);
 }
 
 }  // namespace mamba3

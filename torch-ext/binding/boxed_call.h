@@ -8,9 +8,11 @@
 
 #include <algorithm>
 #include <optional>
+#include <type_traits>
 #include <vector>
 
 #include "tensors.h"
+#include "workspace.h"
 
 namespace mamba3 {
 
@@ -42,21 +44,12 @@ inline int32_t device_type_of(const Tensor& t) {
 
 inline int narrow(int64_t size) { return static_cast<int>(size); }
 
-inline Tensor empty(torch::headeronly::IntHeaderOnlyArrayRef sizes, int32_t dtype, const Tensor& beside) {
-  std::vector<int64_t> strides(sizes.size(), 1);
-  for (size_t i = sizes.size() - 1; i > 0; --i) strides[i - 1] = strides[i] * sizes[i];
-  AtenTensorHandle handle;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype,
-                                                  device_type_of(beside), beside.get_device_index(), &handle));
-  return Tensor(handle);
-}
-
 constexpr int64_t kMaxStride = 1 << 25;  // so that offsets within a chunk, or a token's ranks, fit in 32 bits
 
-// Takes the arguments off the stack in order, and keeps them, and any copies, alive while the call lasts.
+// Takes the arguments off the stack in order, and keeps them alive while the call lasts. Copies go to the workspace.
 class BoxedCall {
  public:
-  BoxedCall(StableIValue* stack, size_t count) : next_(stack) { held_.reserve(2 * count + 1); }
+  BoxedCall(StableIValue* stack, size_t count) : next_(stack), held_(reserved(count)), workspace(maybe_tensor()) {}
 
   template <class Scalar>
   Scalar scalar() {
@@ -70,17 +63,10 @@ class BoxedCall {
     return t ? hold(std::move(*t)) : nullptr;
   }
 
-  const Tensor* hold(Tensor t) { return &held_.emplace_back(std::move(t)); }
-
   Values values(const Tensor* t) {
     if (!t) return {};
     const int32_t code = code_of(*t);
-    if (code == kFloat64) return values(copy(*t, kFloat32));
-    Values result{t->data_ptr(), {}, dtype_of(code)};
-    const auto strides = t->strides();
-    STD_TORCH_CHECK(strides.size() <= 4, "mamba3: a tensor has too many axes");
-    std::copy(strides.begin(), strides.end(), result.stride);
-    return result;
+    return values_of(code == kFloat64 ? copy(*t, kFloat32) : strided(*t, code));
   }
 
   Integers integers(const Tensor* t) const {
@@ -97,23 +83,25 @@ class BoxedCall {
     for (size_t axis = 0; axis + 1 < sizes.size(); ++axis) offsets |= sizes[axis] > 1 ? strides[axis] : 0;
     const bool fits = code == wanted && strides.back() == 1 && (code == kFloat32 || offsets % 2 == 0) &&
                       (sizes.size() < 3 || strides[1] < kMaxStride);
-    return values(fits ? t : copy(*t, wanted));
+    return values_of(fits ? strided(*t, code) : copy(*t, wanted));
   }
 
   // (B, S, H, P) or (B, S, R, G, N), copied first if it has another dtype or its rows are not aligned.
   Rows rows(const Tensor* t, int32_t dtype, int alignment) {
     if (!t) return {};
-    const auto sizes = t->sizes(), strides = t->strides();
+    const auto sizes = t->sizes();
     const size_t last = sizes.size() - 1;
-    const auto bytes = [&](size_t axis) { return sizes[axis] > 1 ? 2 * strides[axis] : 0; };
-    const int64_t token = bytes(1), rank = last == 4 ? bytes(2) : 0;
-    const Rows result{static_cast<char*>(t->data_ptr()), bytes(0), bytes(last - 1), static_cast<uint32_t>(token),
-                      static_cast<uint32_t>(rank)};
-    const int64_t offsets = reinterpret_cast<intptr_t>(result.data) | result.batch | result.head | token | rank;
-    const bool fits = strides[last] == 1 && offsets % alignment == 0 && (token | rank) < kMaxStride;
-    if (fits && code_of(*t) == dtype) return result;
-    STD_TORCH_CHECK(t != copied_, "mamba3: one token's row is too wide for the CUDA kernels");
-    return rows(copy(*t, dtype), dtype, alignment);
+    const auto as_rows = [&](const Strided& s) -> std::optional<Rows> {
+      const auto bytes = [&](size_t axis) { return sizes[axis] > 1 ? 2 * s.stride[axis] : 0; };
+      const int64_t batch = bytes(0), head = bytes(last - 1), token = bytes(1), rank = last == 4 ? bytes(2) : 0;
+      const int64_t offsets = reinterpret_cast<intptr_t>(s.data) | batch | head | token | rank;
+      if (s.dtype != dtype || s.stride[last] != 1 || offsets % alignment || (token | rank) >= kMaxStride) return {};
+      return Rows{static_cast<char*>(s.data), batch, head, static_cast<uint32_t>(token), static_cast<uint32_t>(rank)};
+    };
+    std::optional<Rows> result = as_rows(strided(*t, code_of(*t)));
+    if (!result) result = as_rows(copy(*t, dtype));
+    STD_TORCH_CHECK(result, "mamba3: one token's row is too wide for the CUDA kernels");
+    return *result;
   }
 
   // Contiguous float32 that can be moved in pairs, copied first if need be.
@@ -121,19 +109,78 @@ class BoxedCall {
     if (!t) return nullptr;
     const bool fits =
         code_of(*t) == kFloat32 && t->is_contiguous() && reinterpret_cast<uintptr_t>(t->data_ptr()) % 8 == 0;
-    return static_cast<float*>((fits ? t : copy(*t, kFloat32))->data_ptr());
+    return static_cast<float*>(fits ? t->data_ptr() : copy(*t, kFloat32).data);
   }
 
  private:
-  const Tensor* copy(const Tensor& t, int32_t dtype) {
-    Tensor result = empty(t.sizes(), dtype, t);
-    torch::stable::copy_(result, t);
-    return copied_ = hold(std::move(result));
+  struct Strided {
+    void* data;
+    int32_t dtype;
+    int64_t axes, stride[5];
+  };
+
+  static Strided strided(const Tensor& t, int32_t dtype) {
+    const auto strides = t.strides();
+    Strided result{t.data_ptr(), dtype, static_cast<int64_t>(strides.size())};
+    STD_TORCH_CHECK(strides.size() <= std::size(result.stride), "mamba3: a tensor has too many axes");
+    std::copy(strides.begin(), strides.end(), result.stride);
+    return result;
   }
 
+  static Values values_of(const Strided& s) {
+    STD_TORCH_CHECK(s.axes <= 4, "mamba3: a tensor has too many axes");
+    return {s.data, {s.stride[0], s.stride[1], s.stride[2], s.stride[3]}, dtype_of(s.dtype)};
+  }
+
+  // Contiguous, in float32 or a 16-bit dtype.
+  Strided copy(const Tensor& t, int32_t dtype) {
+    const auto sizes = t.sizes();
+    Strided result = strided(t, dtype);
+    int64_t count = 1;
+    for (int64_t axis = result.axes - 1; axis >= 0; --axis) result.stride[axis] = count, count *= sizes[axis];
+    result.data = workspace.take(count * (dtype == kFloat32 ? 4 : 2));
+    if (count == 0 || !workspace.suffices()) return result;
+    AtenTensorHandle handle;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_create_tensor_from_blob(result.data, result.axes, sizes.data(), result.stride, 0,
+                                                              dtype, device_type_of(t), t.get_device_index(), &handle));
+    Tensor target(handle);
+    torch::stable::copy_(target, t);
+    return result;
+  }
+
+  static std::vector<Tensor> reserved(size_t count) {
+    std::vector<Tensor> tensors;
+    tensors.reserve(count);  // so that pointers to them stay valid
+    return tensors;
+  }
+
+  const Tensor* hold(Tensor t) { return &held_.emplace_back(std::move(t)); }
+
   StableIValue* next_;
-  std::vector<Tensor> held_;  // never grows past what is reserved: a copy or a buffer an argument, and the workspace
-  const Tensor* copied_ = nullptr;
+  std::vector<Tensor> held_;
+
+ public:
+  Workspace workspace;
 };
+
+// Every operator's first argument is its workspace, and it returns the bytes of that which the call needs. If they are
+// more than it got, it has written no result.
+#define MAMBA3_SCHEMA(name, arguments) "cuda_" name "(Tensor!? workspace, " arguments ") -> int"
+
+// In place of the bytes, from an operator that checks its arguments and does not take these.
+constexpr int64_t kRefused = -1;
+
+// The kernel that torch calls. `Run` may return whether it took the arguments.
+template <auto Run>
+void boxed(StableIValue* stack, uint64_t count, uint64_t) {
+  BoxedCall call(stack, count);
+  bool taken = true;
+  if constexpr (std::is_void_v<decltype(Run(call))>) {
+    Run(call);
+  } else {
+    taken = Run(call);
+  }
+  stack[0] = torch::stable::detail::from(taken ? call.workspace.needed() : kRefused);
+}
 
 }  // namespace mamba3

@@ -25,55 +25,49 @@ inline Filter take_filter(BoxedCall& call) {
 #define MAMBA3_CONV "Tensor x, " MAMBA3_FILTER "Tensor? initial, Tensor? seq_idx, bool channel_last, "
 
 // Takes the arguments after x, and queues the kernel that reads seq_idx.
-inline Conv take_conv(BoxedCall& call, const Tensor* x, cudaStream_t stream) {
+inline Conv take_conv(BoxedCall& call, const Tensor* x) {
   Conv c{x->size(0), narrow(x->size(1)), narrow(x->size(2)), lines(call, x)};
   c.filter = take_filter(call), c.initial = lines(call, call.maybe_tensor());
   const Tensor* seq_idx = call.maybe_tensor();
   c.channel_last = call.scalar<bool>();
   if (seq_idx) {
-    c.flags = static_cast<TokenFlags*>(call.hold(empty({c.B, flag_words(c.S), 2}, kInt32, *x))->data_ptr());
-    check_launch(flag_tokens(c, call.integers(seq_idx), stream));
+    c.flags = call.workspace.take<TokenFlags>(c.B * flag_words(c.S));
+    launch_beside(call, *x, flag_tokens, c, call.integers(seq_idx));
   }
   return c;
 }
 
-constexpr char kConvForward[] = "cuda_conv_forward(" MAMBA3_CONV "Tensor! out) -> ()";
+constexpr char kConvForward[] = MAMBA3_SCHEMA("conv_forward", MAMBA3_CONV "Tensor! out");
 
-inline void boxed_conv_forward(StableIValue* stack, uint64_t count, uint64_t) {
-  BoxedCall call(stack, count);
+inline void run_conv_forward(BoxedCall& call) {
   const Tensor* x = call.tensor();
-  const OnDevice device(*x);
-  const Conv c = take_conv(call, x, device.stream());
-  check_launch(conv_forward(c, lines(call, call.tensor()), device.stream()));
+  const Conv c = take_conv(call, x);
+  launch_beside(call, *x, conv_forward, c, lines(call, call.tensor()));
 }
 
-constexpr char kConvBackward[] = "cuda_conv_backward(" MAMBA3_CONV
-                                 "Tensor dout, Tensor! dx, Tensor! dweight, Tensor!? dbias, Tensor!? dinitial) -> ()";
+constexpr char kConvBackward[] = MAMBA3_SCHEMA(
+    "conv_backward", MAMBA3_CONV "Tensor dout, Tensor! dx, Tensor! dweight, Tensor!? dbias, Tensor!? dinitial");
 
-inline void boxed_conv_backward(StableIValue* stack, uint64_t count, uint64_t) {
-  BoxedCall call(stack, count);
+inline void run_conv_backward(BoxedCall& call) {
   const Tensor* x = call.tensor();
-  const OnDevice device(*x);
-  const Conv c = take_conv(call, x, device.stream());
+  const Conv c = take_conv(call, x);
   ConvGradients d{lines(call, call.tensor()), lines(call, call.tensor())};
   d.weight = partials_of(call, call.tensor(), conv_parts(c));
   d.bias = partials_of(call, call.maybe_tensor(), conv_parts(c));
   d.initial = lines(call, call.maybe_tensor());
-  check_launch(conv_backward(c, d, device.stream()));
+  launch_beside(call, *x, conv_backward, c, d);
 }
 
-constexpr char kConvUpdate[] =
-    "cuda_conv_update(Tensor x, Tensor! state, " MAMBA3_FILTER "Tensor? lengths, Tensor? indices, Tensor! out) -> ()";
+constexpr char kConvUpdate[] = MAMBA3_SCHEMA(
+    "conv_update", "Tensor x, Tensor! state, " MAMBA3_FILTER "Tensor? lengths, Tensor? indices, Tensor! out");
 
-inline void boxed_conv_update(StableIValue* stack, uint64_t count, uint64_t) {
-  BoxedCall call(stack, count);
+inline void run_conv_update(BoxedCall& call) {
   const Tensor *x = call.tensor(), *state = call.tensor();
-  const OnDevice device(*x);
   ConvUpdate u{x->size(0), state->size(0), narrow(x->size(1)), narrow(x->size(2)), narrow(state->size(2))};
   u.x = lines(call, x), u.state = lines(call, state), u.filter = take_filter(call);
   u.lengths = call.integers(call.maybe_tensor()), u.indices = call.integers(call.maybe_tensor());
   u.out = lines(call, call.tensor());
-  check_launch(conv_update(u, device.stream()));
+  launch_beside(call, *x, conv_update, u);
 }
 
 }  // namespace mamba3

@@ -29,4 +29,12 @@ inline void check_launch(cudaError_t error) {
   STD_TORCH_CHECK(error == cudaSuccess, "mamba3: CUDA error: ", cudaGetErrorString(error));
 }
 
+// Calls queue(arguments..., stream) on the device of `beside`, unless the workspace falls short.
+template <class Queue, class... Arguments>
+void launch_beside(const BoxedCall& call, const Tensor& beside, Queue queue, const Arguments&... arguments) {
+  if (!call.workspace.suffices()) return;
+  const OnDevice device(beside);
+  check_launch(queue(arguments..., device.stream()));
+}
+
 }  // namespace mamba3

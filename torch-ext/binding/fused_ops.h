@@ -7,37 +7,33 @@
 namespace mamba3 {
 
 constexpr char kAddNorm[] =
-    "cuda_add_norm(Tensor x, Tensor? residual, Tensor weight, Tensor? bias, float eps, bool rms, Tensor! normed, "
-    "Tensor! total) -> ()";
+    MAMBA3_SCHEMA("add_norm",
+                  "Tensor x, Tensor? residual, Tensor weight, Tensor? bias, float eps, bool rms, Tensor! normed, "
+                  "Tensor! total");
 
-inline void boxed_add_norm(StableIValue* stack, uint64_t count, uint64_t) {
-  BoxedCall call(stack, count);
+inline void run_add_norm(BoxedCall& call) {
   const Tensor* x = call.tensor();
-  const OnDevice device(*x);
   AddNorm a{x->size(0), narrow(x->size(1)), call.couples(x), call.couples(call.maybe_tensor())};
   a.weight = call.couples(call.tensor()), a.bias = call.couples(call.maybe_tensor());
   a.eps = static_cast<float>(call.scalar<double>()), a.rms = call.scalar<bool>();
   a.normed = call.values(call.tensor()), a.total = call.values(call.tensor());
-  check_launch(add_norm(a, device.stream()));
+  launch_beside(call, *x, add_norm, a);
 }
 
-constexpr char kSwiglu[] = "cuda_swiglu(Tensor x, Tensor! result) -> ()";
+constexpr char kSwiglu[] = MAMBA3_SCHEMA("swiglu", "Tensor x, Tensor! result");
 
-inline void boxed_swiglu(StableIValue* stack, uint64_t count, uint64_t) {
-  BoxedCall call(stack, count);
+inline void run_swiglu(BoxedCall& call) {
   const Tensor *x = call.tensor(), *result = call.tensor();
-  const OnDevice device(*x);
-  check_launch(swiglu({x->size(0), narrow(result->size(1)), call.couples(x), call.values(result)}, device.stream()));
+  launch_beside(call, *x, swiglu, Swiglu{x->size(0), narrow(result->size(1)), call.couples(x), call.values(result)});
 }
 
 constexpr char kScanInputs[] =
-    "cuda_scan_inputs(Tensor x, Tensor k_weight, Tensor q_weight, Tensor dt_bias, float eps, float A_floor, "
-    "Tensor! keys, Tensor! steps) -> ()";
+    MAMBA3_SCHEMA("scan_inputs",
+                  "Tensor x, Tensor k_weight, Tensor q_weight, Tensor dt_bias, float eps, float A_floor, "
+                  "Tensor! keys, Tensor! steps");
 
-inline void boxed_scan_inputs(StableIValue* stack, uint64_t count, uint64_t) {
-  BoxedCall call(stack, count);
+inline void run_scan_inputs(BoxedCall& call) {
   const Tensor* x = call.tensor();
-  const OnDevice device(*x);
   ScanInputs a{x->size(0)};
   a.x = call.couples(x), a.weights[0] = call.couples(call.tensor()), a.weights[1] = call.couples(call.tensor());
   a.dt_bias = call.values(call.tensor());
@@ -45,7 +41,7 @@ inline void boxed_scan_inputs(StableIValue* stack, uint64_t count, uint64_t) {
   const Tensor *keys = call.tensor(), *steps = call.tensor();
   a.keys = call.values(keys), a.steps = call.values(steps);
   a.vectors = narrow(keys->size(2)), a.N = narrow(keys->size(3)), a.H = narrow(steps->size(2));
-  check_launch(scan_inputs(a, device.stream()));
+  launch_beside(call, *x, scan_inputs, a);
 }
 
 }  // namespace mamba3

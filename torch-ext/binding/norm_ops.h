@@ -18,31 +18,27 @@ inline GatedNorm take_norm(BoxedCall& call, const Tensor* x) {
   return n;
 }
 
-constexpr char kNormForward[] = "cuda_gated_norm_forward(" MAMBA3_NORM "Tensor! out) -> ()";
+constexpr char kNormForward[] = MAMBA3_SCHEMA("gated_norm_forward", MAMBA3_NORM "Tensor! out");
 
-inline void boxed_norm_forward(StableIValue* stack, uint64_t count, uint64_t) {
-  BoxedCall call(stack, count);
+inline void run_norm_forward(BoxedCall& call) {
   const Tensor* x = call.tensor();
-  const OnDevice device(*x);
   GatedNorm n = take_norm(call, x);
   n.out = call.values(call.tensor());
-  check_launch(gated_norm_forward(n, device.stream()));
+  launch_beside(call, *x, gated_norm_forward, n);
 }
 
-constexpr char kNormBackward[] = "cuda_gated_norm_backward(" MAMBA3_NORM
-                                 "Tensor dout, Tensor! dx, Tensor!? dz, Tensor!? out, Tensor! dweight) -> ()";
+constexpr char kNormBackward[] = MAMBA3_SCHEMA(
+    "gated_norm_backward", MAMBA3_NORM "Tensor dout, Tensor! dx, Tensor!? dz, Tensor!? out, Tensor! dweight");
 
-inline void boxed_norm_backward(StableIValue* stack, uint64_t count, uint64_t) {
-  BoxedCall call(stack, count);
+inline void run_norm_backward(BoxedCall& call) {
   const Tensor* x = call.tensor();
-  const OnDevice device(*x);
   GatedNorm n = take_norm(call, x);
   GatedNormGradients d{call.values(call.tensor()), call.values(call.tensor()), call.values(call.maybe_tensor())};
   n.out = call.values(call.maybe_tensor());
   int processors;
-  check_launch(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device.index));
+  check_launch(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, x->get_device_index()));
   d.weight = partials_of(call, call.tensor(), gated_norm_parts(n, processors));
-  check_launch(gated_norm_backward(n, d, device.stream()));
+  launch_beside(call, *x, gated_norm_backward, n, d);
 }
 
 }  // namespace mamba3

@@ -8,9 +8,8 @@ namespace mamba3 {
 
 inline Partials partials_of(BoxedCall& call, const Tensor* gradient, int64_t parts) {
   if (!gradient) return {};
-  const Tensor* room = call.hold(empty({parts, gradient->numel()}, kFloat32, *gradient));
-  return {static_cast<float*>(room->data_ptr()), narrow(parts), narrow(gradient->numel()), gradient->data_ptr(),
-          dtype_of(code_of(*gradient))};
+  return {call.workspace.take<float>(parts * gradient->numel()), narrow(parts), narrow(gradient->numel()),
+          gradient->data_ptr(), dtype_of(code_of(*gradient))};
 }
 
 }  // namespace mamba3

@@ -11,19 +11,18 @@ inline StateValues state_values(BoxedCall& call, const StateTensors& t) {
   return {call.values(t.angle), call.values(t.ssm), call.values(t.k), call.values(t.v)};
 }
 
-constexpr char kStep[] = "cuda_step(" MAMBA3_TOKENS("Tensor", "") MAMBA3_STATE(
-    "Tensor!",
-    "state_") ", Tensor? state_indices, Tensor!? backlog, bool interleaved, float norm_eps, Tensor! y) -> ()";
+constexpr char kStep[] = MAMBA3_SCHEMA(
+    "step",
+    MAMBA3_TOKENS("Tensor", "") MAMBA3_STATE(
+        "Tensor!", "state_") ", Tensor? state_indices, Tensor!? backlog, bool interleaved, float norm_eps, Tensor! y");
 
-inline void boxed_step(StableIValue* stack, uint64_t count, uint64_t) {
-  BoxedCall call(stack, count);
+inline void run_step(BoxedCall& call) {
   const OperandTensors in{call};
   Step s{};
   s.slots = {call.integers(call.maybe_tensor()), in.state.ssm->size(0)};
   s.backlog = call.floats(call.maybe_tensor());
   s.interleaved = call.scalar<bool>(), s.norm_eps = static_cast<float>(call.scalar<double>());
   s.y = call.values(call.tensor());
-  const OnDevice device(*in.v);
 
   const auto q = in.q->sizes(), v = in.v->sizes();
   s.B = narrow(q[0]), s.R = narrow(q[1]), s.G = narrow(q[2]), s.N = narrow(q[3]);
@@ -35,17 +34,16 @@ inline void boxed_step(StableIValue* stack, uint64_t count, uint64_t) {
   s.norm_weight = call.couples(in.norm_weight), s.D = call.values(in.D), s.angles = call.values(in.angles);
   s.adt = call.values(in.adt), s.dt = call.values(in.dt), s.trap = call.values(in.trap);
   s.pool = state_values(call, in.state);
-  check_launch(step(s, device.index, device.stream()));
+  launch_beside(call, *in.v, step, s, in.v->get_device_index());
 }
 
 constexpr char kUpdateState[] =
-    "cuda_update_state(Tensor! state, Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, "
-    "Tensor? dt_bias, Tensor? indices, bool dt_softplus, Tensor! y) -> ()";
+    MAMBA3_SCHEMA("update_state",
+                  "Tensor! state, Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, "
+                  "Tensor? dt_bias, Tensor? indices, bool dt_softplus, Tensor! y");
 
-inline void boxed_update_state(StableIValue* stack, uint64_t count, uint64_t) {
-  BoxedCall call(stack, count);
+inline void run_update_state(BoxedCall& call) {
   const Tensor *state = call.tensor(), *x = call.tensor();
-  const OnDevice device(*state);
   StateUpdate u{};
   u.state = call.values(state), u.x = call.values(x);
   u.dt = call.values(call.tensor()), u.A = call.values(call.tensor());
@@ -57,18 +55,17 @@ inline void boxed_update_state(StableIValue* stack, uint64_t count, uint64_t) {
   u.dt_softplus = call.scalar<bool>(), u.y = call.values(call.tensor());
   u.B = narrow(x->size(0)), u.H = narrow(x->size(1)), u.P = narrow(x->size(2));
   u.G = narrow(keys->size(1)), u.N = narrow(keys->size(2));
-  check_launch(update_state(u, device.stream()));
+  launch_beside(call, *state, update_state, u);
 }
 
-constexpr char kMoveStates[] = "cuda_move_states(" MAMBA3_STATE("Tensor", "from_") ", " MAMBA3_STATE(
-    "Tensor!", "to_") ", Tensor? indices, int slots, bool into_pool) -> ()";
+constexpr char kMoveStates[] = MAMBA3_SCHEMA(
+    "move_states",
+    MAMBA3_STATE("Tensor", "from_") ", " MAMBA3_STATE("Tensor!", "to_") ", Tensor? indices, int slots, bool into_pool");
 
-inline void boxed_move_states(StableIValue* stack, uint64_t count, uint64_t) {
-  BoxedCall call(stack, count);
+inline void run_move_states(BoxedCall& call) {
   const StateTensors from(call), to(call);
   const Slots slots{call.integers(call.maybe_tensor()), call.scalar<int64_t>()};
   const bool into_pool = call.scalar<bool>();
-  const OnDevice device(*to.ssm);
   const auto ssm = (into_pool ? from : to).ssm->sizes();
   if (ssm[0] == 0) return;
   const StateMove move{narrow(ssm[0]),
@@ -81,21 +78,20 @@ inline void boxed_move_states(StableIValue* stack, uint64_t count, uint64_t) {
                        state_values(call, to),
                        slots,
                        into_pool};
-  check_launch(move_states(move, device.stream()));
+  launch_beside(call, *to.ssm, move_states, move);
 }
 
-constexpr char kClearPadding[] = "cuda_clear_padding(Tensor! y, Tensor indices, int slots, Tensor? cu_seqlens) -> ()";
+constexpr char kClearPadding[] =
+    MAMBA3_SCHEMA("clear_padding", "Tensor! y, Tensor indices, int slots, Tensor? cu_seqlens");
 
-inline void boxed_clear_padding(StableIValue* stack, uint64_t count, uint64_t) {
-  BoxedCall call(stack, count);
+inline void run_clear_padding(BoxedCall& call) {
   const Tensor *y = call.tensor(), *indices = call.tensor();
   const Slots slots{call.integers(indices), call.scalar<int64_t>()};
   const Integers cu_seqlens = call.integers(call.maybe_tensor());
-  const OnDevice device(*y);
   const int64_t width = y->size(2) * y->size(3) * (code_of(*y) == kFloat32 ? 2 : 1);
   const Padding padding{
       narrow(indices->size(0)), narrow(y->size(1)), static_cast<uint16_t*>(y->data_ptr()), width, slots, cu_seqlens};
-  check_launch(clear_padding(padding, device.stream()));
+  launch_beside(call, *y, clear_padding, padding);
 }
 
 }  // namespace mamba3

@@ -14,11 +14,11 @@ namespace mamba3 {
 // What all start with.
 class ScanCall {
  public:
-  BoxedCall call;
+  BoxedCall& call;
   const OperandTensors inputs{call};
   const Shape shape = take_shape();
 
-  ScanCall(StableIValue* stack, size_t count) : call(stack, count) {}
+  explicit ScanCall(BoxedCall& call) : call(call) {}
 
   State view(const StateTensors& t) {
     return {call.values(t.angle), call.floats(t.ssm), call.values(t.k), call.values(t.v)};
@@ -57,10 +57,11 @@ class ScanCall {
 
   Queue queue() {
     const auto allocate = [](void* context, size_t bytes) {
-      ScanCall& self = *static_cast<ScanCall*>(context);
-      return self.call.hold(empty({static_cast<int64_t>(bytes)}, aoti_torch_dtype_uint8(), *self.inputs.v))->data_ptr();
+      Workspace& workspace = *static_cast<Workspace*>(context);
+      void* piece = workspace.take(bytes);
+      return workspace.suffices() ? piece : nullptr;
     };
-    return {device_.index, device_.stream(), allocate, this};
+    return {device_.index, device_.stream(), allocate, &call.workspace};
   }
 
   bool taken() const { return shape.B > 0; }
@@ -88,41 +89,41 @@ class ScanCall {
   const OnDevice device_{*inputs.v};
 };
 
-// Returns whether it ran.
 constexpr char kScanForward[] =
-    "cuda_scan_forward(" MAMBA3_CALL "Tensor! y, " MAMBA3_STATE("Tensor!", "final_") ", Tensor!? checkpoints) -> bool";
+    MAMBA3_SCHEMA("scan_forward", MAMBA3_CALL "Tensor! y, " MAMBA3_STATE("Tensor!", "final_") ", Tensor!? checkpoints");
 
-inline void boxed_forward(StableIValue* stack, uint64_t count, uint64_t) {
-  ScanCall scan(stack, count);
-  const Tensor* y = scan.call.tensor();
-  const StateTensors final(scan.call);
-  const Tensor* checkpoints = scan.call.maybe_tensor();
-  stack[0] = torch::stable::detail::from(scan.taken());
-  if (!scan.taken()) return;
+inline bool run_forward(BoxedCall& call) {
+  ScanCall scan(call);
+  const Tensor* y = call.tensor();
+  const StateTensors final(call);
+  const Tensor* checkpoints = call.maybe_tensor();
+  if (!scan.taken()) return false;
   scan_forward(scan.shape, scan.view(scan.inputs), scan.output(y), scan.view(final), scan.checkpoints(checkpoints),
                scan.queue());
+  return true;
 }
 
 constexpr char kScanSummary[] =
-    "cuda_scan_summary(" MAMBA3_CALL "Tensor? dy, " MAMBA3_STATE("Tensor!", "result_") ") -> ()";
+    MAMBA3_SCHEMA("scan_summary", MAMBA3_CALL "Tensor? dy, " MAMBA3_STATE("Tensor!", "result_"));
 
-inline void boxed_summary(StableIValue* stack, uint64_t count, uint64_t) {
-  ScanCall scan(stack, count);
-  const Tensor* dy = scan.call.maybe_tensor();
-  const StateTensors result(scan.call);
+inline void run_summary(BoxedCall& call) {
+  ScanCall scan(call);
+  const Tensor* dy = call.maybe_tensor();
+  const StateTensors result(call);
   STD_TORCH_CHECK(scan.taken() && !scan.shape.mamba2 && !scan.shape.cu_seqlens.data,
                   "mamba3: the CUDA kernels do not summarise these tensors");
   scan_summary(scan.shape, scan.view(scan.inputs), scan.output(dy), scan.view(result), scan.queue());
 }
 
-constexpr char kScanBackward[] = "cuda_scan_backward(" MAMBA3_CALL "Tensor checkpoints, Tensor dy, " MAMBA3_STATE(
-    "Tensor", "grad_final_") ", " MAMBA3_OPERANDS("Tensor!", "grad_") ") -> ()";
+constexpr char kScanBackward[] =
+    MAMBA3_SCHEMA("scan_backward", MAMBA3_CALL "Tensor checkpoints, Tensor dy, " MAMBA3_STATE(
+                                       "Tensor", "grad_final_") ", " MAMBA3_OPERANDS("Tensor!", "grad_"));
 
-inline void boxed_backward(StableIValue* stack, uint64_t count, uint64_t) {
-  ScanCall scan(stack, count);
-  const Tensor *checkpoints = scan.call.tensor(), *dy = scan.call.tensor();
-  const StateTensors dfinal(scan.call);
-  const OperandTensors gradients{scan.call};
+inline void run_backward(BoxedCall& call) {
+  ScanCall scan(call);
+  const Tensor *checkpoints = call.tensor(), *dy = call.tensor();
+  const StateTensors dfinal(call);
+  const OperandTensors gradients{call};
   STD_TORCH_CHECK(scan.taken(), "mamba3: the CUDA kernels do not take these tensors");
   scan_backward(scan.shape, scan.view(scan.inputs), scan.checkpoints(checkpoints), scan.output(dy), scan.view(dfinal),
                 scan.view(gradients), scan.queue());

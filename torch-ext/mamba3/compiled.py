@@ -32,6 +32,11 @@ if variant.NOT_COMPILED:
 else:
     ABSENT = "this build has no CUDA kernels" if torch.version.cuda else "the CUDA kernels need a torch built for CUDA"
 
+# Each operator is first offered the workspace that its last call needed, which saves the host a second call. A larger
+# one is not worth a guess: the GPU then takes far longer than the host.
+_LARGEST_OFFER = 16 * 2**20
+_offers: dict[str, int] = {}
+
 
 def unavailable(device: torch.device) -> str | None:
     """Why no compiled kernel runs on this device, or None."""
@@ -61,16 +66,29 @@ def _driver_major() -> int:
     return version.value // 1000
 
 
-def _fake(*arguments: object) -> None:
-    """The compiled operators only write into tensors that they are given."""
+def launch(name: str, beside: torch.Tensor, *arguments: object) -> bool:
+    """Run a compiled operator, with a workspace on the device of `beside`. False if it refuses the arguments.
+
+    An operator that is given too little workspace does nothing but say how much it needs.
+    """
+    operator, offered = getattr(ops, name).default, _offers.get(name, 0)
+    needed = operator(beside.new_empty(offered, dtype=torch.uint8) if offered else None, *arguments)
+    if needed > offered:
+        operator(beside.new_empty(needed, dtype=torch.uint8), *arguments)
+    if needed != offered:
+        _offers[name] = needed if 0 < needed <= _LARGEST_OFFER else 0
+    return needed >= 0
 
 
-def _fake_scan_forward(*arguments: object) -> bool:
-    """It says that it has not run: one meta tensor among real ones is enough to send a call here."""
-    return False
+def _fake(*arguments: object) -> int:
+    """The operators only write into tensors that they are given.
+
+    This says that they have not run: one meta tensor among real ones is enough to send a call here.
+    """
+    return -1
 
 
 for _name in OPS:
-    torch.library.register_fake(_name, _fake_scan_forward if _name.endswith("scan_forward") else _fake)
+    torch.library.register_fake(_name, _fake)
     # They are called below autograd only, whose generic fallback would cost the host microseconds.
     torch.library.impl(_name, "Autograd", torch.library.fallthrough_kernel)

@@ -26,7 +26,7 @@ def add_norm(
         normed = x.new_empty(x.shape, dtype=weight.dtype)
         total = x.new_empty(x.shape, dtype=torch.float32 if wide else weight.dtype)
         earlier = None if residual is None else _rows(residual)
-        compiled.ops.cuda_add_norm.default(_rows(x), earlier, weight, bias, eps, rms, _rows(normed), _rows(total))
+        compiled.launch("cuda_add_norm", x, _rows(x), earlier, weight, bias, eps, rms, _rows(normed), _rows(total))
         return normed, total
     total = _widened(x) if residual is None else _widened(x) + residual
     normed = _rms_norm(total if rms else total - total.mean(-1, keepdim=True), weight, eps)
@@ -37,7 +37,7 @@ def swiglu(x: Tensor) -> Tensor:
     """a ⊙ silu(b), where a and b are the halves of x's last axis."""
     if x.shape[-1] % 4 == 0 and _compiled_serves(x):
         result = x.new_empty(*x.shape[:-1], x.shape[-1] // 2)
-        compiled.ops.cuda_swiglu.default(_rows(x), _rows(result))
+        compiled.launch("cuda_swiglu", x, _rows(x), _rows(result))
         return result
     a, b = x.chunk(2, dim=-1)
     return a * functional.silu(b)
@@ -56,7 +56,7 @@ def scan_inputs(
     if fits and _compiled_serves(x, k_weight, q_weight, dt_bias):
         keys, steps = x.new_empty(2, *lead, width // N, N), x.new_empty(2, *lead, H, dtype=torch.float32)
         results = keys.view(2, -1, width // N, N), steps.view(2, -1, H)
-        compiled.ops.cuda_scan_inputs.default(_rows(x), k_weight, q_weight, dt_bias, eps, A_floor, *results)
+        compiled.launch("cuda_scan_inputs", x, _rows(x), k_weight, q_weight, dt_bias, eps, A_floor, *results)
         (k, q), (dt, adt) = keys.unbind(), steps.unbind()
         return k, q, dt, adt
     k, q, dt, a = x.split([width, width, H, H], dim=-1)

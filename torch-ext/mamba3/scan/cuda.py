@@ -57,7 +57,9 @@ def attempt(args: ScanArgs) -> Tensor | None:
         return None
     try:
         y = torch.empty_like(v, memory_format=torch.contiguous_format)
-        return y if compiled.ops.cuda_scan_forward.default(*args[:_CALL], y, *_NO_STATE, None) else None
+        return y if compiled.launch("cuda_scan_forward", v, *args[:_CALL], y, *_NO_STATE, None) else None
+    except torch.OutOfMemoryError:
+        raise
     except RuntimeError:  # a missing tensor or a foreign layout; the checked call raises the cause
         return None
 
@@ -68,7 +70,7 @@ def forward(args: ScanArgs, return_state: bool, save: bool) -> tuple[Tensor, Sta
     y = v.new_empty(output_shape(args), dtype=torch.bfloat16 if args.by_rank else None)
     state = _empty_state(args) if return_state else None
     saved = v.new_empty(saved_size(args), dtype=torch.uint8) if save else None
-    if not compiled.ops.cuda_scan_forward.default(*args[:_CALL], y, *(state or _NO_STATE), saved):
+    if not compiled.launch("cuda_scan_forward", v, *args[:_CALL], y, *(state or _NO_STATE), saved):
         raise RuntimeError("mamba3: the CUDA kernels refused a call that had passed its checks")
     return y.to(v.dtype) if args.by_rank else y, state, saved
 
@@ -77,7 +79,7 @@ def backward(args: ScanArgs, saved: Tensor, dy: Tensor, dstate: tuple[Tensor | N
     """A contiguous gradient for each floating field of `args`, None for an absent one."""
     inputs = cast("tuple[Tensor | None, ...]", args[:DIFFERENTIABLE])
     grads = [None if x is None else _gradient_of(x, args.v.dtype, i) for i, x in enumerate(inputs)]
-    compiled.ops.cuda_scan_backward.default(*args[:_CALL], saved, dy, *dstate, *grads)
+    compiled.launch("cuda_scan_backward", dy, *args[:_CALL], saved, dy, *dstate, *grads)
     return [
         grad if x is None or grad is None or grad.dtype is x.dtype else grad.to(x.dtype)
         for x, grad in zip(inputs, grads, strict=True)
@@ -87,7 +89,7 @@ def backward(args: ScanArgs, saved: Tensor, dy: Tensor, dstate: tuple[Tensor | N
 def summary(args: ScanArgs, dy: Tensor | None) -> State:
     """The final state; or with dy, in `ssm` alone, the gradient of the initial one. Not for `cu_seqlens`."""
     state = _empty_state(args)
-    compiled.ops.cuda_scan_summary.default(*args[:_CALL], dy, *state)
+    compiled.launch("cuda_scan_summary", args.v, *args[:_CALL], dy, *state)
     return state
 
 

@@ -105,7 +105,7 @@ def _run(u: _Update, backend: str) -> Tensor:
     if backend == "portable" or not accepts(_refusal(u), backend, x.is_cuda and x.dtype is not torch.float64):
         return _portable(u)
     y = torch.empty_like(x, memory_format=torch.contiguous_format)
-    compiled.ops.cuda_update_state.default(*u, y)
+    compiled.launch("cuda_update_state", y, *u, y)
     torch.autograd.graph.increment_version(u.state)  # so that a backward which saved the old state raises
     return y
 

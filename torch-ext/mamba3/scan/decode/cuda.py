@@ -49,6 +49,6 @@ def empty_backlog(pool: State) -> Tensor:
 
 def step(args: StepArgs) -> Tensor:
     y = torch.empty_like(args.v, memory_format=torch.contiguous_format)
-    compiled.ops.cuda_step.default(*args, y)
+    compiled.launch("cuda_step", y, *args, y)
     torch.autograd.graph.increment_version(args.pool)  # so that a backward which saved the old state raises
     return y

@@ -29,7 +29,7 @@ def take(pool: Sequence[Tensor], indices: Tensor, slots: int) -> State:
         return State(*portable.take(pool, indices, slots))
     dtypes = (None, torch.float32, None, None)  # the scan would convert any other ssm
     state = State(*(x.new_empty(len(indices), *x.shape[1:], dtype=d) for x, d in zip(pool, dtypes, strict=True)))
-    compiled.ops.cuda_move_states.default(*pool, *state, indices, slots, False)
+    compiled.launch("cuda_move_states", state.ssm, *pool, *state, indices, slots, False)
     return state
 
 
@@ -44,7 +44,7 @@ def without_padding(y: Tensor, indices: Tensor, slots: int, cu_seqlens: Tensor |
         return y
     if not _compiled_serves(y, indices):
         return portable.without_padding(y, indices, slots, cu_seqlens)
-    compiled.ops.cuda_clear_padding.default(y, indices, slots, cu_seqlens)
+    compiled.launch("cuda_clear_padding", y, y, indices, slots, cu_seqlens)
     return y
 
 
@@ -62,7 +62,7 @@ def _put(*inputs: Any) -> None:
     with torch.no_grad():
         if not _compiled_serves(*pool, *state):
             return portable.put(pool, indices, slots, state)
-    compiled.ops.cuda_move_states.default(*state, *pool, indices, slots, True)
+    compiled.launch("cuda_move_states", state.ssm, *state, *pool, indices, slots, True)
     torch.autograd.graph.increment_version(pool)  # so that a backward which saved the old state raises
 
 

@@ -32,17 +32,17 @@ def forward(c: Conv, out: Tensor) -> None:
             "the convolution moves x by the element, unless its tokens are contiguous and 16-byte aligned, or its "
             "channels are contiguous and aligned as in a contiguous tensor"
         )
-    compiled.ops.cuda_conv_forward.default(*_arguments(c), out)
+    compiled.launch("cuda_conv_forward", out, *_arguments(c), out)
 
 
 def backward(c: Conv, dout: Tensor, grads: Sequence[Tensor | None]) -> None:
     if not _moves_in_packs(dout, c.channel_last) and _moves_in_packs(c.x, c.channel_last):
         dout = empty_result(c.x, c.channel_last).copy_(dout)
-    compiled.ops.cuda_conv_backward.default(*_arguments(c), dout, *grads)
+    compiled.launch("cuda_conv_backward", dout, *_arguments(c), dout, *grads)
 
 
 def update(u: Update, out: Tensor) -> None:
-    compiled.ops.cuda_conv_update.default(u.x, u.state, *_filter(u), u.lengths, u.indices, out)
+    compiled.launch("cuda_conv_update", out, u.x, u.state, *_filter(u), u.lengths, u.indices, out)
     torch.autograd.graph.increment_version(u.state)  # so that a backward which saved the old state raises
 
 

@@ -1,7 +1,7 @@
 """The gated norm on the compiled CUDA kernels, which move only rows that are contiguous and 16-byte aligned."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,20 +29,20 @@ def refusal(n: Norm) -> str | None:
 
 
 def forward(n: Norm, out: Tensor) -> None:
-    _launch(compiled.ops.cuda_gated_norm_forward.default, n, (), (out,))
+    _launch("cuda_gated_norm_forward", n, (), (out,))
 
 
 def backward(n: Norm, dout: Tensor, grads: Sequence[Tensor | None], out: Tensor | None) -> None:
     dx, dz, dweight, _ = grads
-    _launch(compiled.ops.cuda_gated_norm_backward.default, n, (_readable(dout),), (dx, dz, out, dweight))
+    _launch("cuda_gated_norm_backward", n, (_readable(dout),), (dx, dz, out, dweight))
 
 
-def _launch(op: Callable[..., None], n: Norm, others: Sequence[Any], results: Sequence[Tensor | None]) -> None:
+def _launch(name: str, n: Norm, others: Sequence[Any], results: Sequence[Tensor | None]) -> None:
     x, z = _readable(n.x), _readable(n.z)
     if x is not n.x or z is not n.z:
         warn_slower("the gated norm copies x and z, unless their rows are contiguous and 16-byte aligned")
     rooms = [t if t is None or _fits(t) else t.new_empty(t.shape) for t in results]
-    op(x, z, _readable(n.weight), n.eps, n.size, n.norm_before_gate, *others, *rooms)
+    compiled.launch(name, x, x, z, _readable(n.weight), n.eps, n.size, n.norm_before_gate, *others, *rooms)
     for result, room in zip(results, rooms, strict=True):
         if result is not None and room is not None and result is not room:
             result.copy_(room)
