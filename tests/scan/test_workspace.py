@@ -42,12 +42,14 @@ def test_a_full_card_raises_torchs_own_error(wanted, capfd):
     arguments = keywords(draw(Case(B=1, S=65536, H=16, norm=wanted == "workspace"), torch.bfloat16, "cuda"))
     if wanted == "copy":
         arguments |= {name: reversed_axes(arguments[name]) for name in "vz"}
+    torch.cuda.synchronize()
     torch.cuda.empty_cache()
     room = 2 * arguments["v"].nbytes  # y fits, and the tables
     total = torch.cuda.get_device_properties("cuda").total_memory
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + room) / total)
     try:
-        with pytest.raises(torch.OutOfMemoryError):
+        # A new stream cannot use the gaps in the segments that hold the arguments.
+        with torch.cuda.stream(torch.cuda.Stream()), pytest.raises(torch.OutOfMemoryError):
             mamba3.forward(**arguments, backend="cuda")
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)

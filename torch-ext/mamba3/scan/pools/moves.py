@@ -58,7 +58,7 @@ def _compiled_serves(*tensors: Tensor) -> bool:
 
 
 def _put(*inputs: Any) -> None:
-    pool, state, (indices, slots) = inputs[:4], inputs[4:8], inputs[8:]
+    pool, state, (indices, slots) = inputs[:4], State(*inputs[4:8]), inputs[8:]
     with torch.no_grad():
         if not _compiled_serves(*pool, *state):
             return portable.put(pool, indices, slots, state)
