@@ -1,6 +1,7 @@
 import os
 import re
 import subprocess
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -13,6 +14,7 @@ ROOT = Path(__file__).resolve().parents[1]
 REPO_ID = tomlkit.loads((ROOT / "build.toml").read_text())["general"]["hub"]["repo-id"]
 NAMED = re.search(r"/mamba3=([^:]+)", os.environ.get("LOCAL_KERNELS", ""))
 os.environ["LOCAL_KERNELS"] = ":".join(f"{name}={NAMED[1] if NAMED else ROOT}" for name in (REPO_ID, "org/mamba3"))
+sys.path.insert(0, str(ROOT / "tests/support"))  # here, because kernel-builder writes its own pyproject.toml
 pytest.register_assert_rewrite("harness", "properties", "recording")
 
 COMPLETE = (ROOT / "tests/fixtures").is_dir()  # kernel-builder copies only the Python files
@@ -62,8 +64,8 @@ def emulator(emulated_ops, monkeypatch):
     """backend="cuda" runs the CUDA sources on CPU tensors."""
     from harness import mamba3
 
-    monkeypatch.setattr(mamba3.compiled, "ops", emulated_ops)
-    monkeypatch.setattr(mamba3.compiled, "unavailable", lambda device: None)
+    monkeypatch.setattr(mamba3._runtime.compiled, "ops", emulated_ops)
+    monkeypatch.setattr(mamba3._runtime.compiled, "unavailable", lambda device: None)
     monkeypatch.setenv("EMULATED_PROCESSORS", "1")
 
 
@@ -93,7 +95,7 @@ def form(request, monkeypatch):
     if request.param == "triton":
         request.getfixturevalue("triton_kernels")
     else:
-        monkeypatch.setattr(mamba3.jit, "serves", lambda device, user: False)
+        monkeypatch.setattr(mamba3._runtime.jit, "serves", lambda device, user: False)
     return request.param
 
 
@@ -102,7 +104,7 @@ def unwarned(monkeypatch):
     """What the package says once in a process is still to be said."""
     from harness import mamba3
 
-    monkeypatch.setattr(mamba3.notices, "_warned", set())
+    monkeypatch.setattr(mamba3._runtime.notices, "_warned", set())
 
 
 @pytest.fixture

@@ -51,7 +51,7 @@ def test_segments_and_slices(case, processors, monkeypatch):
 
 def test_bad_offsets_divide_the_tokens(monkeypatch):
     """On a GPU they are not checked: each is raised to the largest so far and held to S, and the ends are 0 and S."""
-    monkeypatch.setattr(mamba3.scan.backends, "check_offsets", lambda *_: None)
+    monkeypatch.setattr(mamba3.ops.scan.backends, "check_offsets", lambda *_: None)
     problem = draw(replace(SMALL, lengths=(20, 0, 0, 20, 0), P=32, N=32), torch.bfloat16)
     bad = torch.tensor([7, 20, -5, 3, 2**40, 11])
     assert_same_bits(run(TARGETS[0], problem.with_options(cu_seqlens=bad)), run(TARGETS[0], problem))

@@ -9,17 +9,18 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "torch-ext/mamba3"
 
-# Besides itself and the helpers, which are the other modules at the top, and import only each other.
+# What each part may import, besides itself and `_runtime`.
 BELOW = {
-    "layers": {"nn", "distributed", "ssd", "scan"},
-    "diagnosis": {"scan"},
-    "nn": {"distributed", "ssd", "scan", "graphs", "mhc"},
-    "distributed": {"scan"},
-    "ssd": {"scan"},
-    "scan": set(),
+    "layers": {"nn", "distributed", "ssd", "ops"},
+    "diagnosis": {"ops"},
+    "nn": {"distributed", "ssd", "ops", "graphs", "mhc"},
+    "distributed": {"ops"},
+    "ssd": {"ops"},
+    "mhc": {"ops"},
+    "det": {"ops"},
     "graphs": set(),
-    "mhc": set(),
-    "det": set(),
+    "ops": {"distributed"},
+    "_runtime": set(),
 }
 
 
@@ -55,9 +56,7 @@ def imports():
 
 def test_imports_point_one_way(imports):
     def allowed(source, target):
-        if target in BELOW:
-            return source in (target, "__init__") or target in BELOW.get(source, ())
-        return target == "_ops" or (PACKAGE / f"{target}.py").is_file()
+        return source in (target, "__init__") or target in ("_ops", "_runtime", *BELOW[source])
 
     assert [x for x in imports if x.relative and not allowed(x.source[0], x.target[0])] == []
 

@@ -24,7 +24,7 @@ def test_clean_on_ragged_shapes(tool, clean):
     assert sanitizer, "compute-sanitizer is neither on PATH nor in $CUDA_HOME/bin"
     command = [sanitizer, "--tool", tool, "--error-exitcode", "1", "--print-limit", "20", "--kernel-name", "kns=mamba3"]
     result = subprocess.run(
-        [*command, sys.executable, str(Path(__file__).with_name("ragged.py"))],
+        [*command, sys.executable, str(Path(__file__).parent / "support/ragged.py")],
         # With torch's cache off, each tensor is an allocation of its own, and an overrun leaves it.
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         stdout=subprocess.PIPE,

@@ -62,7 +62,10 @@ def kernels_if(backend):
         return
     torch.ops.load_library(Path(__file__).resolve().parents[2] / "build/.objects/emulated/library.so")
     emulated = {"ops": torch.ops._mamba3_emulated, "unavailable": lambda device: None}
-    with mock.patch.multiple(mamba3.compiled, **emulated), mock.patch.dict(os.environ, EMULATED_PROCESSORS="3"):
+    with (
+        mock.patch.multiple(mamba3._runtime.compiled, **emulated),
+        mock.patch.dict(os.environ, EMULATED_PROCESSORS="3"),
+    ):
         yield
 
 
@@ -166,14 +169,14 @@ def test_nan_stays_in_its_sequence(ranks):
 
 def exchange_summaries_only():
     """The bytes that a rank sends do not grow with its tokens, and its summary goes before its own scan."""
-    sent, scan = [], mamba3.scan.operators.run_checked
+    sent, scan = [], mamba3.ops.scan.operators.run_checked
 
     def count(S):
         sent.clear()
         gather = dist.all_gather
         with (
             mock.patch.object(dist, "all_gather", lambda out, x, group: sent.append(x.nbytes) or gather(out, x, group)),
-            mock.patch.object(mamba3.scan.operators, "run_checked", lambda *a: sent.append("scan") or scan(*a)),
+            mock.patch.object(mamba3.ops.scan.operators, "run_checked", lambda *a: sent.append("scan") or scan(*a)),
         ):
             evaluate(mamba3.distributed.forward, draw(replace(STATELESS, B=1, S=S), torch.float32))
         return list(sent)

@@ -274,7 +274,7 @@ def test_a_failed_capture_leaves_the_process_usable():
     if not GPU:
         return fail_and_go_on()
     # In a process of its own, so that a failure here does not take every later test with it.
-    paths = [str(path) for path in Path(__file__).parents[:2]]
+    paths = [str(Path(__file__).parents[1] / folder) for folder in ("graphs", "support")]
     script = f"import sys; sys.path += {paths}; import torch; from {__name__} import *; "
     subprocess.run([sys.executable, "-c", script + "torch.no_grad()(fail_and_go_on)()"], check=True)
 

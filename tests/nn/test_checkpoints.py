@@ -421,7 +421,7 @@ def test_too_little_memory_is_not_called_damage(folder, tmp_path):
     zip_again(compressed / PICKLE, zipfile.ZIP_DEFLATED)
     save_file(large, safe / SAFETENSORS)
     command = [sys.executable, "-c", SHORT_OF_MEMORY, mapped, compressed, old, safe]
-    result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    result = subprocess.run(command, cwd=Path(__file__).parents[1] / "support", capture_output=True, text=True)
     errors = result.stdout.splitlines()
     assert len(errors) == 4, result.stderr
     assert all("memory" in line.lower() and not line.startswith("ValueError") for line in errors), errors

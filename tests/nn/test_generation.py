@@ -9,7 +9,7 @@ from torch import nn
 from harness import BFLOAT16, DEVICE, GPU, mamba3, needs_gpu
 from models import VOCABULARY, Attention, ids, small
 
-Sampler = mamba3.nn.sampling.Sampler
+Sampler = mamba3.nn.generation.sampling.Sampler
 PROMPTS = [ids(length, seed=length).tolist() for length in (3, 1, 18)]
 
 
@@ -304,7 +304,7 @@ def test_bad_input(model, arguments, kind, message):
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
 def test_backlogs_change_no_token(backend, monkeypatch):
-    model, decoding = small((backend, torch.bfloat16)), mamba3.nn.decoding
+    model, decoding = small((backend, torch.bfloat16)), mamba3.nn.generation.decoding
     want = lists(model.generate(PROMPTS, 9))
     made, make = [], decoding.empty_backlog
     monkeypatch.setattr(decoding, "MIN_BACKLOG_BYTES", 0)

@@ -14,7 +14,7 @@ import harness
 import mamba2_problems
 from harness import DEVICE, backpropagate, keywords, mamba3, named, offsets, start, token_axis
 
-ssd, mhc, det, fused = mamba3.ssd, mamba3.mhc, mamba3.det, mamba3.nn.fused
+ssd, mhc, det, fused = mamba3.ssd, mamba3.mhc, mamba3.det, mamba3.ops.fused
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 
@@ -62,9 +62,9 @@ def scan(*sizes, **others):
 
 def summary(*sizes, **others):
     """What one rank of a split scan tells the later ranks, and the earlier ones."""
-    problem, backends = scan_problem(*sizes, states=True, **others), mamba3.scan.backends
-    tensors = [problem.inputs.get(name) for name in mamba3.scan.args.ScanArgs._fields[:15]]
-    args = mamba3.scan.api.record(tuple(tensors), start(problem), None, "half", 1e-5, None, False)
+    problem, backends = scan_problem(*sizes, states=True, **others), mamba3.ops.scan.backends
+    tensors = [problem.inputs.get(name) for name in mamba3.ops.scan.args.ScanArgs._fields[:15]]
+    args = mamba3.ops.scan.api.record(tuple(tensors), start(problem), None, "half", 1e-5, None, False)
     dy = problem.cotangents["y"]
     return lambda: backends.final_state(args, "cuda")._asdict() | {"dssm": backends.initial_gradient(args, "cuda", dy)}
 
@@ -98,7 +98,7 @@ def step(B, S, H, ssm_dtype=FP32, pooled=False, **others):
 
 def deferred_steps(B, S, H):
     """Two steps as `generate` takes them: each writes half of the heads' states, and leaves the rest in a backlog."""
-    problem, decode = scan_problem(B, S, H, states=True), mamba3.scan.decode
+    problem, decode = scan_problem(B, S, H, states=True), mamba3.ops.step
     tensors = {name: problem.inputs.get(name) for name in decode.args.StepArgs._fields[:15]}
     tensors |= {name: x.select(token_axis(name), 0) for name, x in tensors.items() if token_axis(name)}
     empty = decode.cuda.empty_backlog(start(problem))

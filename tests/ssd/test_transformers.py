@@ -168,9 +168,9 @@ def test_bfloat16_on_the_kernels_is_as_accurate_as_their_path(folder, backend, m
         return [x.float() for x in (logits, grads, in_pieces(model.eval(), prompts()))]
 
     truth, theirs = results(False, torch.float32), results(False, torch.bfloat16)
-    ops, used = mamba3.compiled.ops, set()
+    ops, used = mamba3._runtime.compiled.ops, set()
     spy = type("Spy", (), {"__getattr__": lambda _, name: used.add(name) or getattr(ops, name)})
-    monkeypatch.setattr(mamba3.compiled, "ops", spy())
+    monkeypatch.setattr(mamba3._runtime.compiled, "ops", spy())
     for got, plain, want in zip(results(True, torch.bfloat16), theirs, truth, strict=True):
         assert (got - want).norm() <= 1.5 * (plain - want).norm()
     passes = {f"cuda_{name}_{way}" for name in ("conv", "scan", "gated_norm") for way in ("forward", "backward")}

@@ -1,32 +1,33 @@
 """Mamba-3 on precompiled CUDA kernels, with a PyTorch form for every other device."""
 
-from . import compiled, det, distributed, graphs, layers, mhc, ssd
+from . import det, distributed, graphs, layers, mhc, ops, ssd
+from ._runtime import compiled
 from .diagnosis import report
 from .nn.block import Block
 from .nn.cache import Cache
 from .nn.config import Mamba3Config
 from .nn.layer import Mamba3
-from .nn.loss import LOSS_OPS
 from .nn.model import Mamba3LM
-from .scan import operators, reference
-from .scan.api import forward
-from .scan.decode.api import STEP_OP, step
-from .scan.pools import moves
-from .scan.state import State
-from .scan.upstream import mamba3_mimo, mamba3_siso_combined
+from .ops.loss import LOSS_OPS
+from .ops.pools import moves
+from .ops.scan import operators, reference
+from .ops.scan.api import forward
+from .ops.scan.state import State
+from .ops.scan.upstream import mamba3_mimo, mamba3_siso_combined
+from .ops.step.api import STEP_OP, step
 
 FAKE_OPS: tuple[str, ...] = (
     *operators.FAKE_OPS,
     STEP_OP,
     *moves.FAKE_OPS,
-    ssd.update.UPDATE_OP,
-    *ssd.conv.operators.FAKE_OPS,
-    *ssd.norm.operators.FAKE_OPS,
-    *ssd.split.operators.FAKE_OPS,
-    *ssd.stages.operators.FAKE_OPS,
-    *det.operators.FAKE_OPS,
-    det.distributed.AGREE.name,
-    *mhc.operators.FAKE_OPS,
+    ops.state_update.UPDATE_OP,
+    *ops.conv.operators.FAKE_OPS,
+    *ops.gated_norm.operators.FAKE_OPS,
+    *ops.mamba2_mixer.operators.FAKE_OPS,
+    *ops.stages.operators.FAKE_OPS,
+    *ops.det.operators.FAKE_OPS,
+    ops.det.distributed.AGREE.name,
+    *ops.mhc.operators.FAKE_OPS,
     *compiled.OPS,
     *LOSS_OPS,
 )

@@ -8,14 +8,14 @@ from typing import TextIO
 
 import torch
 
-from . import compiled, jit, variant
-from .counts import check_count
-from .precision import FLOATS
-from .scan import cuda as scan_kernels
-from .scan.checks import record
-from .scan.decode import cuda as step_kernels
-from .scan.decode.args import checked
-from .scan.state import State
+from ._runtime import compiled, jit, variant
+from ._runtime.counts import check_count
+from ._runtime.precision import FLOATS
+from .ops.scan import cuda as scan_kernels
+from .ops.scan.checks import record
+from .ops.scan.state import State
+from .ops.step import cuda as step_kernels
+from .ops.step.args import checked
 
 _PACKAGES = ("triton", "kernels", "huggingface_hub", "transformers")
 

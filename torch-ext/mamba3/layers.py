@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from . import ssd
 from .nn import mixing
-from .scan import api
-from .scan.decode import api as decode
-from .scan.state import State
+from .ops.mamba2_scan import NO_LIMIT
+from .ops.scan import api
+from .ops.scan.state import State
+from .ops.step import api as decode
 from .ssd import keywords
-from .ssd.combined import NO_LIMIT
 
 __all__ = [
     "Mamba3",

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from ..precision import FLOATS, check_floating
-from . import checks
-from .operators import GEMM
+from .._runtime.precision import FLOATS, check_floating
+from ..ops.det import checks
+from ..ops.det.operators import GEMM
 
 
 class DetLinear(torch.nn.Linear):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..scan.state import State
+from ..ops.scan.state import State
 
 
 def rotate(x: Tensor, theta: Tensor, interleaved: bool) -> Tensor:

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..agreement import checksum
-from ..dispatch import needs_gradient
-from ..opaque import refuse_tangents
-from ..scan import checks, cuda
-from ..scan.args import DIFFERENTIABLE, ScanArgs
-from ..scan.state import State
+from .._runtime.agreement import checksum
+from .._runtime.dispatch import needs_gradient
+from .._runtime.opaque import refuse_tangents
+from ..ops.scan import checks, cuda
+from ..ops.scan.args import DIFFERENTIABLE, ScanArgs
+from ..ops.scan.state import State
 from . import piece
 from .pieces import Pieces, agree
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..scan.state import State
+from ..ops.scan.state import State
 from . import algebra
 from .algebra import only
 from .pieces import Pieces

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch import needs_gradient
-from ..scan import backends, operators
-from ..scan.args import DIFFERENTIABLE, ScanArgs, starting_from, state_layout
-from ..scan.state import State
+from .._runtime.dispatch import needs_gradient
+from ..ops.scan import backends, operators
+from ..ops.scan.args import DIFFERENTIABLE, ScanArgs, starting_from, state_layout
+from ..ops.scan.state import State
 from . import algebra, chain
 from .algebra import only
 from .pieces import Pieces

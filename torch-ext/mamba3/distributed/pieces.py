@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import agreement
-from ..scan.checks import check_offsets
+from .._runtime import agreement
+from ..ops.scan.checks import check_offsets
 
 
 class Pieces(NamedTuple):

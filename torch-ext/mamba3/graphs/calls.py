@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..notices import warn
+from .._runtime.notices import warn
 from . import cuda
 from .layout import overlaps, storage_id
 from .trees import Tree

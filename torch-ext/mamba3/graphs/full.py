@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from ..notices import warn
+from .._runtime.notices import warn
 from . import cuda
 from .calls import describe, sole_gpu
 from .graph import Outputs

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
-from ..counts import check_count
-from ..notices import warn
+from .._runtime.counts import check_count
+from .._runtime.notices import warn
 from .graph import Graph
 from .layout import allocate
 

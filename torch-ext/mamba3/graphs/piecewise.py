@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ..notices import warn
+from .._runtime.notices import warn
 from . import cuda, splitting
 from .calls import describe, settings, sole_gpu
 from .graph import PieceOutputs

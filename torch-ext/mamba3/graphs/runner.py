@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..notices import warn
+from .._runtime.notices import warn
 from . import cuda
 from .manager import LOCK, Cache
 from .options import Options

@@ -1,9 +1,8 @@
 """Manifold-constrained hyper-connections: a residual stream of n copies, mixed around each sublayer."""
 
-from . import operators as operators
-from .api import expand_to_mhc, mhc_head, mhc_post, mhc_pre, sinkhorn_normalize
+from ..ops.mhc.api import expand_to_mhc, mhc_head, mhc_post, mhc_pre, sinkhorn_normalize
+from ..ops.mhc.reference import mhc_head_ref, mhc_post_ref, mhc_pre_ref, sinkhorn_normalize_ref
 from .modules import HyperConnection, HyperHead
-from .reference import mhc_head_ref, mhc_post_ref, mhc_pre_ref, sinkhorn_normalize_ref
 
 __all__ = [
     "HyperConnection",

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..counts import check_count
-from ..weight_decay import PartlyUndecayed, mark_undecayed
-from . import checks
-from .api import mhc_head, mhc_post, mhc_pre
+from .._runtime.counts import check_count
+from .._runtime.weight_decay import PartlyUndecayed, mark_undecayed
+from ..ops.mhc import checks
+from ..ops.mhc.api import mhc_head, mhc_post, mhc_pre
 
 INITIAL_SCALE = 0.01  # the mixes start nearly constant, yet differ enough for the copies to part
 INITIAL_DIAGONAL = 4.0  # comb's logit for a copy to stay itself; the softmax is not yet flat there

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .fused import add_norm, swiglu
+from ..ops.fused import add_norm, swiglu
 
 NORM_EPS = 1e-5
 MLP_MULTIPLE = 128

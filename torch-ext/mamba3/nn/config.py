@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from ..mhc.checks import MAX_COPIES
+from ..ops.mhc.checks import MAX_COPIES
 from .keywords import warn_unknown
 
 LAYER = "Mamba3"

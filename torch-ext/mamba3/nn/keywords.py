@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 import torch
 
-from ..notices import warn
+from .._runtime.notices import warn
 
 
 def warn_unknown(owner: str, given: Iterable[str], known: Collection[str] = ()) -> None:

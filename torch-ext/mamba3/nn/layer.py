@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..scan.checks import check_backend
-from ..scan.state import State
-from ..weight_decay import PartlyUndecayed, mark_undecayed
+from .._runtime.weight_decay import PartlyUndecayed, mark_undecayed
+from ..ops.scan.checks import check_backend
+from ..ops.scan.state import State
 from . import mixing
 from .keywords import warn_unknown
 

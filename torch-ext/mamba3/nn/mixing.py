@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..agreement import checksum
-from ..dispatch import needs_gradient
+from .._runtime.agreement import checksum
+from .._runtime.dispatch import needs_gradient
+from .._runtime.opaque import refuse_tangents
 from ..distributed import api as split
 from ..distributed.pieces import agree
-from ..opaque import refuse_tangents
-from ..scan import checks, cuda, operators
-from ..scan.args import ScanArgs
-from ..scan.decode import api as decode
-from ..scan.decode.args import checked
-from ..scan.padding import zero_tail
-from ..scan.pools import prefill
-from ..scan.state import State
+from ..ops.fused import scan_inputs
+from ..ops.pools import prefill
+from ..ops.scan import checks, cuda, operators
+from ..ops.scan.args import ScanArgs
+from ..ops.scan.padding import zero_tail
+from ..ops.scan.state import State
+from ..ops.step import api as decode
+from ..ops.step.args import checked
 from .cache import Cache
-from .fused import scan_inputs
 
 NORM_EPS = 1e-5
 _SIZES = ("d_model", "nheads", "num_bc_heads", "headdim", "d_state", "mimo_rank", "num_rope_angles")

@@ -11,24 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..dispatch import is_plain
-from ..precision import FLOATS, autocast_dtype
-from ..scan.checks import check_backend
-from ..weight_decay import PartlyUndecayed
+from .._runtime.dispatch import is_plain
+from .._runtime.precision import FLOATS, autocast_dtype
+from .._runtime.weight_decay import PartlyUndecayed
+from ..ops.loss import check_labels, next_token_loss
+from ..ops.scan.checks import check_backend
 from . import sharding, split
 from .backbone import Backbone
 from .block import Device
 from .cache import Cache
 from .checkpoints import hub, models, weights
 from .config import Mamba3Config, layer_arguments
-from .decoding import decode
-from .generation import Streamer, Transcript
+from .generation.decoding import decode
+from .generation.loop import Streamer, Transcript
+from .generation.prompts import Batch, Prompts
+from .generation.sampling import Sampler
 from .inputs import check_inputs
 from .layer import Mamba3
-from .loss import check_labels, next_token_loss
 from .output import Output, deferred
-from .prompts import Batch, Prompts
-from .sampling import Sampler
 from .wrappers import unwrapped
 
 Mixers = Mapping[int, Callable[..., nn.Module]]

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
-from ..notices import warn
-from ..precision import autocast_dtype
+from .._runtime.notices import warn
+from .._runtime.precision import autocast_dtype
 from .sharding import is_shard
 
 

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..agreement import checksum
+from .._runtime.agreement import checksum
+from .._runtime.precision import autocast_dtype
 from ..distributed.pieces import Pieces, agree
-from ..precision import autocast_dtype
-from ..scan.checks import count_packed
+from ..ops.loss import check_labels
+from ..ops.scan.checks import count_packed
 from . import mixing
 from .cache import Cache
 from .inputs import check_ids, check_inputs
 from .layer import Mamba3
-from .loss import check_labels
 from .wrappers import unwrapped
 
 if TYPE_CHECKING:

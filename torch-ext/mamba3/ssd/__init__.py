@@ -1,18 +1,10 @@
 """Mamba-2 (state-space duality), with the functions, arguments and layouts of `mamba_ssm`."""
 
-from .combined import mamba_chunk_scan, mamba_chunk_scan_combined
-from .conv.api import causal_conv1d_fn, causal_conv1d_update
-from .norm.api import rmsnorm_fn
-from .reference import (
-    chunk_scan_ref,
-    chunk_state_ref,
-    mamba_split_conv1d_scan_ref,
-    ssd_chunk_scan_combined_ref,
-    state_passing_ref,
-)
-from .selective import ssd_selective_scan
-from .split.api import mamba_split_conv1d_scan_combined
-from .stages.api import (
+from ..ops.conv.api import causal_conv1d_fn, causal_conv1d_update
+from ..ops.gated_norm.api import rmsnorm_fn
+from ..ops.mamba2_mixer.api import mamba_split_conv1d_scan_combined
+from ..ops.mamba2_scan import mamba_chunk_scan, mamba_chunk_scan_combined
+from ..ops.stages.api import (
     _chunk_cumsum_fwd,
     _chunk_state_fwd,
     _state_passing_fwd,
@@ -21,7 +13,15 @@ from .stages.api import (
     chunk_state_varlen,
     state_passing,
 )
-from .update import selective_state_update
+from ..ops.state_update import selective_state_update
+from .reference import (
+    chunk_scan_ref,
+    chunk_state_ref,
+    mamba_split_conv1d_scan_ref,
+    ssd_chunk_scan_combined_ref,
+    state_passing_ref,
+)
+from .selective import ssd_selective_scan
 
 __all__ = [
     "_chunk_cumsum_fwd",

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from ..scan.backends import accepts
-from . import shapes
-from .combined import NO_LIMIT, check_operands, scan, steps
+from ..ops import shapes
+from ..ops.mamba2_scan import NO_LIMIT, check_operands, scan, steps
+from ..ops.scan.backends import accepts
 
 
 def ssd_selective_scan(

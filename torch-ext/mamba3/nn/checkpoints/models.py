@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ...notices import warn
-from ...precision import FLOATS
+from ..._runtime.notices import warn
+from ..._runtime.precision import FLOATS
 from ..config import Mamba3Config, read_config
 from ..layer import Mamba3
 from ..wrappers import unwrapped

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ...precision import FLOATS
+from ..._runtime.precision import FLOATS
 from ..sharding import HOW_TO_GATHER, is_shard
 from ..wrappers import plain_name
 from .folder import SAFETENSORS

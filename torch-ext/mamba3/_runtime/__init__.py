@@ -1,0 +1,1 @@
+"""What every operator shares: registration, the choice of backend, checks and warnings."""

@@ -1,0 +1,1 @@
+"""Generation: prompts, decoding steps, sampling, and the loop over them."""

@@ -1,0 +1,68 @@
+"""States across the ranks of a process group."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..._runtime import agreement, opaque
+from ..._runtime.dispatch import is_plain
+from .api import det_combine
+from .checks import check_state
+from .format import FLAG_BITS, MINUS, PLUS, State
+
+
+def det_all_reduce(state: State, group: "dist.ProcessGroup | None" = None) -> State:
+    """`det_combine` of every rank's state, on every rank. The argument is left as it is."""
+    if not agreement.is_initialized():  # there is no other rank to tell
+        check_state("state", state)
+    group = agreement.process_group(group)
+    tensors = _tensors_in(state)
+    if len(tensors) == 2 == len(state) and not (is_plain(tensors) or tensors[0].is_meta):  # a tracer may be watching
+        bins, tags = state[0], AGREE(*state, group.group_name)
+    else:
+        _agree(state, group)
+        bins, tags = state
+    # NCCL has no bitwise OR, so each flag is a maximum of its own. The level fits a byte.
+    fields = torch.stack((tags >> FLAG_BITS, tags & PLUS, tags & MINUS)).to(torch.uint8).contiguous()
+    dist.all_reduce(fields, dist.ReduceOp.MAX, group)
+    level, plus, minus = fields.int().unbind()
+    # An empty sum at the common level moves the bins there, after which they simply add.
+    bins, tags = det_combine([state, (torch.zeros_like(bins), level << FLAG_BITS | plus | minus)])
+    dist.all_reduce(bins, dist.ReduceOp.SUM, group)
+    return bins, tags
+
+
+def _tensors_in(state: Any) -> list[Tensor]:
+    """Of a state that has not been checked."""
+    return [x for x in state if isinstance(x, Tensor)] if isinstance(state, (tuple, list)) else []
+
+
+def _agree(state: Any, group: Any) -> None:
+    """Raises on every rank if any has a bad state, or if their shapes differ."""
+
+    def describe() -> tuple[int, dict[str, Any]]:
+        check_state("state", state)
+        return 0, {"the state's shape": tuple(state[1].shape)}
+
+    device = next((x.device for x in _tensors_in(state)), torch.device("cpu"))
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # a graph cannot read the others' answers
+        describe()
+    else:
+        agreement.exchange(group, device, describe)
+
+
+def _agreed_tags(bins: Tensor, tags: Tensor, group_name: Any) -> Tensor:
+    """The collectives read this copy, so a compiler can neither drop the exchange nor move it after them."""
+    _agree((bins, tags), dist.distributed_c10d._resolve_process_group(group_name))
+    return tags.clone()
+
+
+AGREE = opaque.Operator(
+    "det_all_reduce",
+    "det_agree",
+    "(Tensor bins, Tensor tags, str group_name) -> Tensor",
+    _agreed_tags,
+    lambda bins, tags, group_name: torch.empty_like(tags),
+)

@@ -1,0 +1,1 @@
+"""The operators of manifold-constrained hyper-connections."""

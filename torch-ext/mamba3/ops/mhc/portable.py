@@ -1,0 +1,90 @@
+"""The operators in PyTorch. Each function takes its operator's arguments, then the results to fill in."""
+
+import torch
+from torch import Tensor
+
+from ..._runtime.precision import wide_dtype
+from .args import Kept, Pre
+from .reference import mhc_post_ref, sinkhorn_axes, sinkhorn_normalize_ref
+
+
+def expand(hidden: Tensor, n: int, out: Tensor) -> None:
+    out.copy_(hidden[:, None])
+
+
+def expand_backward(dout: Tensor, dhidden: Tensor) -> None:
+    dhidden.copy_(dout.sum(1, dtype=wide_dtype(dout)))
+
+
+def post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor, out: Tensor) -> None:
+    out.copy_(mhc_post_ref(x, residual, post[..., None], comb))
+
+
+def post_backward(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor, dout: Tensor, *grads: Tensor) -> None:
+    dx, dresidual, dpost, dcomb = grads
+    dout = dout.to(post.dtype)
+    dx.copy_((post[..., None] * dout).sum(1))
+    dpost.copy_((x[:, None] * dout).sum(2))
+    for i in range(residual.shape[1]):
+        dresidual[:, i] = (comb[:, i, :, None] * dout).sum(1)
+        dcomb[:, i] = (residual[:, i, None] * dout).sum(2)
+
+
+def sinkhorn(x: Tensor, repeat: int, eps: float, out: Tensor) -> None:
+    out.copy_(sinkhorn_normalize_ref(x, repeat, eps))
+
+
+def sinkhorn_backward(x: Tensor, dout: Tensor, repeat: int, eps: float, dx: Tensor) -> None:
+    softmax = x.softmax(-1)
+    y, steps = softmax + eps, []
+    for axis in sinkhorn_axes(repeat):
+        divisor = y.sum(axis, keepdim=True) + eps
+        y = y / divisor
+        steps.append((axis, divisor, y))
+    for axis, divisor, y in reversed(steps):
+        dout = (dout - (dout * y).sum(axis, keepdim=True)) / divisor
+    dx.copy_(softmax * (dout - (dout * softmax).sum(-1, keepdim=True)))
+
+
+def pre(p: Pre, layer_input: Tensor, post: Tensor, comb: Tensor, kept: Kept) -> None:
+    stream = p.residual.to(p.fn.dtype)
+    r = stream.flatten(1)
+    kept.rstd.copy_(torch.rsqrt(r.square().mean(1) + p.norm_eps))
+    kept.m.copy_(r @ p.fn.T * kept.rstd[:, None])
+    z = _logits(p, kept.m)
+    kept.pre.copy_(z[0].sigmoid() + p.pre_eps)
+    layer_input.copy_((kept.pre[..., None] * stream).sum(1))
+    if not p.head:
+        post.copy_(z[1].sigmoid() * p.post_mult)
+        sinkhorn(z[2].reshape(comb.shape), p.repeat, p.sinkhorn_eps, comb)
+
+
+def pre_backward(p: Pre, kept: Kept, dinput: Tensor, dpost: Tensor, dcomb: Tensor, *grads: Tensor) -> None:
+    dresidual, dfn, dscale, dbase = grads
+    stream, z = p.residual.to(p.fn.dtype), _logits(p, kept.m)
+    dz = [(stream * dinput[:, None]).sum(2) * _slope(z[0])]
+    if not p.head:
+        third = dcomb.new_empty(dcomb.shape)
+        sinkhorn_backward(z[2].reshape(dcomb.shape), dcomb, p.repeat, p.sinkhorn_eps, third)
+        dz += [dpost * p.post_mult * _slope(z[1]), third.flatten(1)]
+    dbase.copy_(torch.cat(dz, 1).sum(0))
+    dscale.copy_(torch.stack([(d * m).sum() for d, m in zip(dz, _parts(p, kept.m), strict=True)]))
+
+    r, rstd = stream.flatten(1), kept.rstd[:, None]
+    g = torch.cat([d * scale for d, scale in zip(dz, p.scale, strict=True)], 1) * rstd  # the gradient of fn r
+    dfn.copy_(g.T @ r)
+    dr = g @ p.fn - r * ((g * kept.m).sum(1, keepdim=True) * rstd / r.shape[1])
+    dresidual.copy_(dr.reshape(stream.shape) + kept.pre[..., None] * dinput[:, None])
+
+
+def _parts(p: Pre, x: Tensor) -> tuple[Tensor, ...]:
+    n = p.residual.shape[1]
+    return (x,) if p.head else x.tensor_split([n, 2 * n], -1)
+
+
+def _logits(p: Pre, m: Tensor) -> list[Tensor]:
+    return [part * scale + base for part, scale, base in zip(_parts(p, m), p.scale, _parts(p, p.base), strict=True)]
+
+
+def _slope(z: Tensor) -> Tensor:
+    return z.sigmoid() * (-z).sigmoid()

@@ -1,0 +1,82 @@
+"""The finished steps dt, and the running sums of dt · A."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...._runtime.jit import cdiv, launch
+from .tiles import load_scalars, load_tile, peel, tokens_in
+
+HEADS, TOKENS = 16, 64  # a tile reads whole 32-byte sectors along the heads, and writes them along the tokens
+
+
+def chunk_cumsum(
+    dt: Tensor,
+    A: Tensor,
+    dt_bias: Tensor | None,
+    L: int,
+    softplus: bool,
+    low: float,
+    high: float,
+    dA_cumsum: Tensor,
+    steps: Tensor,
+) -> None:
+    (batch, H, chunks, _), S = steps.shape, dt.shape[1]
+    tensors = (dt, A.contiguous(), None if dt_bias is None else dt_bias.contiguous(), dA_cumsum, steps)
+    programs = batch * chunks * cdiv(H, HEADS)
+    launch(_cumsum, programs, *tensors, *dt.stride(), S, H, chunks, L, low, high, softplus, HEADS, TOKENS)
+
+
+@triton.jit
+def _softplus(x: tl.tensor) -> tl.tensor:
+    # The quotient undoes the rounding of 1 + small, which would cost a small step most of its digits.
+    small = tl.exp(-tl.abs(x))
+    kept = (1 + small) - 1
+    return tl.where(x > 0, x, 0.0) + tl.where(kept == 0, small, tl.log(1 + small) * (small / kept))
+
+
+@triton.jit(do_not_specialize=["dt", "batch_stride", "token_stride", "S", "H", "chunks"])
+def _cumsum(
+    dt: tl.tensor,
+    A: tl.tensor,
+    dt_bias: tl.tensor,
+    dA_cumsum: tl.tensor,
+    steps: tl.tensor,
+    batch_stride: tl.tensor,
+    token_stride: tl.tensor,
+    head_stride: tl.tensor,
+    S: tl.tensor,
+    H: tl.tensor,
+    chunks: tl.tensor,
+    L: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    SOFTPLUS: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+) -> None:
+    index, tile = peel(tl.program_id(0), tl.cdiv(H, BLOCK_H))
+    index, c = peel(index, chunks)
+    b = index.to(tl.int64)
+    h = tile * BLOCK_H + tl.arange(0, BLOCK_H)
+    dt += b * batch_stride + c * L * token_stride
+    rows, tokens = ((b * H + h) * chunks + c) * L, tokens_in(c, S, L)
+    rates = load_scalars(A, h, h < H)
+
+    before = tl.zeros((BLOCK_H,), tl.float32)
+    for start in range(0, L, BLOCK_T):
+        t = start + tl.arange(0, BLOCK_T)
+        step = load_tile(dt, h, h < H, head_stride, t, tokens, token_stride).to(tl.float32)
+        if dt_bias is not None:
+            step += load_scalars(dt_bias, h, h < H)[:, None]
+        if SOFTPLUS:
+            step = _softplus(step)
+        step = tl.where(step < low, low, tl.where(step > high, high, step))
+        step = tl.where((t < tokens)[None, :], step, 0.0)
+        terms = tl.where(tl.abs(step) < float("inf"), step, 0.0) * rates[:, None]
+        sums = before[:, None] + tl.cumsum(terms, axis=1)
+        before = tl.sum(tl.where((t == start + BLOCK_T - 1)[None, :], sums, 0.0), axis=1)
+
+        offsets, inside = rows[:, None] + t[None, :], (h < H)[:, None] & (t < L)[None, :]
+        tl.store(steps + offsets, step, mask=inside)
+        tl.store(dA_cumsum + offsets, sums, mask=inside)

@@ -1,0 +1,54 @@
+"""A step on the compiled CUDA kernel."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..._runtime import compiled
+from ..scan.state import State
+from .args import StepArgs
+
+_MAX_WIDTH = 512  # so that the token's vectors fit in shared memory
+_MAX_STRIDE = 2**28  # so that offsets over the ranks fit in 32 bits
+
+
+def refusal(args: StepArgs) -> str | None:
+    """Why the kernel cannot serve this call, or None."""
+    v, ssm = args.v, args.state_ssm
+    if reason := compiled.unavailable(v.device):
+        return reason
+    if torch.float64 in (v.dtype, args.state_angle.dtype, ssm.dtype, args.state_k.dtype, args.state_v.dtype):
+        return "the CUDA step takes neither v nor the state in float64"
+    _, R, _, N = args.q.shape
+    P = v.shape[2]
+    if R > 4:
+        return f"the CUDA step needs R ≤ 4, got R = {R}"
+    if P % 16 != 0 or N % 16 != 0 or max(P, N) > _MAX_WIDTH:
+        return f"the CUDA step needs P and N to be multiples of 16 up to {_MAX_WIDTH}, got P = {P} and N = {N}"
+    for name, x, alignment in (("ssm", ssm, 16), ("k", args.state_k, 4), ("v", args.state_v, 4)):
+        *outer, last = x.stride()
+        if last != 1 or math.gcd(x.data_ptr(), math.gcd(*outer) * x.element_size()) % alignment != 0:
+            return f"the CUDA step needs the rows of state.{name} to be contiguous and {alignment}-byte aligned"
+    if args.state_k.stride(1) >= _MAX_STRIDE:
+        return "the CUDA step needs the ranks of state.k to be under 2²⁸ elements apart"
+    return None
+
+
+def empty_backlog(pool: State) -> Tensor:
+    """With it the kernel writes a head's float32 `ssm` at every other token only, which saves a quarter of its traffic.
+
+    y keeps its bits, but the pool is then of use to no call without this backlog. The portable step ignores it.
+    """
+    (n, H, P, N), R = pool.ssm.shape, pool.k.shape[1]
+    backlog = pool.ssm.new_zeros(n, H, 4 + R * N + P)
+    # Odd heads start behind, by an update that changes nothing, so that each call has the same work.
+    backlog[:, 1::2, 0] = backlog[:, 1::2, 3] = 1
+    return backlog
+
+
+def step(args: StepArgs) -> Tensor:
+    y = torch.empty_like(args.v, memory_format=torch.contiguous_format)
+    compiled.launch("cuda_step", y, *args, y)
+    torch.autograd.graph.increment_version(args.pool)  # so that a backward which saved the old state raises
+    return y
