@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..distributed.pieces import Pieces
 from ..mhc import HyperHead, expand_to_mhc
-from ..ops.scan.padding import zero_tail
+from ..ops.scan.api import zero_tail
 from .block import AddNorm, Block, Device
 from .cache import Cache
 from .config import Mamba3Config

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..ops.scan.checks import check_integers
+from ..ops.scan.api import check_integers
 from .cache import Cache
 
 

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._runtime.weight_decay import PartlyUndecayed, mark_undecayed
-from ..ops.scan.checks import check_backend
-from ..ops.scan.state import State
+from ..ops.scan.api import State, check_backend
 from . import mixing
 from .keywords import warn_unknown
 

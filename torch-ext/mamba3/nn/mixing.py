@@ -13,13 +13,9 @@ from .._runtime.opaque import refuse_tangents
 from ..distributed import api as split
 from ..distributed.pieces import agree
 from ..ops.fused import scan_inputs
-from ..ops.pools import prefill
-from ..ops.scan import checks, cuda, operators
-from ..ops.scan.args import ScanArgs
-from ..ops.scan.padding import zero_tail
-from ..ops.scan.state import State
-from ..ops.step import api as decode
-from ..ops.step.args import checked
+from ..ops.scan import api as scan
+from ..ops.scan.api import Pools, ScanArgs, State
+from ..ops.step.api import step_scan
 from .cache import Cache
 
 NORM_EPS = 1e-5
@@ -32,24 +28,21 @@ def mix(layer: Any, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None
     _check_call(layer, u, seq_idx, cu_seqlens)
     B, S, _ = u.shape
     if torch.is_grad_enabled():  # a NaN in the padding would reach in_proj's gradient, even times zero
-        u = zero_tail(u, cu_seqlens)
+        u = scan.zero_tail(u, cu_seqlens)
     tensors, backend = _project(layer, u), _backend(layer)
-    pools = None
-    if inference_params is not None:
-        pools = _pools(layer, inference_params, B if cu_seqlens is None else cu_seqlens.numel() - 1)
-        backlog = inference_params._backlogs.get(layer.layer_idx) if isinstance(inference_params, Cache) else None
-        if S == 1 and cu_seqlens is None and pools.initial is not None and not needs_gradient(tensors):
-            refuse_tangents("Mamba3", tensors)
-            return _decode(layer, tensors, pools.initial, pools.indices, backlog)
-        if backlog is not None:
-            raise RuntimeError("while generate decodes, its cache takes single tokens without gradients only")
-
     args = _record(layer, tensors, seq_idx, cu_seqlens)
-    if pools is None:
-        y, _ = operators.run(args, backend, False)
-    else:
-        y, _ = prefill.run(lambda a, wanted: operators.run(a, backend, wanted), args, pools, False)
-    return layer.out_proj(y.flatten(2))
+    if inference_params is None:
+        return layer.out_proj(scan.run(args, backend, False)[0].flatten(2))
+
+    pools = _pools(layer, inference_params, B if cu_seqlens is None else cu_seqlens.numel() - 1)
+    backlog = inference_params._backlogs.get(layer.layer_idx) if isinstance(inference_params, Cache) else None
+    if S == 1 and cu_seqlens is None and pools.initial is not None and not needs_gradient(tensors):
+        refuse_tangents("Mamba3", tensors)
+        y = step_scan(args, backend, pools.initial, pools.indices, backlog)
+        return layer.out_proj(y.reshape(B, 1, layer.nheads * layer.headdim))
+    if backlog is not None:
+        raise RuntimeError("while generate decodes, its cache takes single tokens without gradients only")
+    return layer.out_proj(scan.run_in_pools(args, backend, False, pools)[0].flatten(2))
 
 
 @torch._disable_dynamo  # the ranks exchange their lengths on the host
@@ -102,7 +95,7 @@ def foresee_refusal(layer: Any, B: int, S: int, dtype: torch.dtype, device: torc
         return None
     one = torch.empty((), dtype=dtype, device=device)
     q = one.expand(B, S, layer.mimo_rank, layer.num_bc_heads, layer.d_state)
-    return cuda.refusal(args._replace(q=q, k=q, v=one.expand(B, S, layer.nheads, layer.headdim)))
+    return scan.refusal(args._replace(q=q, k=q, v=one.expand(B, S, layer.nheads, layer.headdim)))
 
 
 def mix_token(layer: Any, u: Tensor, state: Sequence[Tensor], state_indices: Tensor | None) -> Tensor:
@@ -110,7 +103,9 @@ def mix_token(layer: Any, u: Tensor, state: Sequence[Tensor], state_indices: Ten
     token = u[:, 0] if isinstance(u, Tensor) and u.dim() == 3 and u.shape[1] == 1 else u
     _check_input(layer, token, 2, "B, d_model")
     with torch.no_grad():
-        return _decode(layer, _project(layer, token[:, None]), state, state_indices).view(u.shape)
+        args = _record(layer, _project(layer, token[:, None]), None, None)
+        y = step_scan(args, _backend(layer), state, state_indices)
+        return layer.out_proj(y.reshape(y.shape[0], 1, layer.nheads * layer.headdim)).view(u.shape)
 
 
 def zero_state(layer: Any, rows: int, device: Any, dtype: torch.dtype | None, ssm_dtype: torch.dtype | None) -> State:
@@ -141,23 +136,13 @@ def _project(layer: Any, u: Tensor) -> tuple[Any, ...]:
 
 
 def _record(layer: Any, tensors: tuple[Any, ...], seq_idx: Tensor | None, cu_seqlens: Tensor | None) -> ScanArgs:
-    invariant = getattr(layer, "batch_invariant", False)
-    args = checks.record(tensors, None, cu_seqlens, _rotary(layer), NORM_EPS, layer.chunk_size, invariant)
+    rotary, invariant = "half" if layer.is_mimo else "interleaved", getattr(layer, "batch_invariant", False)
+    args = scan.record(tensors, None, cu_seqlens, rotary, NORM_EPS, layer.chunk_size, invariant)
     # Given both, they say the same, and only cu_seqlens gives each sequence a state.
-    return args._replace(seq_idx=seq_idx) if cu_seqlens is None else args
+    return args._replace(seq_idx=seq_idx) if seq_idx is not None and cu_seqlens is None else args
 
 
-def _decode(
-    layer: Any, tensors: tuple[Any, ...], state: Any, indices: Tensor | None, backlog: Tensor | None = None
-) -> Tensor:
-    q, k, v, q_bias, k_bias, mimo_v, mimo_o, angles, adt, dt, trap, z, mimo_z, D, norm_weight = tensors
-    token = q[:, 0], k[:, 0], v[:, 0], q_bias, k_bias, mimo_v, mimo_o, angles[:, 0], adt[..., 0], dt[..., 0]
-    args = checked((*token, trap[..., 0], z[:, 0], mimo_z, D, norm_weight), state, indices, _rotary(layer), NORM_EPS)
-    y = decode.run(args if backlog is None else args._replace(backlog=backlog), _backend(layer))
-    return layer.out_proj(y.flatten(1)[:, None])
-
-
-def _pools(layer: Any, params: Any, sequences: int) -> prefill.Pools:
+def _pools(layer: Any, params: Any, sequences: int) -> Pools:
     """`mamba_ssm` reuses its InferenceParams by setting seqlen_offset to 0, and leaves the old states in it."""
     if layer.layer_idx is None:
         raise ValueError("inference_params needs a layer that was built with layer_idx, got layer_idx=None")
@@ -167,15 +152,15 @@ def _pools(layer: Any, params: Any, sequences: int) -> prefill.Pools:
             raise ValueError(f"state_indices needs a pool, but the cache has none for layer {layer.layer_idx}")
         states[layer.layer_idx] = zero_state(layer, sequences, None, None, None)
     state = states[layer.layer_idx]
-    return prefill.Pools(state if isinstance(params, Cache) or params.seqlen_offset > 0 else None, state, indices)
+    return Pools(state if isinstance(params, Cache) or params.seqlen_offset > 0 else None, state, indices)
 
 
 def _check_call(layer: Any, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None) -> None:
     _check_input(layer, u, 3, "B, S, d_model")
     if seq_idx is not None:
-        checks.check_seq_idx(seq_idx, u.shape[0], u.shape[1], u.device, "u")
+        scan.check_seq_idx(seq_idx, u.shape[0], u.shape[1], u.device, "u")
     if cu_seqlens is not None:
-        checks.count_packed(cu_seqlens, u.shape[0], u.shape[1], u.device, "u")
+        scan.count_packed(cu_seqlens, u.shape[0], u.shape[1], u.device, "u")
 
 
 def _check_input(layer: Any, u: Tensor, rank: int, axes: str) -> None:
@@ -185,11 +170,7 @@ def _check_input(layer: Any, u: Tensor, rank: int, axes: str) -> None:
         raise ValueError(f"u must have shape ({axes}) with d_model = {layer.d_model}, got {tuple(u.shape)}")
 
 
-def _rotary(layer: Any) -> str:
-    return "half" if layer.is_mimo else "interleaved"
-
-
 def _backend(layer: Any) -> str:
     backend = getattr(layer, "backend", "auto")
-    checks.check_backend(backend)
+    scan.check_backend(backend)
     return backend

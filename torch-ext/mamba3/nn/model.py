@@ -15,7 +15,7 @@ from .._runtime.dispatch import is_plain
 from .._runtime.precision import FLOATS, autocast_dtype
 from .._runtime.weight_decay import PartlyUndecayed
 from ..ops.loss import check_labels, next_token_loss
-from ..ops.scan.checks import check_backend
+from ..ops.scan.api import check_backend
 from . import sharding, split
 from .backbone import Backbone
 from .block import Device

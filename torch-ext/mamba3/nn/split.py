@@ -11,7 +11,7 @@ from .._runtime.agreement import checksum
 from .._runtime.precision import autocast_dtype
 from ..distributed.pieces import Pieces, agree
 from ..ops.loss import check_labels
-from ..ops.scan.checks import count_packed
+from ..ops.scan.api import count_packed
 from . import mixing
 from .cache import Cache
 from .inputs import check_ids, check_inputs

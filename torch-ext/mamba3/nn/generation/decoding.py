@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._runtime import compiled
 from ..._runtime.notices import warn
 from ...graphs import GraphManager, capture, cuda
-from ...ops.step.cuda import empty_backlog
+from ...ops.step.api import empty_backlog
 from ..cache import Cache
 from ..layer import Mamba3
 from .prompts import Prompts

@@ -1,10 +1,10 @@
-"""A scan that starts from a pool and ends in one.
+"""What comes before and after a scan that starts from a pool and ends in one.
 
-It runs on copies of the chosen rows. Thread blocks that share a sequence run in any order, so a scan that wrote to
-the state which it also reads would race.
+The scan runs on copies of the chosen rows. Thread blocks that share a sequence run in any order, so a scan that wrote
+to the state which it also reads would race.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -16,15 +16,14 @@ from ..scan.state import State
 from . import moves
 from .checks import check_indices, check_writable
 
-Scan = Callable[[ScanArgs, bool], tuple[Tensor, State | None]]
-
 
 class Pools(NamedTuple):
-    """`initial_state`, `out_state` and `state_indices`, unchecked."""
+    """`initial_state`, `out_state` and `state_indices`."""
 
     initial: Sequence[Tensor] | None
     out: Sequence[Tensor] | None
     indices: Tensor | None
+    slots: int = 0  # how many every pool has; `load` counts them
 
 
 def refuse_gradients(args: ScanArgs, pools: Pools) -> None:
@@ -36,10 +35,10 @@ def refuse_gradients(args: ScanArgs, pools: Pools) -> None:
         raise ValueError("out_state is for calls without gradients: use torch.no_grad(), or return_state=True")
 
 
-def run(scan: Scan, args: ScanArgs, pools: Pools, return_state: bool) -> tuple[Tensor, State | None]:
-    """`args` has no state. Nothing is written before everything is checked."""
+def load(args: ScanArgs, pools: Pools) -> tuple[ScanArgs, Pools]:
+    """Checks the whole call. Returns `args` with its initial state from the pool, and the pools for `store`."""
     checks.check_tensors(args)
-    initial, out, indices = pools
+    initial, out, indices = pools.initial, pools.out, pools.indices
     slots = _check(args, pools)
     if indices is not None:
         indices = moves.checked_indices(indices, slots, out is not None)
@@ -49,12 +48,16 @@ def run(scan: Scan, args: ScanArgs, pools: Pools, return_state: bool) -> tuple[T
         elif out is not None and needs_gradient(args[:DIFFERENTIABLE]):
             initial = [x.clone() for x in initial]  # backward needs it as it was
         args = starting_from(args, initial)
-    y, state = scan(args, return_state or out is not None)
-    if indices is not None:
-        y = moves.without_padding(y, indices, slots, args.cu_seqlens)
-    if out is not None and state is not None:
-        moves.put(out, indices, slots, state)
-    return y, state if return_state else None
+    return args, Pools(pools.initial, out, indices, slots)
+
+
+def store(pools: Pools, y: Tensor, state: State | None, cu_seqlens: Tensor | None) -> Tensor:
+    """Writes the scan's `state` to its slots. Returns y, with zeros for the sequences that are padding."""
+    if pools.indices is not None:
+        y = moves.without_padding(y, pools.indices, pools.slots, cu_seqlens)
+    if pools.out is not None and state is not None:
+        moves.put(pools.out, pools.indices, pools.slots, state)
+    return y
 
 
 def _check(args: ScanArgs, pools: Pools) -> int:

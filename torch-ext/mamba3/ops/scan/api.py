@@ -1,11 +1,18 @@
-"""The scan's public entry."""
+"""The scan's public entry, and all that a layer may use of the scan."""
 
 from torch import Tensor
 
 from ..pools import prefill
-from .checks import check_backend, record
+from ..pools.prefill import Pools
+from .args import ScanArgs
+from .checks import check_backend, check_integers, check_seq_idx, count_packed, record
+from .cuda import refusal
 from .operators import run
+from .padding import zero_tail
 from .state import State
+
+__all__ = ["Pools", "ScanArgs", "State", "forward", "record", "refusal", "run", "run_in_pools", "zero_tail"]
+__all__ += ["check_backend", "check_integers", "check_seq_idx", "count_packed"]
 
 
 def forward(
@@ -78,7 +85,14 @@ def forward(
         y, state = run(args, backend, bool(return_state))
     else:
         args = record(tensors, None, cu_seqlens, rotary, norm_eps, chunk_size, batch_invariant)
-        pools = prefill.Pools(initial_state, out_state, state_indices)
+        pools = Pools(initial_state, out_state, state_indices)
         prefill.refuse_gradients(args, pools)
-        y, state = prefill.run(lambda a, wanted: run(a, backend, wanted), args, pools, bool(return_state))
+        y, state = run_in_pools(args, backend, bool(return_state), pools)
     return y if state is None else (y, state)
+
+
+def run_in_pools(args: ScanArgs, backend: str, return_state: bool, pools: Pools) -> tuple[Tensor, State | None]:
+    """`run` from the states in `pools` and into them. `args` has no state, and no gradient passes `pools.out`."""
+    args, pools = prefill.load(args, pools)
+    y, state = run(args, backend, return_state or pools.out is not None)
+    return prefill.store(pools, y, state, args.cu_seqlens), state if return_state else None

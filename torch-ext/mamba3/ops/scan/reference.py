@@ -51,8 +51,10 @@ def forward(
     args = record(tensors, None, cu_seqlens, rotary, norm_eps, chunk_size)
     pools = prefill.Pools(initial_state, out_state, state_indices)
     prefill.refuse_gradients(args, pools)
-    y, state = prefill.run(_scan, args, pools, return_state)
-    return y if state is None else (y, state)
+    args, pools = prefill.load(args, pools)
+    y, state = _scan(args, return_state or out_state is not None)
+    y = prefill.store(pools, y, state, cu_seqlens)
+    return (y, state) if return_state and state is not None else y
 
 
 def _scan(args: ScanArgs, return_state: bool) -> tuple[Tensor, State | None]:

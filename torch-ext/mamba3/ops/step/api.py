@@ -1,5 +1,6 @@
 """The step's public entry, and the opaque operator through which tracers see it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,11 +10,15 @@ from ..._ops import ops
 from ..._runtime import opaque
 from ..._runtime.dispatch import is_plain
 from ..pools.checks import check_slots
+from ..scan.args import ScanArgs
 from ..scan.backends import accepts
 from ..scan.checks import check_backend
 from ..scan.state import State
 from . import cuda, portable
 from .args import StepArgs, checked
+from .cuda import empty_backlog
+
+__all__ = ["empty_backlog", "step", "step_scan"]
 
 _TENSORS = StepArgs._fields.index("interleaved")
 _SCHEMA = (
@@ -63,6 +68,17 @@ def step(
     check_backend(backend)
     tensors = (q, k, v, q_bias, k_bias, mimo_v, mimo_o, angles, adt, dt, trap, z, mimo_z, D, norm_weight)
     return run(checked(tensors, state, state_indices, rotary, norm_eps), backend)
+
+
+def step_scan(
+    a: ScanArgs, backend: str, state: Sequence[Tensor], state_indices: Tensor | None, backlog: Tensor | None = None
+) -> Tensor:
+    """A scan with S = 1 and a gate, as a step on `state`. Returns y, (B, H, P). `backlog` is `empty_backlog`'s."""
+    assert a.z is not None
+    vectors = a.q[:, 0], a.k[:, 0], a.v[:, 0], a.q_bias, a.k_bias, a.mimo_v, a.mimo_o, a.angles[:, 0]
+    tensors = *vectors, a.adt[..., 0], a.dt[..., 0], a.trap[..., 0], a.z[:, 0], a.mimo_z, a.D, a.norm_weight
+    args = checked(tensors, state, state_indices, "interleaved" if a.interleaved else "half", a.norm_eps)
+    return run(args if backlog is None else args._replace(backlog=backlog), backend)
 
 
 def run(args: StepArgs, backend: str) -> Tensor:
