@@ -39,22 +39,21 @@ def mamba_chunk_scan_combined(
 ) -> Any:
     """h_t = exp(dt_t A) h_{t-1} + dt_t x_t ⊗ B_t and y_t = (h_t C_t + D x_t) ⊙ silu(z_t), with every gradient.
 
-    Args:
-        x, z: (batch, S, H, P). x sets the precision.
-        dt: (batch, S, H). It gets `dt_bias` (H,), then softplus if asked, then the clamp `dt_limit`.
-        A: (H,), at most 0.
-        B, C: (batch, S, G, N).
-        chunk_size: a hint.
-        D: (H,) or (H, P).
-        initial_states: (batch, H, P, N), for each row's first sequence; with `cu_seqlens` also (n, H, P, N).
-        seq_idx: (batch, S). A sequence starts wherever it changes, also to or from a negative number.
-        cu_seqlens: (n + 1,) offsets that pack n sequences into one row. It takes the place of `seq_idx`. The
-            tokens past the last offset are padding, as in `mamba3.forward`.
-        state_dtype: of the per-sequence states; by default C's.
-        backend: as in `mamba3.forward`.
+    `x` and `z` are (batch, S, H, P), `B` and `C` (batch, S, G, N), `A` (H,) is at most 0, and `D` is (H,) or (H, P).
+    `dt` (batch, S, H) gets `dt_bias` (H,), then softplus if `dt_softplus`, then the clamp `dt_limit`. `chunk_size` is a
+    hint, and `backend` is as in `mamba3.forward`.
 
-    Returns:
-        y, and if asked for the float32 state after each row's last real token, and the state after each sequence's.
+    A sequence starts wherever `seq_idx` (batch, S) changes, also to or from a negative number. In its place, the
+    offsets `cu_seqlens` (n + 1,) pack n sequences into one row, and the tokens past the last offset are padding.
+    `initial_states` is (batch, H, P, N), for each row's first sequence, or with `cu_seqlens` also (n, H, P, N).
+
+    Returns y in x's shape and dtype, which sets the precision. `return_final_states` adds the float32 state after each
+    row's last real token, and then `return_varlen_states` that after each sequence's, in `state_dtype` or else C's
+    dtype.
+
+    >>> x, B, dt = torch.ones(1, 3, 1, 1), torch.ones(1, 3, 1, 2), torch.ones(1, 3, 1)
+    >>> mamba3.ssd.mamba_chunk_scan_combined(x, dt, torch.zeros(1), B, B, chunk_size=64).flatten()
+    tensor([2., 4., 6.])
     """
     checks.check_backend(backend)
     hint = checks.chunk_hint(chunk_size)
@@ -109,7 +108,7 @@ def mamba_chunk_scan(
     dt_bias: Tensor | None = None,
     dt_softplus: bool = False,
 ) -> Tensor:
-    """`mamba_chunk_scan_combined` without states, boundaries or a clamp on dt."""
+    """y from a zero state, with no clamp on dt. The arguments are those of `mamba_chunk_scan_combined`."""
     unclamped = (-math.inf, math.inf)
     return mamba_chunk_scan_combined(
         x, dt, A, B, C, chunk_size, D, z, dt_bias, dt_softplus=dt_softplus, dt_limit=unclamped

@@ -56,17 +56,15 @@ def selective_state_update(
 ) -> Tensor:
     """state ← exp(dt A) state + dt x ⊗ B in place, and y = (state C + D x) ⊙ silu(z). It is not differentiable.
 
-    Each axis H or G may be left out where it is 1.
+    `state` is (batch, H, P, N). `x`, `dt` and `z` are (batch, H, P), `B` and `C` (batch, G, N), and `D` and
+    `dt_bias` (H, P). dt gets the bias, then softplus if `dt_softplus`. `A` is (H, P, N), where a stride of 0 over N
+    saves an exponential for each element. An axis H or G of 1 may be left out. With `state_batch_indices` (batch,) the
+    state is a pool of any size, in which each sequence has its own slot. A negative one is padding: no slot changes,
+    and that sequence's y is zero. `backend` is as in `mamba3.step`. Returns y, (batch, H, P) in x's dtype.
 
-    Args:
-        state: (batch, H, P, N), or with `state_batch_indices` a pool of any size.
-        x, dt, z: (batch, H, P).
-        A: (H, P, N). A stride of 0 over N saves an exponential for each element.
-        B, C: (batch, G, N).
-        D, dt_bias: (H, P).
-        state_batch_indices: (batch,), each sequence's own slot. A negative one is padding: no slot changes, and that
-            sequence's y is zero.
-        backend: as in `mamba3.step`.
+    >>> state, x, B = torch.zeros(1, 2, 4), torch.ones(1, 2), torch.ones(1, 4)
+    >>> mamba3.ssd.selective_state_update(state, x, dt=x, A=-torch.ones(2, 4), B=B, C=B)
+    tensor([[4., 4.]])
     """
     check_backend(backend)
     has_heads = not (isinstance(state, Tensor) and state.dim() == 3)

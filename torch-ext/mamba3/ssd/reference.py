@@ -16,10 +16,7 @@ from torch import Tensor
 
 
 def chunk_state_ref(B: Tensor, x: Tensor, dt: Tensor, dA_cumsum: Tensor) -> Tensor:
-    """What each chunk adds to the state: (batch, c, H, P, N) in x's dtype.
-
-    B is (batch, S, G, N), x (batch, S, H, P), and dt and dA_cumsum are (batch, H, c, L).
-    """
+    """What each chunk adds to the state: (batch, c, H, P, N) in x's dtype. The arguments are those of `chunk_state`."""
     wide = _wide(B, x, dt, dA_cumsum)
     dA_cumsum = dA_cumsum.to(wide)
     weights = (dA_cumsum[..., -1:] - dA_cumsum).exp() * dt.to(wide)
@@ -33,8 +30,7 @@ def state_passing_ref(
 ) -> tuple[Tensor, Tensor]:
     """The state that enters each chunk, (batch, c, H, dim), and the final one, (batch, H, dim).
 
-    states is (batch, c, H, dim) and dA_chunk_cumsum (batch, H, c). Both results have the wider of the dtypes of states
-    and initial_states.
+    The arguments are those of `state_passing`. Both results have the wider dtype of `states` and `initial_states`.
     """
     wide = _wide(states, dA_chunk_cumsum, initial_states)
     batch, chunks, H, dim = states.shape
@@ -57,10 +53,7 @@ def chunk_scan_ref(
     D: Tensor | None = None,
     z: Tensor | None = None,
 ) -> Tensor:
-    """y, of x's shape and dtype, from the states (batch, c, H, P, N) that enter the chunks.
-
-    C is like B, z is like x, and D is (H,) or (H, P).
-    """
+    """y, of x's shape and dtype. The arguments are those of `chunk_scan`."""
     wide = _wide(B, C, x, dt, dA_cumsum, prev_states, D, z)
     keys, queries, values = (_by_chunk(tokens.to(wide), dt) for tokens in (B, C, x))
     dA_cumsum = dA_cumsum.to(wide)
@@ -90,7 +83,7 @@ def ssd_chunk_scan_combined_ref(
     dt_bias: Tensor | None = None,
     dt_softplus: bool = False,
 ) -> Tensor:
-    """y, of x's shape and dtype, from a zero state. dt is (batch, S, H), and A and dt_bias are (H,)."""
+    """y, like x, from a zero state and with no clamp on dt. The arguments are those of `mamba_chunk_scan_combined`."""
     wide = _wide(x, dt, A, B, C, D, z, dt_bias)
     steps = _steps(dt.to(wide), dt_bias, dt_softplus)
     return _scan(x.to(wide), steps, A, B, C, chunk_size, D, z).to(x.dtype)
@@ -114,11 +107,9 @@ def mamba_split_conv1d_scan_ref(
     ngroups: int = 1,
     norm_before_gate: bool = True,
 ) -> Tensor:
-    """A Mamba-2 layer after its input projection: convolution, scan, gate, norm and output projection.
+    """A Mamba-2 layer after its input projection. The arguments are those of `mamba_split_conv1d_scan_combined`.
 
-    zxbcdt is (batch, S, 2M + 2HP + 2GN + H): the two halves of a gated MLP of width M, which may be 0, then z, x, B, C
-    and dt. conv1d_weight is (HP + 2GN, width). A D of shape (H,) needs `headdim`. Each of the G groups of channels has
-    its own norm. The result has zxbcdt's dtype, and is (batch, S, M + HP) without `outproj_weight`.
+    Returns (batch, S, out) in zxbcdt's dtype, or without a projection (batch, S, M + H·P).
     """
     if activation not in (None, "silu", "swish"):
         raise ValueError(f"activation must be None, 'silu' or 'swish', got {activation!r}")

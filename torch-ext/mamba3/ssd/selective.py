@@ -24,9 +24,10 @@ def ssd_selective_scan(
     dt_softplus: bool = False,
     dt_limit: Sequence[float] = NO_LIMIT,
 ) -> Tensor:
-    """`mamba_chunk_scan_combined`'s y. As in `mamba_ssm`, the default `dt_limit` clamps nothing here.
+    """y from a zero state. The arguments are those of `mamba_chunk_scan_combined`.
 
-    It also takes Mamba-1's dt (batch, S, H, P), dt_bias (H, P) and A (H·P, N), which it scans token by token.
+    As in `mamba_ssm`, the default `dt_limit` clamps nothing here. It also takes Mamba-1's `dt` (batch, S, H, P),
+    `dt_bias` (H, P) and `A` (H·P, N), which it scans token by token.
     """
     batch, S, H, P = shapes.sizes_of("x", x, "batch, S, H, P")
     _, _, _, N = shapes.sizes_of("B", B, "batch, S, G, N")

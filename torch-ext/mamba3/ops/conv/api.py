@@ -29,18 +29,16 @@ def causal_conv1d_fn(
 ) -> Any:
     """out_t = activation(bias + Σ_k weight[:, W − 1 − k] ⊙ x_{t−k}), with every gradient.
 
-    Args:
-        x: (batch, C, S). It sets the result's dtype and layout.
-        weight, bias: (C, W) and (C,).
-        seq_idx: (batch, S). A sequence starts wherever it changes, and sees zeros before its start. A negative
-            number is padding: the result and the gradients are zero there.
-        initial_states: (batch, C, W − 1), the tokens before each row's first sequence.
-        final_states_out: (batch, C, W − 1), to receive the final states. It may be `initial_states`.
-        activation: None, "silu" or "swish".
-        backend: as in `mamba3.forward`.
+    `x` is (batch, C, S), `weight` (C, W) and `bias` (C,). `activation` is None, "silu" or "swish". A sequence starts
+    wherever `seq_idx` (batch, S) changes, and sees zeros before its start. A negative number there is padding, whose
+    result and gradients are zero. `initial_states` (batch, C, W − 1) are the tokens before each row's first sequence.
+    `backend` is as in `mamba3.forward`.
 
-    Returns:
-        out (batch, C, S), and if asked for the last W − 1 inputs of each row's last sequence.
+    Returns out in x's shape, dtype and layout. `return_final_states` adds the last W − 1 inputs of each row's last
+    sequence, which go into `final_states_out` (batch, C, W − 1) if that is given. It may be `initial_states`.
+
+    >>> mamba3.ssd.causal_conv1d_fn(torch.ones(1, 1, 5), torch.ones(1, 3))
+    tensor([[[1., 2., 3., 3., 3.]]])
     """
     check_backend(backend)
     batch, C, S = shapes.sizes_of("x", x, "batch, C, S")
@@ -78,16 +76,11 @@ def causal_conv1d_update(
 ) -> Tensor:
     """`causal_conv1d_fn` of new tokens, which it appends to `conv_state` in place. It is not differentiable.
 
-    Args:
-        x: (batch, C) or (batch, C, S).
-        conv_state: (batch, C, L) with L ≥ W − 1, the last L tokens, or with `conv_state_indices` a pool of any size.
-        cache_seqlens: (batch,) int32 or int64. With it the state is a ring, whose column `cache_seqlens` mod L takes
-            the first new token.
-        conv_state_indices: (batch,) int32 or int64, each sequence's own slot. A negative one is padding: no slot
-            changes, and that sequence's result is zero.
-
-    Returns:
-        The result, in x's shape and dtype.
+    `x` is (batch, C) or (batch, C, S), and `conv_state` (batch, C, L) holds the last L ≥ W − 1 tokens. `weight`,
+    `bias`, `activation` and `backend` are as in that function. With `cache_seqlens` (batch,) the state is a ring, whose
+    column `cache_seqlens` mod L takes the first new token. With `conv_state_indices` (batch,) it is a pool of any size,
+    in which each sequence has its own slot. A negative one is padding: no slot changes, and that sequence's result is
+    zero. Returns the result in x's shape and dtype.
     """
     check_backend(backend)
     single = isinstance(x, Tensor) and x.dim() == 2

@@ -24,13 +24,12 @@ def rmsnorm_fn(
 ) -> Tensor:
     """norm(x) ⊙ silu(z), or without `norm_before_gate` norm(x ⊙ silu(z)), with every gradient.
 
-    norm(u) = u / sqrt(mean(u²) + eps) ⊙ weight + bias, where the mean is over a group of adjacent columns.
+    norm(u) = u / sqrt(mean(u²) + `eps`) ⊙ weight + bias. `x` and `z` are (..., width), and `weight` and
+    `bias` (width,). The mean is over `group_size` adjacent columns, a divisor of the width and by default all of it.
+    `backend` is as in `mamba3.forward`. Returns x's shape and dtype.
 
-    Args:
-        x, z: (..., width). x sets the result's dtype.
-        weight, bias: (width,).
-        group_size: a divisor of the width; by default the width.
-        backend: as in `mamba3.forward`.
+    >>> mamba3.ssd.rmsnorm_fn(torch.tensor([3.0, -3.0]), torch.ones(2))
+    tensor([ 1.0000, -1.0000])
     """
     check_backend(backend)
     if not isinstance(x, Tensor):

@@ -42,23 +42,19 @@ def mamba_split_conv1d_scan_combined(
 ) -> Any:
     """A Mamba-2 layer after its input projection: convolution, scan, gate or gated norm, and output projection.
 
-    Args:
-        zxbcdt: (batch, S, 2·M + 2·H·P + 2·G·N + H), the columns z₀, x₀, z, x, B, C, dt. M is usually 0; otherwise
-            silu(z₀) ⊙ x₀ goes in front of the scan's result.
-        conv1d_weight, conv1d_bias: (C, W) and (C,) for x, B and C, so C = H·P + 2·G·N.
-        dt_bias, A: (H,). dt gets the bias, then softplus, then the clamp `dt_limit`.
-        D: (H, P), or (H,) with `headdim` = P.
-        chunk_size: a hint.
-        initial_states: (batch, H, P, N), of the scan. The convolution starts from zeros.
-        seq_idx: (batch, S). The convolution and the scan restart wherever it changes. Where it is negative the
-            convolution gives zeros, and so the scan does.
-        rmsnorm_weight: (H·P,), of a norm in `ngroups` groups. Without it z only gates.
-        outproj_weight, outproj_bias: (out, M + H·P) and (out,). The product is in zxbcdt's dtype, or in autocast's.
-        state_dtype: has no effect, since no state but the final one is returned.
-        backend: as in `mamba3.forward`.
+    `zxbcdt` (batch, S, 2·M + H·P + C + H) has the columns z₀, x₀, z, x, B, C, dt, where C = H·P + 2·G·N and G is
+    `ngroups`. M is usually 0; otherwise silu(z₀) ⊙ x₀ goes in front of the scan's result. x, B and C pass through
+    `conv1d_weight` (C, W), `conv1d_bias` (C,) and `activation`, starting from zeros. dt gets `dt_bias` (H,), then
+    softplus, then the clamp `dt_limit`. The scan takes `A` (H,), `initial_states` (batch, H, P, N), the hint
+    `chunk_size`, and `D`, which is (H, P), or (H,) with `headdim` = P. Both restart wherever `seq_idx` (batch, S)
+    changes, and give zeros where it is negative.
 
-    Returns:
-        The result, (batch, S, out) or (batch, S, M + H·P), and if asked for the scan's float32 final states.
+    With `rmsnorm_weight` (H·P,) the gate is `rmsnorm_fn` in G groups, with `rmsnorm_eps` and `norm_before_gate`. The
+    product with `outproj_weight` (out, M + H·P) and `outproj_bias` (out,) is in zxbcdt's dtype, or in autocast's.
+    `state_dtype` has no effect, and `backend` is as in `mamba3.forward`.
+
+    Returns (batch, S, out), or without a projection (batch, S, M + H·P). `return_final_states` adds the scan's float32
+    states, (batch, H, P, N).
     """
     checks.check_backend(backend)
     hint = checks.chunk_hint(chunk_size)

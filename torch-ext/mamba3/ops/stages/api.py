@@ -21,10 +21,11 @@ def _chunk_cumsum_fwd(
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] = (0.0, math.inf),
 ) -> tuple[Tensor, Tensor]:
-    """The running sum of dt · A within each chunk, and dt: both (batch, H, c, L) float32.
+    """The running sum of dt · A within each chunk of `chunk_size` = L tokens, and dt: both (batch, H, c, L) float32.
 
-    dt is (batch, S, H). It gets dt_bias (H,), then softplus if asked, then the clamp, and is 0 past S. A (H,) is at
-    most 0. A step that is not finite stays in dt but adds nothing to the sum, which packed sequences share.
+    `dt` (batch, S, H) gets `dt_bias` (H,), then softplus if `dt_softplus`, then the clamp `dt_limit`, and is 0 past S.
+    `A` (H,) is at most 0. A step that is not finite stays in dt but adds nothing to the sum, which packed sequences
+    share.
     """
     checks.cumsum(dt, A, chunk_size, dt_bias, dt_limit)
     low, high = dt_limit
@@ -41,9 +42,9 @@ def _chunk_state_fwd(
     states: Tensor | None = None,
     states_in_fp32: bool = True,
 ) -> Tensor:
-    """`chunk_state`, written into `states` if that is given.
+    """`chunk_state` of `B`, `x`, `dt`, `dA_cumsum` and `states_in_fp32`, written into `states` if that is given.
 
-    With seq_idx (batch, S) only the sequence of a chunk's last token contributes, and none if its index is negative.
+    With `seq_idx` (batch, S) only the sequence of a chunk's last token contributes, and none if its index is negative.
     """
     checks.chunk_state(B, x, dt, dA_cumsum, seq_idx, states)
     inputs = (B, x, dt, dA_cumsum, seq_idx)
@@ -65,10 +66,10 @@ def _state_passing_fwd(
     chunk_size: int | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`state_passing`, with the entering states in `out_dtype` if that is given.
+    """`state_passing` of `states` and `dA_chunk_cumsum`, with the entering states in `out_dtype` if that is given.
 
-    With seq_idx (batch, S), which needs chunk_size, the carry is dropped where a chunk ends in another sequence than
-    the chunk before. initial_states belongs to the sequence of each row's first token.
+    With `seq_idx` (batch, S), which needs `chunk_size`, the carry is dropped where a chunk ends in another sequence
+    than the chunk before. `initial_states` belongs to the sequence of each row's first token.
     """
     checks.state_passing(states, dA_chunk_cumsum, initial_states, seq_idx, chunk_size, out_dtype)
     L, dtype = 0 if seq_idx is None else chunk_size, states.dtype if out_dtype is None else out_dtype
@@ -81,8 +82,8 @@ def chunk_state_varlen(
 ) -> Tensor:
     """The final state of each of n packed sequences: (n, H, P, N) in chunk_states' dtype, and 0 for an empty one.
 
-    Nothing has a batch axis: B is (S, G, N), x (S, H, P), dt and dA_cumsum (H, c, L), and cu_seqlens (n + 1,).
-    chunk_states (c, H, P, N) are the states that enter the chunks.
+    Nothing has a batch axis: `B` is (S, G, N), `x` (S, H, P), `dt` and `dA_cumsum` (H, c, L), and `cu_seqlens` (n +
+    1,). `chunk_states` (c, H, P, N) are the states that enter the chunks.
     """
     checks.varlen(B, x, dt, dA_cumsum, cu_seqlens, chunk_states)
     with torch.no_grad():
@@ -90,9 +91,10 @@ def chunk_state_varlen(
 
 
 def chunk_state(B: Tensor, x: Tensor, dt: Tensor, dA_cumsum: Tensor, states_in_fp32: bool = True) -> Tensor:
-    """What each chunk adds to the state: (batch, c, H, P, N), in float32 or else in B's dtype.
+    """What each chunk adds to the state: (batch, c, H, P, N), in float32 if `states_in_fp32` and else in B's dtype.
 
-    B is (batch, S, G, N), x (batch, S, H, P), and dt and dA_cumsum are (batch, H, c, L).
+    `B` is (batch, S, G, N) and `x` (batch, S, H, P). `dt` and `dA_cumsum` are (batch, H, c, L), from
+    `_chunk_cumsum_fwd`.
     """
     checks.chunk_state(B, x, dt, dA_cumsum, None, None)
     return operators.CHUNK_STATE(B, x, dt, dA_cumsum, None, None if states_in_fp32 else B.dtype)
@@ -103,8 +105,8 @@ def state_passing(
 ) -> tuple[Tensor, Tensor]:
     """The state that enters each chunk, like `states`, and the final one, (batch, H, dim) float32.
 
-    states (batch, c, H, dim) is what each chunk adds, dA_chunk_cumsum (batch, H, c) is dA_cumsum[..., -1], and
-    initial_states is (batch, H, dim).
+    `states` (batch, c, H, dim) is what each chunk adds, `dA_chunk_cumsum` (batch, H, c) is dA_cumsum[..., -1], and
+    `initial_states` is (batch, H, dim).
     """
     checks.state_passing(states, dA_chunk_cumsum, initial_states, None, None, None)
     return operators.STATE_PASSING(states, dA_chunk_cumsum, initial_states, None, 0, states.dtype)
@@ -120,9 +122,10 @@ def chunk_scan(
     D: Tensor | None = None,
     z: Tensor | None = None,
 ) -> Tensor:
-    """y, of x's shape and dtype, from the states (batch, c, H, P, N) that enter the chunks.
+    """y, of x's shape and dtype, from `prev_states` (batch, c, H, P, N), which enter the chunks.
 
-    B and C are (batch, S, G, N), x and z (batch, S, H, P), dt and dA_cumsum (batch, H, c, L), and D is (H,) or (H, P).
+    `B` and `C` are (batch, S, G, N), `x` and `z` (batch, S, H, P), `dt` and `dA_cumsum` (batch, H, c, L), and `D` is
+    (H,) or (H, P).
     """
     checks.chunk_scan(B, C, x, dt, dA_cumsum, prev_states, D, z)
     return operators.CHUNK_SCAN(B, C, x, dt, dA_cumsum, prev_states, D, z)
