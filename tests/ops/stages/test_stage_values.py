@@ -34,8 +34,8 @@ def test_float64_runs_in_float64():
     assert got["final"].dtype == torch.float64
 
 
-def test_the_pytorch_form_in_several_slabs(monkeypatch):
-    monkeypatch.setattr(mamba3.ops.stages.portable, "SLAB", 1000)
+def test_the_pytorch_form_in_several_rounds(monkeypatch):
+    monkeypatch.setattr(mamba3.ops.stages.portable, "MAX_ELEMENTS", 1000)
     check_scan(draw_scan(torch.float64, S=40, P=5, N=3), L=7)
 
 

@@ -75,19 +75,19 @@ def mamba_chunk_scan_combined(
         checks.check_seq_idx(seq_idx, batch, S, device, "x")
     shapes.check_state_dtype(state_dtype)
 
-    dt = steps(zero_tail(dt, cu_seqlens), dt_bias, dt_softplus, dt_limit, x.dtype)
+    dt = step_sizes(zero_tail(dt, cu_seqlens), dt_bias, dt_softplus, dt_limit, x.dtype)
     initial = initial_states
     if cu_seqlens is not None and n == 0:  # no tokens either: the row hands its state on
         cu_seqlens, initial = None, initial if initial is not None and len(initial) else None
     elif cu_seqlens is not None and initial is not None and len(initial) != n:
         opens_row = torch.arange(n, device=device) == (cu_seqlens[1:-1] < cu_seqlens[-1].clamp(max=1)).sum()
         initial = torch.where(opens_row[:, None, None, None], initial, 0)
-    wanted = bool(return_final_states or return_varlen_states)
-    boundaries = (None, seq_idx) if cu_seqlens is None else (cu_seqlens, None)
-    y, states = scan(x, dt, dt * A.to(dt.dtype), B, C, D, z, initial, boundaries, hint, backend, wanted)
-    if states is None:
+    args = scan_args(x, dt, A, B, C, D, z, initial)
+    args = args._replace(cu_seqlens=cu_seqlens, seq_idx=seq_idx if cu_seqlens is None else None, chunk_size=hint)
+    y, state = operators.run_checked(args, backend, bool(return_final_states or return_varlen_states))
+    if state is None:
         return y
-    results = [y]
+    results, states = [y], state.ssm if N % 2 == 0 else state.ssm[..., :N].contiguous()
     if return_final_states:
         closes_row = None if cu_seqlens is None else (cu_seqlens[1:-1] < cu_seqlens[-1]).sum()[None]
         results.append(states if closes_row is None else states.index_select(0, closes_row))
@@ -127,7 +127,9 @@ def check_operands(x: Tensor, B: Tensor, C: Tensor, D: Tensor | None, z: Tensor 
     shapes.check_sizes(H, P, G, N)
 
 
-def steps(dt: Tensor, bias: Tensor | None, use_softplus: bool, limit: Sequence[float], dtype: torch.dtype) -> Tensor:
+def step_sizes(
+    dt: Tensor, bias: Tensor | None, use_softplus: bool, limit: Sequence[float], dtype: torch.dtype
+) -> Tensor:
     """dt after its bias, softplus and clamp, in float32 or with a float64 x in that."""
     low, high = shapes.checked_limit(limit)
     wide = torch.promote_types(dtype, torch.float32)
@@ -137,42 +139,15 @@ def steps(dt: Tensor, bias: Tensor | None, use_softplus: bool, limit: Sequence[f
     return dt if low <= lowest and high == math.inf else dt.clamp(low, high)
 
 
-def scan(
-    x: Tensor,
-    dt: Tensor,
-    adt: Tensor,
-    B: Tensor,
-    C: Tensor,
-    D: Tensor | None,
-    z: Tensor | None,
-    initial: Tensor | None,
-    boundaries: tuple[Tensor | None, Tensor | None],
-    hint: int,
-    backend: str,
-    return_state: bool,
-) -> tuple[Tensor, Tensor | None]:
-    N = B.shape[3]
-    y, state = operators.run_checked(record(x, dt, adt, B, C, D, z, initial, boundaries, hint), backend, return_state)
-    return y, None if state is None else state.ssm if N % 2 == 0 else state.ssm[..., :N].contiguous()
-
-
-def record(
-    x: Tensor,
-    dt: Tensor,
-    adt: Tensor,
-    B: Tensor,
-    C: Tensor,
-    D: Tensor | None,
-    z: Tensor | None,
-    initial: Tensor | None,
-    boundaries: tuple[Tensor | None, Tensor | None],
-    hint: int,
+def scan_args(
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, z: Tensor | None, initial: Tensor | None
 ) -> ScanArgs:
+    """The Mamba-3 scan's record, for a dt from `step_sizes`. An odd N gains a column of zeros."""
     if B.shape[3] % 2 != 0:  # the scan takes its columns in pairs
         B, C, initial = pad(B, (0, 1)), pad(C, (0, 1)), None if initial is None else pad(initial, (0, 1))
     if D is not None and D.dim() == 1:  # widened first, so that its gradient is summed before it is rounded
         D = D.to(dt.dtype)[:, None].expand(x.shape[2:])
     fields = dict.fromkeys(ScanArgs._fields) | {"q": C[:, :, None], "k": B[:, :, None], "v": x, "z": z, "D": D}
-    fields |= {"adt": adt.mT, "dt": dt.mT, "state_ssm": initial, "cu_seqlens": boundaries[0], "seq_idx": boundaries[1]}
-    fields |= {"interleaved": False, "norm_eps": 0.0, "by_rank": False, "batch_invariant": False, "chunk_size": hint}
+    fields |= {"adt": (dt * A.to(dt.dtype)).mT, "dt": dt.mT, "state_ssm": initial}
+    fields |= {"interleaved": False, "norm_eps": 0.0, "by_rank": False, "batch_invariant": False, "chunk_size": 0}
     return ScanArgs._make(fields.values())

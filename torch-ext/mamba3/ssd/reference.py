@@ -14,10 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._runtime.precision import wide_dtype
+
 
 def chunk_state_ref(B: Tensor, x: Tensor, dt: Tensor, dA_cumsum: Tensor) -> Tensor:
     """What each chunk adds to the state: (batch, c, H, P, N) in x's dtype. The arguments are those of `chunk_state`."""
-    wide = _wide(B, x, dt, dA_cumsum)
+    wide = wide_dtype(B, x, dt, dA_cumsum)
     dA_cumsum = dA_cumsum.to(wide)
     weights = (dA_cumsum[..., -1:] - dA_cumsum).exp() * dt.to(wide)
     with _no_autocast(x):
@@ -32,7 +34,7 @@ def state_passing_ref(
 
     The arguments are those of `state_passing`. Both results have the wider dtype of `states` and `initial_states`.
     """
-    wide = _wide(states, dA_chunk_cumsum, initial_states)
+    wide = wide_dtype(states, dA_chunk_cumsum, initial_states)
     batch, chunks, H, dim = states.shape
     start = states.new_zeros(batch, H, dim) if initial_states is None else initial_states
     decays = dA_chunk_cumsum.to(wide).exp()
@@ -54,7 +56,7 @@ def chunk_scan_ref(
     z: Tensor | None = None,
 ) -> Tensor:
     """y, of x's shape and dtype. The arguments are those of `chunk_scan`."""
-    wide = _wide(B, C, x, dt, dA_cumsum, prev_states, D, z)
+    wide = wide_dtype(B, C, x, dt, dA_cumsum, prev_states, D, z)
     keys, queries, values = (_by_chunk(tokens.to(wide), dt) for tokens in (B, C, x))
     dA_cumsum = dA_cumsum.to(wide)
     # [t, s] is the logarithm of the decay from token s to token t. Masking before exp keeps the gradient finite.
@@ -84,7 +86,7 @@ def ssd_chunk_scan_combined_ref(
     dt_softplus: bool = False,
 ) -> Tensor:
     """y, like x, from a zero state and with no clamp on dt. The arguments are those of `mamba_chunk_scan_combined`."""
-    wide = _wide(x, dt, A, B, C, D, z, dt_bias)
+    wide = wide_dtype(x, dt, A, B, C, D, z, dt_bias)
     steps = _steps(dt.to(wide), dt_bias, dt_softplus)
     return _scan(x.to(wide), steps, A, B, C, chunk_size, D, z).to(x.dtype)
 
@@ -122,7 +124,7 @@ def mamba_split_conv1d_scan_ref(
         raise ValueError(f"conv1d_weight must have HP + 2GN rows with (H, P, G) = {(H, P, G)}, got {channels}")
     if M < 0 or zxbcdt.shape[-1] != 2 * M + H * P + channels + H:
         raise ValueError(f"zxbcdt must be 2M + {H * P + channels + H} wide, got {zxbcdt.shape[-1]}")
-    wide = _wide(zxbcdt, conv1d_weight, conv1d_bias, dt_bias, A, D, rmsnorm_weight, outproj_weight, outproj_bias)
+    wide = wide_dtype(zxbcdt, conv1d_weight, conv1d_bias, dt_bias, A, D, rmsnorm_weight, outproj_weight, outproj_bias)
 
     mlp_gate, mlp_value, z, xBC, dt = zxbcdt.to(wide).split([M, M, H * P, channels, H], dim=-1)
     xBC = _convolve(xBC, conv1d_weight, conv1d_bias)
@@ -187,10 +189,6 @@ def _by_chunk(tokens: Tensor, dt: Tensor) -> Tensor:
         raise ValueError(f"dt of shape {tuple(dt.shape)} does not cover {S} tokens in {groups} heads or groups")
     padded = F.pad(tokens.transpose(1, 2), (0, 0, 0, chunks * L - S))
     return padded.repeat_interleave(H // groups, dim=1).unflatten(2, (chunks, L))
-
-
-def _wide(*tensors: Tensor | None) -> torch.dtype:
-    return torch.float64 if any(x is not None and x.dtype == torch.float64 for x in tensors) else torch.float32
 
 
 def _no_autocast(x: Tensor) -> AbstractContextManager[Any]:

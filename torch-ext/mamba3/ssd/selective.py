@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from ..ops import shapes
-from ..ops.mamba2_scan import NO_LIMIT, check_operands, scan, steps
+from ..ops.mamba2_scan import NO_LIMIT, check_operands, scan_args, step_sizes
 from ..ops.scan.backends import accepts
+from ..ops.scan.operators import run_checked
 
 
 def ssd_selective_scan(
@@ -37,13 +38,13 @@ def ssd_selective_scan(
     shapes.check_optional("dt_bias", dt_bias, x.device, {"H,": (H,), "H, P": (H, P)})
     limit = (-math.inf, math.inf) if dt_limit == NO_LIMIT else dt_limit
     if dt.dim() == 3 and A.dim() == 1 and (dt_bias is None or dt_bias.dim() == 1):
-        dt = steps(dt, dt_bias, dt_softplus, limit, x.dtype)
-        return scan(x, dt, dt * A.to(dt.dtype), B, C, D, z, None, (None, None), 0, "auto", False)[0]
+        dt = step_sizes(dt, dt_bias, dt_softplus, limit, x.dtype)
+        return run_checked(scan_args(x, dt, A, B, C, D, z, None), "auto", False)[0]
 
     if not torch.compiler.is_compiling():
         accepts("the CUDA kernels need one dt and one A for each head", "auto", x.is_cuda)
     bias = None if dt_bias is None else dt_bias.reshape(H, -1)
-    dt = steps(dt[..., None] if dt.dim() == 3 else dt, bias, dt_softplus, limit, x.dtype)
+    dt = step_sizes(dt[..., None] if dt.dim() == 3 else dt, bias, dt_softplus, limit, x.dtype)
     A = (A.view(H, 1, 1) if A.dim() == 1 else A.reshape(H, P, N)).to(dt.dtype)
     B, C = (keys.to(dt.dtype).repeat_interleave(H // keys.shape[2], dim=2)[..., None, :] for keys in (B, C))
     state, ys = dt.new_zeros(batch, H, P, N), [dt.new_empty(batch, 0, H, P)]

@@ -12,21 +12,21 @@ from .args import Conv, Update
 
 
 def forward(c: Conv, out: Tensor) -> None:
-    total = _convolved(c, _history(c), _links(c))
-    out.copy_(_where(_real(c), silu(total) if c.silu else total))
+    total = _convolved(c, _history(c), _same_sequence(c))
+    out.copy_(_masked(_real(c), silu(total) if c.silu else total))
 
 
 def backward(c: Conv, dout: Tensor, grads: Sequence[Tensor | None]) -> None:
-    history, links = _history(c), _links(c)
+    history, masks = _history(c), _same_sequence(c)
     S, W = c.x.shape[2], c.weight.shape[1]
     dtotal = dout.to(history.dtype).contiguous()  # so that the bits do not depend on the strides
     if c.silu:
-        dtotal = torch.ops.aten.silu_backward(dtotal, _convolved(c, history, links))
-    dtotal = _where(_real(c), dtotal)
+        dtotal = torch.ops.aten.silu_backward(dtotal, _convolved(c, history, masks))
+    dtotal = _masked(_real(c), dtotal)
     dhistory, dweight = torch.zeros_like(history), []
-    for j, link in enumerate(links):
-        dhistory[..., j : j + S] += _where(link, c.weight[:, j, None].to(history.dtype) * dtotal)
-        dweight.append(_where(link, history[..., j : j + S] * dtotal).sum((0, 2)))
+    for j, mask in enumerate(masks):
+        dhistory[..., j : j + S] += _masked(mask, c.weight[:, j, None].to(history.dtype) * dtotal)
+        dweight.append(_masked(mask, history[..., j : j + S] * dtotal).sum((0, 2)))
     values = dhistory[..., W - 1 :], torch.stack(dweight, dim=1), dtotal.sum((0, 2)), dhistory[..., : W - 1]
     for grad, value in zip(grads, values, strict=True):
         if grad is not None:
@@ -38,13 +38,13 @@ def update(u: Update, out: Tensor) -> None:
     (slots, _, L), S, W = u.state.shape, u.x.shape[2], u.weight.shape[1]
     (state,) = [u.state] if u.indices is None else pools.take([u.state], u.indices, slots)
     if u.lengths is not None:
-        state = _turned(state, u.lengths)
+        state = _rotated(state, u.lengths)
     c = Conv(u.x, u.weight, u.bias, state[..., L - (W - 1) :], None, u.silu, True)
-    total = _convolved(c, _history(c), _links(c))
+    total = _convolved(c, _history(c), _same_sequence(c))
     y = total * sigmoid(total) if u.silu else total
     out.copy_(y if u.indices is None else pools.without_padding(y, u.indices, slots, None))
     state = torch.cat((state, u.x.to(state.dtype)), dim=2)[..., S:]
-    pools.put([u.state], u.indices, slots, [state if u.lengths is None else _turned(state, -(u.lengths.long() + S))])
+    pools.put([u.state], u.indices, slots, [state if u.lengths is None else _rotated(state, -(u.lengths.long() + S))])
 
 
 def final_states(c: Conv) -> Tensor:
@@ -76,7 +76,7 @@ def _real(c: Conv) -> Tensor | None:
     return None if c.seq_idx is None else c.seq_idx[:, None] >= 0
 
 
-def _links(c: Conv) -> list[Tensor | None]:
+def _same_sequence(c: Conv) -> list[Tensor | None]:
     """For each column of the weight, (batch, 1, S): whether its token is in the present one's sequence.
 
     None is all. Padding is in no sequence.
@@ -89,21 +89,21 @@ def _links(c: Conv) -> list[Tensor | None]:
     return [sequence[..., j : j + S] == present for j in range(W)]
 
 
-def _convolved(c: Conv, history: Tensor, links: Sequence[Tensor | None]) -> Tensor:
+def _convolved(c: Conv, history: Tensor, masks: Sequence[Tensor | None]) -> Tensor:
     S, weight = c.x.shape[2], c.weight.to(history.dtype)
     total = history.new_zeros(()) if c.bias is None else c.bias.to(history.dtype)[:, None]
-    for j, link in enumerate(links):
-        total = total + _where(link, weight[:, j, None] * history[..., j : j + S])
+    for j, mask in enumerate(masks):
+        total = total + _masked(mask, weight[:, j, None] * history[..., j : j + S])
     return total
 
 
-def _where(link: Tensor | None, x: Tensor) -> Tensor:
+def _masked(mask: Tensor | None, x: Tensor) -> Tensor:
     """A selection and not a product, so that a NaN stays in its sequence."""
-    return x if link is None else torch.where(link, x, 0)
+    return x if mask is None else torch.where(mask, x, 0)
 
 
-def _turned(ring: Tensor, start: Tensor) -> Tensor:
-    """Each row's columns from its `start` on, and round."""
+def _rotated(ring: Tensor, start: Tensor) -> Tensor:
+    """Each row's columns, rotated so that `start` comes first."""
     L = ring.shape[2]
     columns = (start[:, None].long() + torch.arange(L, device=ring.device)) % max(L, 1)
     return ring.gather(2, columns[:, None].expand(ring.shape))

@@ -58,8 +58,8 @@ def scan_args(m: Mixer, xBC: Tensor) -> ScanArgs:
     x, B, C = xBC.split([m.width, m.G * m.N, m.G * m.N], dim=-1)
     x, B, C = x.unflatten(2, (m.H, m.P)), B.unflatten(2, (m.G, m.N)), C.unflatten(2, (m.G, m.N))
     z = given.z.unflatten(2, (m.H, m.P)) if m.norm_weight is None else None
-    dt = combined.steps(given.dt, m.dt_bias, True, (m.dt_min, m.dt_max), x.dtype)
-    return combined.record(x, dt, dt * m.A.to(dt.dtype), B, C, m.D, z, m.initial, (None, m.seq_idx), m.chunk_size)
+    dt = combined.step_sizes(given.dt, m.dt_bias, True, (m.dt_min, m.dt_max), x.dtype)
+    return combined.scan_args(x, dt, m.A, B, C, m.D, z, m.initial)._replace(seq_idx=m.seq_idx, chunk_size=m.chunk_size)
 
 
 def _after_scan(

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._runtime.precision import wide_dtype
 from ..scan.checks import check_offsets
 
-SLAB = 2**22  # elements in the largest temporary of one round, which bounds the memory whatever S is
+MAX_ELEMENTS = 2**22  # elements in the largest temporary of one round, which bounds the memory whatever S is
 
 
 def chunk_cumsum(
@@ -39,27 +39,27 @@ def chunk_cumsum(
 def chunk_state(
     B: Tensor, x: Tensor, dt: Tensor, dA_cumsum: Tensor, seq_idx: Tensor | None, dtype: object, states: Tensor
 ) -> None:
-    for slab in _Slab.cover(B, x, dt, wide_dtype(B, x, dt, dA_cumsum)):
-        keys, sums = slab.tokens(B), slab.scalars(dA_cumsum)
-        values = slab.tokens(x) * (_decay(sums[..., -1:] - sums) * slab.scalars(dt))[..., None]
+    for part in _Chunks.cover(B, x, dt, wide_dtype(B, x, dt, dA_cumsum)):
+        keys, sums = part.tokens(B), part.scalars(dA_cumsum)
+        values = part.tokens(x) * (_decay(sums[..., -1:] - sums) * part.scalars(dt))[..., None]
         if seq_idx is not None:
-            own = slab.last_sequence(seq_idx)
+            own = part.last_sequence(seq_idx)
             keys, values = keys.where(own, 0), values.where(own, 0)
-        slab.store_states(states, values.mT @ keys)
+        part.store_states(states, values.mT @ keys)
 
 
 def chunk_state_backward(B: Tensor, x: Tensor, dt: Tensor, dA_cumsum: Tensor, dstates: Tensor, *grads: Tensor) -> None:
     dB, dx, ddt, ddA_cumsum = grads
-    for slab in _Slab.cover(B, x, dt, wide_dtype(B, x, dt, dA_cumsum)):
-        values, dstate, sums, steps = slab.tokens(x), slab.states(dstates), slab.scalars(dA_cumsum), slab.scalars(dt)
+    for part in _Chunks.cover(B, x, dt, wide_dtype(B, x, dt, dA_cumsum)):
+        values, dstate, sums, steps = part.tokens(x), part.states(dstates), part.scalars(dA_cumsum), part.scalars(dt)
         decays = _decay(sums[..., -1:] - sums)
         weights = (decays * steps)[..., None]
-        read = slab.tokens(B) @ dstate.mT
-        slab.store_tokens(dx, weights * read)
-        slab.store_tokens(dB, (weights * values @ dstate).sum(2, keepdim=True))
+        read = part.tokens(B) @ dstate.mT
+        part.store_tokens(dx, weights * read)
+        part.store_tokens(dB, (weights * values @ dstate).sum(2, keepdim=True))
         dsteps = decays * (read * values).sum(-1)
-        slab.store_scalars(ddt, dsteps)
-        slab.store_scalars(ddA_cumsum, sums_gradient(dsteps * steps))
+        part.store_scalars(ddt, dsteps)
+        part.store_scalars(ddA_cumsum, sums_gradient(dsteps * steps))
 
 
 def sums_gradient(dspans: Tensor) -> Tensor:
@@ -138,14 +138,14 @@ def chunk_scan(
     z: Tensor | None,
     y: Tensor,
 ) -> None:
-    for slab in _Slab.cover(B, x, dt, wide_dtype(B, C, x, dt, dA_cumsum, entering, D, z)):
-        queries, values, sums = slab.tokens(C), slab.tokens(x), slab.scalars(dA_cumsum)
-        scores = (queries @ slab.tokens(B).mT * _decays(sums)).tril_()
-        out = scores @ (slab.scalars(dt)[..., None] * values)
-        out += sums.exp()[..., None] * (queries @ slab.states(entering).mT)
+    for part in _Chunks.cover(B, x, dt, wide_dtype(B, C, x, dt, dA_cumsum, entering, D, z)):
+        queries, values, sums = part.tokens(C), part.tokens(x), part.scalars(dA_cumsum)
+        scores = (queries @ part.tokens(B).mT * _decays(sums)).tril_()
+        out = scores @ (part.scalars(dt)[..., None] * values)
+        out += sums.exp()[..., None] * (queries @ part.states(entering).mT)
         if D is not None:
-            out += slab.skip(D) * values
-        slab.store_tokens(y, out if z is None else out * F.silu(slab.tokens(z)))
+            out += part.skip(D) * values
+        part.store_tokens(y, out if z is None else out * F.silu(part.tokens(z)))
 
 
 def chunk_scan_backward(
@@ -163,31 +163,31 @@ def chunk_scan_backward(
     dB, dC, dx, ddt, ddA_cumsum, dentering, dD, dz = grads
     wide = wide_dtype(B, C, x, dt, dA_cumsum, entering, D, z)
     dskip = x.new_zeros(x.shape[2:], dtype=wide)
-    for slab in _Slab.cover(B, x, dt, wide):
-        keys, queries, values, dout = (slab.tokens(tokens) for tokens in (B, C, x, dy))
-        sums, steps = slab.scalars(dA_cumsum), slab.scalars(dt)
-        state, skip = slab.states(entering), 0.0 if D is None else slab.skip(D)
+    for part in _Chunks.cover(B, x, dt, wide):
+        keys, queries, values, dout = (part.tokens(tokens) for tokens in (B, C, x, dy))
+        sums, steps = part.scalars(dA_cumsum), part.scalars(dt)
+        state, skip = part.states(entering), 0.0 if D is None else part.skip(D)
         decays, from_start = _decays(sums).tril_(), sums.exp()[..., None]
         scores, columns = queries @ keys.mT * decays, steps[..., None, :]
         carried = from_start * (queries @ state.mT)
         if z is not None:
-            gate = slab.tokens(z)
+            gate = part.tokens(z)
             sigmoid, out = gate.sigmoid(), (scores * columns) @ values + carried + skip * values
-            slab.store_tokens(dz, dout * out * sigmoid * (1 + gate * (1 - sigmoid)))
+            part.store_tokens(dz, dout * out * sigmoid * (1 + gate * (1 - sigmoid)))
             dout = dout * gate * sigmoid
 
         pairs = dout @ values.mT
         dproducts, dcarried = pairs * decays * columns, from_start * dout
-        slab.store_tokens(dx, steps[..., None] * (scores.mT @ dout) + skip * dout)
-        slab.store_tokens(dB, dproducts.sum(2, keepdim=True).mT @ queries)
-        slab.store_tokens(dC, (dproducts @ keys + dcarried @ state).sum(2, keepdim=True))
-        slab.store_states(dentering, dcarried.mT @ queries)
+        part.store_tokens(dx, steps[..., None] * (scores.mT @ dout) + skip * dout)
+        part.store_tokens(dB, dproducts.sum(2, keepdim=True).mT @ queries)
+        part.store_tokens(dC, (dproducts @ keys + dcarried @ state).sum(2, keepdim=True))
+        part.store_states(dentering, dcarried.mT @ queries)
         dskip += (dout * values).sum((0, 3, 4)).flatten(0, 1)
 
         pairs *= scores
-        slab.store_scalars(ddt, pairs.sum(-2))
+        part.store_scalars(ddt, pairs.sum(-2))
         dspans = (pairs * columns).tril_(-1)  # the diagonal would only cancel, and leave its rounding behind
-        slab.store_scalars(ddA_cumsum, dspans.sum(-1) - dspans.sum(-2) + (dout * carried).sum(-1))
+        part.store_scalars(ddA_cumsum, dspans.sum(-1) - dspans.sum(-2) + (dout * carried).sum(-1))
     if D is not None:
         dD.copy_(dskip if D.dim() == 2 else dskip.sum(-1))
 
@@ -203,11 +203,11 @@ def _decays(sums: Tensor) -> Tensor:
 
 
 def _slices(count: int, elements_each: int) -> Iterator[slice]:
-    size = max(1, SLAB // max(1, elements_each))
+    size = max(1, MAX_ELEMENTS // max(1, elements_each))
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
 
-class _Slab:
+class _Chunks:
     """Some consecutive chunks: reads them into the inner layout and the wide dtype, and writes them back."""
 
     def __init__(self, chunks: slice, L: int, G: int, dtype: torch.dtype) -> None:
@@ -215,7 +215,7 @@ class _Slab:
         self.count, self.span = chunks.stop - chunks.start, slice(chunks.start * L, chunks.stop * L)
 
     @classmethod
-    def cover(cls, B: Tensor, x: Tensor, dt: Tensor, dtype: torch.dtype) -> Iterator["_Slab"]:
+    def cover(cls, B: Tensor, x: Tensor, dt: Tensor, dtype: torch.dtype) -> Iterator["_Chunks"]:
         (batch, H, c, L), (G, N), P = dt.shape, B.shape[2:], x.shape[3]
         return (cls(chunks, L, G, dtype) for chunks in _slices(c, batch * H * max(L, P) * max(L, N)))
 

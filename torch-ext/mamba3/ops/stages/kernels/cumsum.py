@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._runtime.jit import cdiv, launch
-from .tiles import load_scalars, load_tile, peel, tokens_in
+from .tiles import load_scalars, load_tile, tokens_in, unravel
 
 HEADS, TOKENS = 16, 64  # a tile reads whole 32-byte sectors along the heads, and writes them along the tokens
 
@@ -55,8 +55,8 @@ def _cumsum(
     BLOCK_H: tl.constexpr,
     BLOCK_T: tl.constexpr,
 ) -> None:
-    index, tile = peel(tl.program_id(0), tl.cdiv(H, BLOCK_H))
-    index, c = peel(index, chunks)
+    index, tile = unravel(tl.program_id(0), tl.cdiv(H, BLOCK_H))
+    index, c = unravel(index, chunks)
     b = index.to(tl.int64)
     h = tile * BLOCK_H + tl.arange(0, BLOCK_H)
     dt += b * batch_stride + c * L * token_stride

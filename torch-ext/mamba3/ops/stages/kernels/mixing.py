@@ -19,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._runtime.jit import cdiv, launch
-from .tiles import Tiling, corner, decay, dot, inner_products, load_scalars, load_tile, peel, tiling, tokens_in
+from .tiles import Tiling, decay, dot, inner_products, load_scalars, load_tile, origin, tiling, tokens_in, unravel
 
 
 def chunk_scan(
@@ -67,7 +67,7 @@ def mix(
     launch(_mix, programs, *inputs, dt.contiguous(), dA_cumsum.contiguous(), out, dz, *sizes, *constants, num_stages=2)
 
 
-@triton.jit(do_not_specialize=["S", "chunks", "H", "heads_a_query"])
+@triton.jit(do_not_specialize=["S", "chunks", "H", "heads_per_query"])
 def _mix(
     q: tl.tensor,
     q_strides: tl.tuple,
@@ -90,8 +90,8 @@ def _mix(
     S: tl.tensor,
     chunks: tl.tensor,
     H: tl.tensor,
-    heads_a_query: tl.tensor,
-    heads_an_output: tl.tensor,
+    heads_per_query: tl.tensor,
+    heads_per_output: tl.tensor,
     L: tl.tensor,
     K: tl.tensor,
     k_tiles: tl.tensor,
@@ -102,45 +102,45 @@ def _mix(
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
 ) -> None:
-    outputs = H // heads_an_output
-    index, v_tile = peel(tl.program_id(0), tl.cdiv(V, BLOCK_V))
-    index, t_tile = peel(index, tl.cdiv(L, BLOCK_T))
-    index, output = peel(index, outputs)
-    index, c = peel(index, chunks)
+    outputs = H // heads_per_output
+    index, v_tile = unravel(tl.program_id(0), tl.cdiv(V, BLOCK_V))
+    index, t_tile = unravel(index, tl.cdiv(L, BLOCK_T))
+    index, output = unravel(index, outputs)
+    index, c = unravel(index, chunks)
     b = index.to(tl.int64)
     tokens, top = tokens_in(c, S, L), t_tile.to(tl.int32) * BLOCK_T
     t, j = top + tl.arange(0, BLOCK_T), v_tile * BLOCK_V + tl.arange(0, BLOCK_V)
     present = t < tokens
     if v is not None:
-        v = corner(v, v_strides, b, c * L, output)
+        v = origin(v, v_strides, b, c * L, output)
 
     total = tl.zeros((BLOCK_T, BLOCK_V), tl.float32)
-    for member in range(heads_an_output):
-        h = output * heads_an_output + member
+    for member in range(heads_per_output):
+        h = output * heads_per_output + member
         first = ((b * H + h) * chunks + c) * L
-        queries, q_steps = corner(q, q_strides, b, c * L, h // heads_a_query), (q_strides[1], q_strides[3])
-        own_sums, own_steps = load_scalars(sums + first, t, t < L), load_scalars(dt + first, t, t < L)
+        queries, q_pitch = origin(q, q_strides, b, c * L, h // heads_per_query), (q_strides[1], q_strides[3])
+        own_sums, own_dt = load_scalars(sums + first, t, t < L), load_scalars(dt + first, t, t < L)
         if states is not None:
-            state, m_steps = corner(states, state_strides, b, c, h), (state_strides[3], state_strides[4])
+            state, m_pitch = origin(states, state_strides, b, c, h), (state_strides[3], state_strides[4])
             read = inner_products(
-                queries, t, present, q_steps, state, j, j < V, m_steps, K, k_tiles, PRECISION, BLOCK_K
+                queries, t, present, q_pitch, state, j, j < V, m_pitch, K, k_tiles, PRECISION, BLOCK_K
             )
             if REVERSE:
-                total += read * (decay(tl.load(sums + first + L - 1).to(tl.float32) - own_sums) * own_steps)[:, None]
+                total += read * (decay(tl.load(sums + first + L - 1).to(tl.float32) - own_sums) * own_dt)[:, None]
             else:
                 total += read * tl.exp(own_sums)[:, None]
         if k is not None:
-            keys, k_steps = corner(k, k_strides, b, c * L, h // heads_a_query), (k_strides[1], k_strides[3])
+            keys, k_pitch = origin(k, k_strides, b, c * L, h // heads_per_query), (k_strides[1], k_strides[3])
             for start in range(
                 top if REVERSE else 0, tokens if REVERSE else tl.minimum(top + BLOCK_T, tokens), BLOCK_T
             ):
                 s = start + tl.arange(0, BLOCK_T)
                 scores = inner_products(
-                    queries, t, present, q_steps, keys, s, s < tokens, k_steps, K, k_tiles, PRECISION, BLOCK_K
+                    queries, t, present, q_pitch, keys, s, s < tokens, k_pitch, K, k_tiles, PRECISION, BLOCK_K
                 )
                 spans = own_sums[:, None] - load_scalars(sums + first, s, s < L)[None, :]
                 if REVERSE:
-                    scores = tl.where(s[None, :] >= t[:, None], scores * decay(-spans) * own_steps[:, None], 0.0)
+                    scores = tl.where(s[None, :] >= t[:, None], scores * decay(-spans) * own_dt[:, None], 0.0)
                 else:
                     steps = load_scalars(dt + first, s, s < L)
                     scores = tl.where(s[None, :] <= t[:, None], scores * decay(spans) * steps[None, :], 0.0)
@@ -152,13 +152,13 @@ def _mix(
     offsets = ((b * S + c * L + t[:, None]) * outputs + output) * V + j[None, :]
     inside = present[:, None] & (j < V)[None, :]
     if z is not None:
-        z = corner(z, z_strides, b, c * L, output)
+        z = origin(z, z_strides, b, c * L, output)
         gate = load_tile(z, t, present, z_strides[1], j, V, z_strides[3]).to(tl.float32)
         sigmoid = tl.sigmoid(gate)
         if dy is not None:
-            dy = corner(dy, dy_strides, b, c * L, output)
-            fed = load_tile(dy, t, present, dy_strides[1], j, V, dy_strides[3]).to(tl.float32)
-            tl.store(dz + offsets, fed * total * sigmoid * (1 + gate * (1 - sigmoid)), mask=inside)
-            total = fed
+            dy = origin(dy, dy_strides, b, c * L, output)
+            dout = load_tile(dy, t, present, dy_strides[1], j, V, dy_strides[3]).to(tl.float32)
+            tl.store(dz + offsets, dout * total * sigmoid * (1 + gate * (1 - sigmoid)), mask=inside)
+            total = dout
         total *= gate * sigmoid
     tl.store(out + offsets, total, mask=inside)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._runtime.jit import cdiv, launch
-from .tiles import corner, peel
+from .tiles import origin, unravel
 
 BLOCK = 512  # 16 bytes a thread; larger blocks would leave too few programs at a batch of 1
 
@@ -57,8 +57,8 @@ def _forward(
     dim: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    index, block = peel(tl.program_id(0), tl.cdiv(dim, BLOCK))
-    index, h = peel(index, H)
+    index, block = unravel(tl.program_id(0), tl.cdiv(dim, BLOCK))
+    index, h = unravel(index, H)
     b = index.to(tl.int64)
     i = block * BLOCK + tl.arange(0, BLOCK)
     sums += b * batch_stride + h * head_stride
@@ -70,7 +70,7 @@ def _forward(
         sequence = tl.load(seq_idx + b * S)
     for chunk in tl.range(chunks, num_stages=4):  # the loads do not wait for the state
         c = tl.cast(chunk, tl.int64)
-        added = tl.load(corner(states, strides, b, c, h) + i * strides[3], mask=i < dim, other=0.0)
+        added = tl.load(origin(states, strides, b, c, h) + i * strides[3], mask=i < dim, other=0.0)
         tl.store(entering + ((b * chunks + c) * H + h) * dim + i, state, mask=i < dim)
         state *= tl.exp(tl.load(sums + c * chunk_stride).to(tl.float32))
         if seq_idx is not None:
@@ -95,8 +95,8 @@ def _backward(
     dim: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    index, block = peel(tl.program_id(0), tl.cdiv(dim, BLOCK))
-    index, h = peel(index, H)
+    index, block = unravel(tl.program_id(0), tl.cdiv(dim, BLOCK))
+    index, h = unravel(index, H)
     b = index.to(tl.int64)
     i = block * BLOCK + tl.arange(0, BLOCK)
     parts += tl.program_id(0).to(tl.int64) * chunks

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._runtime.jit import cdiv, launch
-from .tiles import Tiling, corner, decay, inner_products, load_scalars, load_tile, peel, tokens_in
+from .tiles import Tiling, decay, inner_products, load_scalars, load_tile, origin, tokens_in, unravel
 
 
 def state_forms(
@@ -43,10 +43,10 @@ def pair_gradients(
 
 
 @triton.jit
-def _place(chunks: tl.tensor, H: tl.tensor, L: tl.tensor, BLOCK_T: tl.constexpr) -> tl.tuple:
-    index, tile = peel(tl.program_id(0), tl.cdiv(L, BLOCK_T))
-    index, h = peel(index, H)
-    index, c = peel(index, chunks)
+def _locate(chunks: tl.tensor, H: tl.tensor, L: tl.tensor, BLOCK_T: tl.constexpr) -> tl.tuple:
+    index, tile = unravel(tl.program_id(0), tl.cdiv(L, BLOCK_T))
+    index, h = unravel(index, H)
+    index, c = unravel(index, chunks)
     return index.to(tl.int64), c, h, tile.to(tl.int32)
 
 
@@ -75,21 +75,21 @@ def _state_forms(
     BLOCK_N: tl.constexpr,
     BLOCK_P: tl.constexpr,
 ) -> None:
-    b, c, h, tile = _place(chunks, H, L, BLOCK_T)
+    b, c, h, tile = _locate(chunks, H, L, BLOCK_T)
     t = tile * BLOCK_T + tl.arange(0, BLOCK_T)
     present = t < tokens_in(c, S, L)
-    left = corner(left, left_strides, b, c * L, h)
-    right, r_steps = corner(right, right_strides, b, c * L, h // group_size), (right_strides[1], right_strides[3])
-    state, m_steps = corner(states, state_strides, b, c, h), (state_strides[3], state_strides[4])
+    left = origin(left, left_strides, b, c * L, h)
+    right, r_pitch = origin(right, right_strides, b, c * L, h // group_size), (right_strides[1], right_strides[3])
+    state, m_pitch = origin(states, state_strides, b, c, h), (state_strides[3], state_strides[4])
 
     total = tl.zeros((BLOCK_T,), tl.float32)
     for start in tl.range(0, P, BLOCK_P, num_stages=1):  # as a rule there is one round
         p = start + tl.arange(0, BLOCK_P)
-        read = inner_products(right, t, present, r_steps, state, p, p < P, m_steps, N, n_tiles, PRECISION, BLOCK_N)
+        read = inner_products(right, t, present, r_pitch, state, p, p < P, m_pitch, N, n_tiles, PRECISION, BLOCK_N)
         factor = load_tile(left, t, present, left_strides[1], p, P, left_strides[3]).to(tl.float32)
         total += tl.sum(factor * read, axis=1)
         if x is not None:
-            values = load_tile(corner(x, x_strides, b, c * L, h), t, present, x_strides[1], p, P, x_strides[3])
+            values = load_tile(origin(x, x_strides, b, c * L, h), t, present, x_strides[1], p, P, x_strides[3])
             part = tl.sum(factor * values.to(tl.float32), axis=0)
             tl.store(parts + tl.program_id(0).to(tl.int64) * P + p, part, mask=p < P)
     tl.store(forms + ((b * H + h) * chunks + c) * L + t, total, mask=t < L)
@@ -125,25 +125,25 @@ def _pairs(
 ) -> None:
     """The program's tokens s are the earlier ones. Of a chunk's `parts`, row 0 is what tokens lose, and row 1 + i what
     they gain from tile i."""
-    b, c, h, tile = _place(chunks, H, L, BLOCK_T)
+    b, c, h, tile = _locate(chunks, H, L, BLOCK_T)
     s, tokens = tile * BLOCK_T + tl.arange(0, BLOCK_T), tokens_in(c, S, L)
-    B, B_steps = corner(B, B_strides, b, c * L, h // group_size), (B_strides[1], B_strides[3])
-    C, C_steps = corner(C, C_strides, b, c * L, h // group_size), (C_strides[1], C_strides[3])
-    x, x_steps = corner(x, x_strides, b, c * L, h), (x_strides[1], x_strides[3])
-    dy, dy_steps = corner(dy, dy_strides, b, c * L, h), (dy_strides[1], dy_strides[3])
+    B, B_pitch = origin(B, B_strides, b, c * L, h // group_size), (B_strides[1], B_strides[3])
+    C, C_pitch = origin(C, C_strides, b, c * L, h // group_size), (C_strides[1], C_strides[3])
+    x, x_pitch = origin(x, x_strides, b, c * L, h), (x_strides[1], x_strides[3])
+    dy, dy_pitch = origin(dy, dy_strides, b, c * L, h), (dy_strides[1], dy_strides[3])
     first = ((b * H + h) * chunks + c) * L
     parts += first * (tl.cdiv(L, BLOCK_T) + 1)
-    own_sums, own_steps = load_scalars(sums + first, s, s < L), load_scalars(dt + first, s, s < L)
+    own_sums, own_dt = load_scalars(sums + first, s, s < L), load_scalars(dt + first, s, s < L)
 
     dsteps, lost = tl.zeros((BLOCK_T,), tl.float32), tl.zeros((BLOCK_T,), tl.float32)
     for start in range(tile * BLOCK_T, tokens, BLOCK_T):
         t = start + tl.arange(0, BLOCK_T)
-        pairs = inner_products(B, s, s < tokens, B_steps, C, t, t < tokens, C_steps, N, n_tiles, PRECISION, BLOCK_N)
-        pairs *= inner_products(x, s, s < tokens, x_steps, dy, t, t < tokens, dy_steps, P, p_tiles, PRECISION, BLOCK_P)
+        pairs = inner_products(B, s, s < tokens, B_pitch, C, t, t < tokens, C_pitch, N, n_tiles, PRECISION, BLOCK_N)
+        pairs *= inner_products(x, s, s < tokens, x_pitch, dy, t, t < tokens, dy_pitch, P, p_tiles, PRECISION, BLOCK_P)
         pairs *= decay(load_scalars(sums + first, t, t < L)[None, :] - own_sums[:, None])
         dsteps += tl.sum(tl.where(t[None, :] >= s[:, None], pairs, 0.0), axis=1)
         # The diagonal would only cancel, and leave its rounding behind.
-        dspans = tl.where(t[None, :] > s[:, None], pairs * own_steps[:, None], 0.0)
+        dspans = tl.where(t[None, :] > s[:, None], pairs * own_dt[:, None], 0.0)
         lost += tl.sum(dspans, axis=1)
         tl.store(parts + (tile + 1).to(tl.int64) * L + t, tl.sum(dspans, axis=0), mask=t < L)
     tl.store(ddt + first + s, dsteps, mask=s < L)

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._runtime.jit import cdiv, launch
-from .tiles import Tiling, corner, decay, dot, load_scalars, load_tile, peel, tiling, tokens_in
+from .tiles import Tiling, decay, dot, load_scalars, load_tile, origin, tiling, tokens_in, unravel
 
 
 def chunk_state(
@@ -48,11 +48,11 @@ def _launch(
 
 
 @triton.jit
-def _place(H: tl.tensor, P: tl.tensor, N: tl.tensor, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tuple:
+def _locate(H: tl.tensor, P: tl.tensor, N: tl.tensor, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tuple:
     """This program's state among those of its head, the head, and its tile's rows and columns."""
-    index, n_tile = peel(tl.program_id(0), tl.cdiv(N, BLOCK_N))
-    index, p_tile = peel(index, tl.cdiv(P, BLOCK_P))
-    index, h = peel(index, H)
+    index, n_tile = unravel(tl.program_id(0), tl.cdiv(N, BLOCK_N))
+    index, p_tile = unravel(index, tl.cdiv(P, BLOCK_P))
+    index, h = unravel(index, H)
     return index, h, p_tile * BLOCK_P + tl.arange(0, BLOCK_P), n_tile * BLOCK_N + tl.arange(0, BLOCK_N)
 
 
@@ -118,11 +118,11 @@ def _chunk_states(
     BLOCK_N: tl.constexpr,
 ) -> None:
     """A token's weight is its step times its decay to the chunk's end; without dt, its decay from the start."""
-    index, h, p, n = _place(H, P, N, BLOCK_P, BLOCK_N)
-    row, c = peel(index, chunks)
+    index, h, p, n = _locate(H, P, N, BLOCK_P, BLOCK_N)
+    row, c = unravel(index, chunks)
     b = row.to(tl.int64)
-    x = corner(x, x_strides, b, c * L, h)
-    B = corner(B, B_strides, b, c * L, h // group_size)
+    x = origin(x, x_strides, b, c * L, h)
+    B = origin(B, B_strides, b, c * L, h // group_size)
     first, tokens = ((b * H + h) * chunks + c) * L, tokens_in(c, S, L)
     total = tl.load(sums + first + L - 1).to(tl.float32)
     if seq_idx is not None:
@@ -169,14 +169,14 @@ def _final_states(
     BLOCK_N: tl.constexpr,
 ) -> None:
     """A sequence's tokens in its last chunk, and the state that enters that chunk if it is this sequence's."""
-    index, h, p, n = _place(H, P, N, BLOCK_P, BLOCK_N)
+    index, h, p, n = _locate(H, P, N, BLOCK_P, BLOCK_N)
     # Whatever cu_seqlens holds, 0 ≤ begin ≤ end ≤ S.
     end = tl.minimum(tl.maximum(tl.load(cu_seqlens + index + 1).to(tl.int64), 0), S)
     begin = tl.minimum(tl.maximum(tl.load(cu_seqlens + index).to(tl.int64), 0), end)
     last = tl.maximum(end - 1, 0)
     c = last // L
-    x = corner(x, x_strides, 0, c * L, h)
-    B = corner(B, B_strides, 0, c * L, h // group_size)
+    x = origin(x, x_strides, 0, c * L, h)
+    B = origin(B, B_strides, 0, c * L, h // group_size)
     first, skipped, tokens = (h * chunks + c) * L, tl.maximum(begin - c * L, 0).to(tl.int32), (end - c * L).to(tl.int32)
     total = tl.load(sums + h * chunks * L + last).to(tl.float32)
 

@@ -34,7 +34,7 @@ def tiling(*tokens: Tensor) -> Tiling:
 
 
 @triton.jit
-def peel(index: tl.tensor, count: tl.tensor) -> tl.tuple:
+def unravel(index: tl.tensor, count: tl.tensor) -> tl.tuple:
     """Take the fastest coordinate off a program's index. It is 64 bits wide, and so is each offset made from it."""
     return index // count, (index % count).to(tl.int64)
 
@@ -45,7 +45,8 @@ def tokens_in(c: tl.tensor, S: tl.tensor, L: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def corner(tensor: tl.tensor, strides: tl.tuple, i: tl.tensor, j: tl.tensor, k: tl.tensor) -> tl.tensor:
+def origin(tensor: tl.tensor, strides: tl.tuple, i: tl.tensor, j: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """The address of tensor[i, j, k, 0, ...]."""
     return tensor + i * strides[0] + j * strides[1] + k * strides[2]
 
 
@@ -82,25 +83,25 @@ def inner_products(
     a: tl.tensor,
     a_rows: tl.tensor,
     a_present: tl.tensor,
-    a_strides: tl.tuple,
+    a_pitch: tl.tuple,
     b: tl.tensor,
     b_rows: tl.tensor,
     b_present: tl.tensor,
-    b_strides: tl.tuple,
+    b_pitch: tl.tuple,
     K: tl.tensor,
     k_tiles: tl.tensor,
     PRECISION: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """[i, j] = a[a_rows[i]] · b[b_rows[j]] over K channels. The strides are (row, channel).
+    """[i, j] = a[a_rows[i]] · b[b_rows[j]] over K channels. A pitch is the pair of strides (row, channel).
 
     Triton specialises an argument that is 1, so with one tile of channels the loop goes and an outer one is pipelined.
     """
     total = tl.zeros((a_rows.shape[0], b_rows.shape[0]), tl.float32)
     for tile in range(k_tiles):
         channels = tile * BLOCK_K + tl.arange(0, BLOCK_K)
-        left = load_tile(a, a_rows, a_present, a_strides[0], channels, K, a_strides[1])
-        right = load_tile(b, b_rows, b_present, b_strides[0], channels, K, b_strides[1])
+        left = load_tile(a, a_rows, a_present, a_pitch[0], channels, K, a_pitch[1])
+        right = load_tile(b, b_rows, b_present, b_pitch[0], channels, K, b_pitch[1])
         total = dot(left, tl.trans(right), total, PRECISION)
     return total
 
