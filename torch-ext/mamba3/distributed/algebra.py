@@ -7,15 +7,15 @@ from ..ops.scan.state import State
 
 
 def rotate(x: Tensor, theta: Tensor, interleaved: bool) -> Tensor:
-    """Turn pair i of x's last axis by theta[..., i], which has x's other axes or ones."""
+    """Rotate pair i of x's last axis by theta[..., i], which has x's other axes or ones."""
     first, second = _sides(x, theta.shape[-1], interleaved)
-    cos, sin, turned = theta.cos().to(x.dtype), theta.sin().to(x.dtype), x.clone()
-    turned[..., first] = x[..., first] * cos - x[..., second] * sin
-    turned[..., second] = x[..., first] * sin + x[..., second] * cos
-    return turned
+    cos, sin, out = theta.cos().to(x.dtype), theta.sin().to(x.dtype), x.clone()
+    out[..., first] = x[..., first] * cos - x[..., second] * sin
+    out[..., second] = x[..., first] * sin + x[..., second] * cos
+    return out
 
 
-def turned(state: State, theta: Tensor, interleaved: bool) -> State:
+def rotated(state: State, theta: Tensor, interleaved: bool) -> State:
     """The state that the same tokens leave if their angle starts at theta (..., H, Na)."""
     ssm, k = rotate(state.ssm, theta[..., None, :], interleaved), rotate(state.k, theta[..., None, :, :], interleaved)
     return State(state.angle + theta, ssm, k, state.v)
@@ -40,8 +40,8 @@ def entering_backward(state: State, owed: Tensor, mimo_v: Tensor | None, grad: T
     return torch.stack(dk, dim=-3), dv
 
 
-def torque(dstate: State, state: State, interleaved: bool) -> Tensor:
-    """The gradient of the angle by which `turned` turns a state: ⟨dS, J S⟩ + ⟨dK, J K⟩ + dθ."""
+def angle_gradient(dstate: State, state: State, interleaved: bool) -> Tensor:
+    """The gradient of the angle by which `rotated` rotates a state: ⟨dS, J S⟩ + ⟨dK, J K⟩ + dθ."""
     total = dstate.angle
     for grad, x, axis in ((dstate.ssm, state.ssm, -2), (dstate.k, state.k, -3)):
         first, second = _sides(x, total.shape[-1], interleaved)
@@ -49,7 +49,7 @@ def torque(dstate: State, state: State, interleaved: bool) -> Tensor:
     return total
 
 
-def only(chosen: Tensor, x: Tensor, otherwise: Tensor | float = 0) -> Tensor:
+def masked(chosen: Tensor, x: Tensor, otherwise: Tensor | float = 0) -> Tensor:
     """`chosen` has x's leading axes. Selection, unlike a product with 0, keeps a NaN in its sequence."""
     return torch.where(chosen.view(*chosen.shape, *(1,) * (x.dim() - chosen.dim())), x, otherwise)
 

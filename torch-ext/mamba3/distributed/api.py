@@ -12,7 +12,7 @@ from .._runtime.opaque import refuse_tangents
 from ..ops.scan import checks, cuda
 from ..ops.scan.args import DIFFERENTIABLE, ScanArgs
 from ..ops.scan.state import State
-from . import piece
+from . import local_scan
 from .pieces import Pieces, agree
 
 _TOKEN_AXES = {"q": 1, "k": 1, "v": 1, "z": 1, "angles": 1, "adt": 2, "dt": 2, "trap": 2}
@@ -50,11 +50,10 @@ def forward(
     Every rank must call it, and then run backward through it if any does. A rank gets its piece of y and of the tokens'
     gradients. The gradients of the other inputs are its share: their sum over the ranks is the whole.
 
-    Args:
-        cu_seqlens: the offsets in the whole sequence, the same on every rank. The tokens past the last are padding.
-        initial_state: that of the whole sequence, the same on every rank.
-        return_state: every rank gets the whole sequence's. Its gradient is the sum of the ranks'.
-        group: a process group or one dimension of a DeviceMesh. None is the default group.
+    `group` is a process group, one dimension of a DeviceMesh, or None for the default group. `cu_seqlens` and
+    `initial_state` are the whole sequence's, the same on every rank; the tokens past the last offset are padding.
+    The arguments are those of `forward`, with this rank's S. Returns y (B, S, H, P), or with `return_state` (y, state):
+    every rank gets the whole sequence's state, whose gradient is the sum of the ranks'.
     """
     tensors = (q, k, v, q_bias, k_bias, mimo_v, mimo_o, angles, adt, dt, trap, z, mimo_z, D, norm_weight)
 
@@ -77,8 +76,7 @@ def forward(
             **describe_boundaries(None, cu_seqlens, group),
         }
 
-    devices = [x.device for x in (v, *tensors) if isinstance(x, Tensor) and not x.is_cpu]
-    device = devices[0] if devices else torch.device("cpu")
+    device = next((x.device for x in (v, *tensors) if isinstance(x, Tensor) and not x.is_cpu), torch.device("cpu"))
     pieces = agree(group, device, describe)
     y, state = run(record(), backend, bool(return_state), pieces)
     return y if state is None else (y, state)
@@ -107,9 +105,9 @@ def run(args: ScanArgs, backend: str, return_state: bool, pieces: Pieces) -> tup
         pieces = pieces.packed(args.cu_seqlens).without_tail()
     S, real = args.v.shape[1], pieces.lengths[pieces.rank]
     if real == S:
-        return piece.scan(args, backend, return_state, pieces)
+        return local_scan.scan(args, backend, return_state, pieces)
     tokens: dict[str, Any] = {
         name: x.narrow(axis, 0, real) for name, axis in _TOKEN_AXES.items() if (x := getattr(args, name)) is not None
     }
-    y, state = piece.scan(args._replace(**tokens), backend, return_state, pieces)
+    y, state = local_scan.scan(args._replace(**tokens), backend, return_state, pieces)
     return pad(y, (0, 0, 0, 0, 0, S - real)), state

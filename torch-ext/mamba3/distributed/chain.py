@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from ..ops.scan.state import State
-from . import algebra
-from .algebra import only
+from .algebra import entering, masked, rotated
 from .pieces import Pieces
 
 
@@ -35,54 +34,44 @@ class Chain(NamedTuple):
     joins: Tensor  # (m, B) bool: the piece's first sequence is the last of the one before
     unbroken: Tensor  # (m, B) bool: the piece has one sequence
 
-    @property
-    def own(self) -> int | None:
-        return link_of(self.pieces)
-
-
-def link_of(pieces: Pieces) -> int | None:
-    """This rank's place among those with tokens."""
-    return sum(map(bool, pieces.lengths[: pieces.rank])) if pieces.lengths[pieces.rank] else None
-
-
-def count_links(pieces: Pieces) -> int:
-    return sum(map(bool, pieces.lengths))
-
 
 def pass_forward(pieces: Pieces, own: Summary, mimo_v: Tensor | None, interleaved: bool) -> tuple[Chain, State | None]:
     """The chain, and the state that reaches this piece: None for the first, zeros where a sequence starts."""
     *fields, level, owed = _gather(pieces, (*own.state, own.level, own.owed))
     joins, unbroken = level.new_ones(2, *level.shape[:2], dtype=torch.bool)
     if own.ids is not None:
-        first, last, broken = _gather(pieces, (own.ids,))[0].unbind(-1)
+        (ids,) = _gather(pieces, (own.ids,))
+        first, last, broken = ids.unbind(-1)
         joins, unbroken = first == last.roll(1, dims=0), broken == 0
     joins[:1] = False
     chain = Chain(pieces, level.clone(), owed.clone(), joins, unbroken)  # a view would hold all the states
-    link = chain.own
+    link = pieces.link
     if not link:
         return chain, None
 
     reaches, weights = _paths(joins[1 : link + 1].flip(0), unbroken[1:link].flip(0), level[1:link].flip(0))
     reaches, weights, states = reaches.flip(0), weights.flip(0), State(*(x[:link] for x in fields))
-    angles = only(reaches, states.angle)
-    states = algebra.turned(states, (angles.cumsum(0) - angles) % math.tau, interleaved)
+    angles = masked(reaches, states.angle)
+    states = rotated(states, (angles.cumsum(0) - angles) % math.tau, interleaved)
     # This piece's scan adds what its own first token owes.
     owed = torch.cat((owed[1:link], torch.zeros_like(owed[:1])))
-    ssm = only(reaches, weights[..., None, None] * algebra.entering(states, owed, mimo_v)).sum(0)
-    return chain, State(angles.sum(0) % math.tau, ssm, only(reaches[-1], states.k[-1]), only(reaches[-1], states.v[-1]))
+    ssm = masked(reaches, weights[..., None, None] * entering(states, owed, mimo_v)).sum(0)
+    k, v = masked(reaches[-1], states.k[-1]), masked(reaches[-1], states.v[-1])
+    return chain, State(angles.sum(0) % math.tau, ssm, k, v)
 
 
-def pass_back(chain: Chain, dssm: Tensor, torque: Tensor) -> tuple[Tensor, Tensor] | None:
+def pass_back(chain: Chain, dssm: Tensor, dangle: Tensor) -> tuple[Tensor, Tensor] | None:
     """From what each piece's own results give to the state that enters it, the total for the piece after this one.
 
-    `dssm` is the gradient of `algebra.entering`, and `torque` that of a turn of the whole state.
+    `dssm` is the gradient of `algebra.entering`, and `dangle` that of a rotation of the whole state.
     """
-    dssms, torques = _gather(chain.pieces, (dssm, torque))
-    if chain.own is None or chain.own + 1 == len(dssms):
+    dssms, dangles = _gather(chain.pieces, (dssm, dangle))
+    link = chain.pieces.link
+    if link is None or link + 1 == len(dssms):
         return None
-    after = chain.own + 1
+    after = link + 1
     reaches, weights = _paths(chain.joins[after:], chain.unbroken[after:-1], chain.level[after:-1])
-    return only(reaches, weights[..., None, None] * dssms[after:]).sum(0), only(reaches, torques[after:]).sum(0)
+    return masked(reaches, weights[..., None, None] * dssms[after:]).sum(0), masked(reaches, dangles[after:]).sum(0)
 
 
 def _paths(joins: Tensor, unbroken: Tensor, level: Tensor) -> tuple[Tensor, Tensor]:
@@ -95,8 +84,7 @@ def _gather(pieces: Pieces, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Tensors of one dtype, in one collective, from the ranks that have tokens."""
     everyone = pieces.gather(torch.cat([x.flatten() for x in tensors]))
     if not all(pieces.lengths):
-        everyone = torch.cat(
-            [everyone[:0], *(everyone[r : r + 1] for r, length in enumerate(pieces.lengths) if length)]
-        )
+        rows = [row for row, length in zip(everyone.split(1), pieces.lengths, strict=True) if length]
+        everyone = torch.cat([everyone[:0], *rows])
     parts = everyone.split([x.numel() for x in tensors], dim=1)
     return [part.view(len(everyone), *x.shape) for part, x in zip(parts, tensors, strict=True)]

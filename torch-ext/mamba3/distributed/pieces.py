@@ -27,6 +27,15 @@ class Pieces(NamedTuple):
     def total(self) -> int:
         return sum(self.lengths)
 
+    @property
+    def link(self) -> int | None:
+        """This rank's place among those that have tokens."""
+        return sum(map(bool, self.lengths[: self.rank])) if self.lengths[self.rank] else None
+
+    @property
+    def link_count(self) -> int:
+        return sum(map(bool, self.lengths))
+
     def packed(self, cu_seqlens: Tensor) -> "Pieces":
         """With `end`. The first time, it reads the offsets on the host."""
         if self.end is not None:
@@ -60,7 +69,7 @@ def agree(group: Any, device: torch.device, describe: agreement.Describe) -> Pie
     A `group` that is already the result of this function is trusted, so a model's layers share one exchange.
     """
     if isinstance(group, Pieces):
-        length, expected = describe()[0], group.lengths[group.rank]
+        (length, _), expected = describe(), group.lengths[group.rank]
         if length != expected:
             raise ValueError(f"this rank's piece must keep its {expected} tokens through the model, got {length}")
         return group

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from .._runtime.dispatch import needs_gradient
+from .._runtime.precision import wide_dtype
 from ..ops.scan import backends, operators
 from ..ops.scan.args import DIFFERENTIABLE, ScanArgs, starting_from, state_layout
 from ..ops.scan.state import State
 from . import algebra, chain
-from .algebra import only
+from .algebra import masked
 from .pieces import Pieces
 
 _TENSORS = ScanArgs._fields.index("interleaved")
@@ -46,11 +47,11 @@ class _Rows:
 
     def __init__(self, args: ScanArgs, pieces: Pieces, return_state: bool) -> None:
         B, S = args.v.shape[:2]
-        device, start, link = args.v.device, pieces.start, chain.link_of(pieces)
+        device, start, link = args.v.device, pieces.start, pieces.link
         self.seq_idx, self.cu_seqlens = args.seq_idx, None
         self.first = self.last = torch.arange(B, device=device)
         # Rows without a token are handed on by rank 0.
-        opens, closes = link == 0, link == chain.count_links(pieces) - 1
+        opens, closes = link == 0, link == pieces.link_count - 1
         self.opens, self.closes = (
             torch.full((B,), here if pieces.total else pieces.rank == 0, device=device) for here in (opens, closes)
         )
@@ -69,20 +70,21 @@ class _Rows:
     def start(self, initial: State | None, handed: State | None, links: chain.Chain) -> Sequence[Tensor] | None:
         """The state that the scan starts from. A row's gradient reaches `initial` on the one rank where it opens."""
         if initial is not None:
-            initial = State(*(only(self.opens, x) for x in initial))
+            initial = State(*(masked(self.opens, x) for x in initial))
         if handed is None:
             return initial
-        assert links.own is not None
+        assert links.pieces.link is not None
         rows = torch.arange(len(self.opens), device=self.opens.device)
-        continues = (rows == self.first) & links.joins[links.own]
-        return [only(continues, x, 0 if initial is None else initial[i]) for i, x in enumerate(handed)]
+        continues = (rows == self.first) & links.joins[links.pieces.link]
+        if initial is None:
+            return [masked(continues, x) for x in handed]
+        return [masked(continues, x, otherwise) for x, otherwise in zip(handed, initial, strict=True)]
 
 
 def _summarise(local: ScanArgs, backend: str, initial: State | None, rows: _Rows, pieces: Pieces) -> chain.Summary:
-    (B, _, H, _), seq_idx, link = local.v.shape, local.seq_idx, chain.link_of(pieces)
-    layout = state_layout(local)
-    wide = layout[0][1]
-    state = State(*(local.v.new_zeros(shape, dtype=wide) for shape, _ in layout))
+    (B, _, H, _), seq_idx, link = local.v.shape, local.seq_idx, pieces.link
+    wide = wide_dtype(local.v)
+    state = State(*(local.v.new_zeros(shape, dtype=wide) for shape, _ in state_layout(local)))
     if link is None:
         zeros = local.v.new_zeros(B, H, dtype=wide)
         return chain.Summary(state, zeros, zeros, None if seq_idx is None else zeros.new_zeros(B, 3, dtype=torch.long))
@@ -91,7 +93,7 @@ def _summarise(local: ScanArgs, backend: str, initial: State | None, rows: _Rows
     if seq_idx is not None:
         runs = _runs(seq_idx)
         ids, in_last = torch.stack((seq_idx[:, 0], seq_idx[:, -1], runs[:, -1]), dim=1), runs == runs[:, -1:]
-    if link + 1 < chain.count_links(pieces):
+    if link + 1 < pieces.link_count:
         state = State(*(x.to(wide) for x in backends.final_state(local, backend)))
         if initial is not None:
             state = _from_initial(local, state, initial, rows, in_last)
@@ -106,10 +108,10 @@ def _from_initial(local: ScanArgs, state: State, initial: State, rows: _Rows, in
     if in_last is not None:
         adt, first = torch.where(in_last[:, None], adt, 0), first + (~in_last).sum(1)[:, None, None]
         opens = opens if rows.cu_seqlens is not None else opens & in_last[:, 0]
-    before = State(*(only(opens, x[rows.last].to(wide)) for x in initial))
+    before = State(*(masked(opens, x[rows.last].to(wide)) for x in initial))
     owed = torch.sigmoid(-local.trap.gather(2, first).to(wide)) * local.dt.gather(2, first).to(wide)
     ssm = algebra.entering(before, owed[..., 0], _widened(local.mimo_v, owed))
-    state = algebra.turned(state, before.angle, local.interleaved)
+    state = algebra.rotated(state, before.angle, local.interleaved)
     return state._replace(ssm=state.ssm + adt.sum(-1).exp()[..., None, None] * ssm)
 
 
@@ -120,34 +122,32 @@ class _Boundary(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, call: Any, y: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: Any, y: Tensor, angle: Tensor, ssm: Tensor, k: Tensor, v: Tensor, *inputs: Any) -> Any:
         local, ctx.backend, ctx.return_state, ctx.rows, ctx.links = call
-        ctx.options = local[_TENSORS:]
-        ctx.save_for_backward(*tensors)
-        final = [ctx.links.pieces.add_up(only(ctx.rows.closes, x)) for x in tensors[:4]] if ctx.return_state else []
+        ctx.options, state = local[_TENSORS:], State(angle, ssm, k, v)
+        ctx.save_for_backward(*state, *inputs)
+        final = [ctx.links.pieces.add_up(masked(ctx.rows.closes, x)) for x in state] if ctx.return_state else []
         return y.detach(), *final
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor, *dfinal: Tensor) -> tuple[Tensor | None, ...]:
-        saved, rows, links = ctx.saved_tensors, ctx.rows, ctx.links
-        local, wide = ScanArgs._make((*saved[4:], *ctx.options)), saved[1].dtype
-        state = State(*(x.to(wide) for x in saved[:4]))
+        (angle, ssm, k, v, *inputs), rows, links = ctx.saved_tensors, ctx.rows, ctx.links
+        local, wide = ScanArgs(*inputs, *ctx.options), ssm.dtype
+        state = State(*(x.to(wide) for x in (angle, ssm, k, v)))
         dstate = State(*map(torch.zeros_like, state))
         if ctx.return_state:
-            dstate = State(*(only(rows.closes, links.pieces.add_up(x.to(wide))) for x in dfinal))
+            dstate = State(*(masked(rows.closes, links.pieces.add_up(x.to(wide))) for x in dfinal))
 
-        later = chain.pass_back(
-            links, *_entering_gradient(local, ctx.backend, dy, state, dstate, rows, ctx.return_state)
-        )
-        if later is not None:
-            dssm, torque = later
-            last, owed = State(*(x[rows.last] for x in state)), links.owed[links.own + 1]
+        own = _entering_gradient(local, ctx.backend, dy, state, dstate, rows, ctx.return_state)
+        if later := chain.pass_back(links, *own):
+            (dssm, dangle), after = later, links.pieces.link + 1
+            last, owed = State(*(x[rows.last] for x in state)), links.owed[after]
             dk, dv = algebra.entering_backward(last, owed, _widened(local.mimo_v, owed), dssm)
-            dlast = State(torch.zeros_like(torque), dssm, dk, dv)
-            dlast = dlast._replace(angle=torque - algebra.torque(dlast, last, local.interleaved))
+            dlast = State(torch.zeros_like(dangle), dssm, dk, dv)
+            dlast = dlast._replace(angle=dangle - algebra.angle_gradient(dlast, last, local.interleaved))
             for total, x in zip(dstate, dlast, strict=True):
-                total[rows.last] += only(links.joins[links.own + 1], x)
+                total[rows.last] += masked(links.joins[after], x)
         return None, dy, *dstate, *(None,) * _TENSORS
 
 
@@ -156,18 +156,20 @@ def _entering_gradient(
 ) -> tuple[Tensor, Tensor]:
     """What this piece's y, and a returned state that ends in it, give to the state that the pieces before hand it."""
     B, wide = len(dy), state.ssm.dtype
-    torque = state.angle.new_zeros(B, *state.angle.shape[1:])
+    dangle = state.angle.new_zeros(B, *state.angle.shape[1:])
     if local.state_ssm is None:
-        return state.ssm.new_zeros(B, *state.ssm.shape[1:]), torque
+        return state.ssm.new_zeros(B, *state.ssm.shape[1:]), dangle
     dssm = backends.initial_gradient(local, backend, dy).to(wide)
     if not state_is_used:
-        return dssm, torque
+        return dssm, dangle
     adt, leaves = local.adt.to(wide), torch.ones_like(rows.first, dtype=torch.bool)
     if local.seq_idx is not None:
         in_first = _runs(local.seq_idx) == 0
         adt, leaves = torch.where(in_first[:, None], adt, 0), leaves if rows.cu_seqlens is not None else in_first[:, -1]
-    first, dfirst = (State(*(only(leaves, x[rows.first]) for x in fields)) for fields in (state, dstate))
-    return dssm + adt.sum(-1).exp()[..., None, None] * dfirst.ssm, algebra.torque(dfirst, first, local.interleaved)
+    first, dfirst = (State(*(masked(leaves, x[rows.first]) for x in fields)) for fields in (state, dstate))
+    return dssm + adt.sum(-1).exp()[..., None, None] * dfirst.ssm, algebra.angle_gradient(
+        dfirst, first, local.interleaved
+    )
 
 
 def _runs(seq_idx: Tensor) -> Tensor:
