@@ -1,4 +1,8 @@
-"""pip's build backend (PEP 517). A wheel is one variant, installed as an ordinary package."""
+"""pip's build backend (PEP 517). A wheel is one variant, installed as an ordinary package.
+
+It writes the archives itself, so that pip installs the package without reaching an index: another backend would be a
+download. The `wheel` project offers only a command line, and no backend knows the variant's files, tag or version.
+"""
 
 import base64
 import hashlib
