@@ -19,7 +19,7 @@ def test_only_the_named_operator_runs_eagerly(piecewise):
 def test_buffers_hold_no_parameters(piecewise, manager):
     model = piecewise(Model())
     model(randn(2, 8))
-    entries = [slot.entry for cache in manager._caches for slot in cache.slots.values()]
+    entries = [graph.entry for cache in manager._caches for graph in cache.graphs.values()]
     assert [[buffer.nbytes() for buffer in entry.inputs + entry.outputs] for entry in entries] == [[64, 64]] * 2
 
 

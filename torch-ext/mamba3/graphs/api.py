@@ -27,17 +27,19 @@ def capture(
     splitting_ops: Sequence[str] | None = None,
     manager: GraphManager | None = None,
 ) -> Callable[[Target], Target]:
-    """A decorator that runs a module class, a module or a function as CUDA graphs.
+    """Returns a decorator that runs a module class, a module or a function as CUDA graphs.
 
     The first call with a signature runs for real and is then recorded; later ones replay. With gradients on, without
     a GPU, or inside another capture, the call runs eagerly. A module or a class is changed in place and returned.
 
-    Args:
-        mode: "full" captures the whole call. "piecewise" traces it with `torch.compile`, runs `splitting_ops` eagerly,
-            and captures each piece between them.
-        dynamic_arg_dims: by argument name, the axis or axes whose size varies. All sizes share one set of buffers.
-        splitting_ops: operator names, such as "mylib::op" or those in `FAKE_OPS`.
-        manager: counts and bounds the graphs; by default `default_manager()`.
+    `mode` "full" captures the whole call. "piecewise" traces it with `torch.compile`, runs `splitting_ops` eagerly
+    (names such as "mylib::op", or those in `FAKE_OPS`), and captures each piece between them. `dynamic_arg_dims` gives,
+    by argument name, the axis or axes whose size varies; all sizes share one set of buffers. `manager` counts and
+    bounds the graphs, and None is `default_manager()`.
+
+    >>> layer = mamba3.graphs.capture(dynamic_arg_dims={"input": 0})(torch.nn.Linear(8, 4))
+    >>> layer(torch.ones(2, 8)).shape
+    torch.Size([2, 4])
     """
     if callable(mode):
         raise TypeError("mode must be a string; write @capture() with its parentheses")

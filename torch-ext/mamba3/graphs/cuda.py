@@ -44,17 +44,20 @@ def is_capturing() -> bool:
 def claim_stream(device: torch.device) -> int:
     """Order the current stream after earlier replays, whose pool it is about to use, and return its handle."""
     handle = torch._C._cuda_getCurrentRawStream(device.index)
-    last = _last_streams.get(device.index)
-    if last is None or last[0] != handle:
+    last_handle, last = _last_streams.get(device.index, (None, None))
+    if last_handle != handle:
         stream = torch.cuda.current_stream(device)
         if last is not None:
-            stream.wait_stream(last[1])
+            stream.wait_stream(last)
         _last_streams[device.index] = handle, stream
     return handle
 
 
 def record(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """Record the kernels that `work` launches, without running them. Calling the result runs them."""
+    """Record the kernels that `work` launches, without running them. Calling the result runs them.
+
+    `torch.cuda.graph` cannot serve: for every graph it waits for the device and empties the allocator's cache.
+    """
     with torch.cuda.device(device), _without_collection():
         try:
             return _record(work, device).replay

@@ -8,9 +8,10 @@ from typing import Any
 from .._runtime.notices import warn
 from . import cuda
 from .calls import describe, sole_gpu
-from .graph import Outputs
+from .manager import EntryKey
 from .recording import run_and_record
 from .runner import Runner
+from .static import Outputs
 from .trees import outline
 from .watch import Watch
 
@@ -30,9 +31,9 @@ class FullRunner(Runner):
 
         call = describe(arguments.tree, arguments.tensors, watch.storages, device)
         key = call.key()
-        if graph := self.cache.find(key):
+        if graph := self.cache.graphs.get(key):
             return graph.replay(call.tensors)
-        entry_key = outline(arguments.tree), arguments.static_kinds()
+        entry_key = EntryKey(outline(arguments.tree), arguments.static_kinds(), device, call.stream)
         guard = partial(self._unchanged, owner, watch)
         return run_and_record(self.bound(owner), call, self.cache, key, entry_key, Outputs, guard)
 

@@ -49,15 +49,15 @@ def place(x: Tensor, buffer: int, offset: int) -> Place:
 def arrange(tensors: Sequence[Tensor]) -> Layout:
     """One buffer for each run of tensors whose byte ranges overlap, numbered by first appearance."""
     runs: list[list[int]] = []
-    reach = (0, 0)  # the storage and the end of the latest run
+    run_storage = run_end = 0  # of the latest run
     for storage, first, i in sorted((storage_id(x), start(x), i) for i, x in enumerate(tensors)):
         end = first + _extent(tensors[i])
-        if storage == reach[0] and first < reach[1]:
+        if storage == run_storage and first < run_end:
             runs[-1].append(i)
-            reach = storage, max(end, reach[1])
+            run_end = max(end, run_end)
         else:
             runs.append([i])
-            reach = storage, end
+            run_storage, run_end = storage, end
 
     sizes = []
     places: dict[int, Place] = {}
@@ -75,7 +75,7 @@ def overlaps(tensors: Sequence[Tensor]) -> tuple[tuple[int, int], ...] | None:
     if len(set(map(storage_id, tensors))) == len(tensors):
         return None
     sizes, places = arrange(tensors)
-    return None if len(sizes) == len(places) else tuple(place[:2] for place in places)
+    return None if len(sizes) == len(places) else tuple((place.buffer, place.offset) for place in places)
 
 
 def is_expanded(x: Tensor) -> bool:
@@ -86,7 +86,3 @@ def unexpanded(x: Tensor) -> Tensor:
     """`x` with each stride-0 axis cut to one element, so that it can be written to."""
     shape = [min(size, 1) if stride == 0 else size for size, stride in zip(x.shape, x.stride(), strict=True)]
     return x.as_strided(shape, x.stride())
-
-
-def allocate(size: int, device: torch.device) -> UntypedStorage:
-    return torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()

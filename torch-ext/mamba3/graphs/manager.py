@@ -3,18 +3,16 @@
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from dataclasses import dataclass, field
 from itertools import count, zip_longest
-from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
 from .._runtime.counts import check_count
 from .._runtime.notices import warn
-from .graph import Graph
-from .layout import allocate
+from .static import Inputs, Outputs
 
 # Graphs share buffers and a memory pool, so one captured call runs at a time.
 LOCK = threading.RLock()
@@ -26,8 +24,7 @@ _clock = count()
 class GraphManager:
     """Counts and bounds the graphs of the functions captured with it. It keeps none of those functions alive.
 
-    Args:
-        max_graphs: the most graphs to keep. The least recently used goes first, and an entry goes with its last graph.
+    It keeps at most `max_graphs`. The least recently used goes first, and an entry goes with its last graph.
     """
 
     def __init__(self, max_graphs: int = 512) -> None:
@@ -37,30 +34,34 @@ class GraphManager:
 
     @property
     def max_graphs(self) -> int:
+        """The most graphs that it keeps."""
         return self._max_graphs
 
     @property
     def graph_count(self) -> int:
-        with LOCK:
-            return sum(len(cache.slots) for cache in self._caches)
+        """The graphs that it holds."""
+        return len(self._graphs())
 
     @property
     def tensor_entry_count(self) -> int:
-        """An entry is the static inputs and outputs of one piece, or of one whole call."""
-        with LOCK:
-            return len({slot.entry for cache in self._caches for slot in cache.slots.values()})
+        """Its entries. An entry is the static inputs and outputs of one piece, or of one whole call."""
+        return len({graph.entry for graph in self._graphs()})
 
     def clear(self) -> None:
         """Free every graph and buffer. Later calls capture again."""
         with LOCK:
             for cache in self._caches:
-                cache.slots.clear()
+                cache.graphs.clear()
 
-    def _trim(self) -> None:
-        while self.graph_count > self._max_graphs:
-            slots = ((cache, slot) for cache in self._caches for slot in cache.slots.values())
-            cache, oldest = min(slots, key=lambda pair: pair[1].used)
-            cache.drop(f"its manager is full, at max_graphs={self._max_graphs}", partial(is_, oldest))
+    def _graphs(self) -> dict["Graph", "Cache"]:
+        with LOCK:
+            return {graph: cache for cache in self._caches for graph in cache.graphs.values()}
+
+    def _make_room(self) -> None:
+        """After one graph was added."""
+        if len(graphs := self._graphs()) > self._max_graphs:
+            oldest = min(graphs, key=lambda graph: graph.used)
+            graphs[oldest].drop(f"its manager is full, at max_graphs={self._max_graphs}", lambda x: x is oldest)
 
     def __repr__(self) -> str:
         return f"<GraphManager: {self.tensor_entry_count} entries, {self.graph_count} of {self._max_graphs} graphs>"
@@ -76,23 +77,41 @@ _default = GraphManager()
 
 
 def default_manager() -> GraphManager:
-    """The manager of every function that was captured without one."""
+    """Returns the manager of every function that was captured without one."""
     return _default
+
+
+class EntryKey(NamedTuple):
+    source: Hashable  # a piece's trace, or the outline of a whole call's arguments
+    part: Hashable  # the piece, or those arguments' dtypes and static sizes
+    device: torch.device
+    stream: int  # the allocator would hand a freed buffer out while another stream still used it
 
 
 class Entry:
     """The buffers of the graphs that differ only in dynamic sizes, strides, scalars and torch's settings."""
 
-    def __init__(self, key: Any, device: torch.device) -> None:
-        self.key, self.device = key, device
+    def __init__(self, key: EntryKey) -> None:
+        self.key = key
         self.inputs: list[UntypedStorage] = []
         self.outputs: list[UntypedStorage] = []
 
 
-class Slot:
-    def __init__(self, graph: Graph, entry: Entry) -> None:
-        self.graph, self.entry = graph, entry
-        self.used, self.replayed = next(_clock), False
+@dataclass(eq=False)
+class Graph:
+    entry: Entry
+    inputs: Inputs
+    launch: Callable[[], None]
+    outputs: Outputs
+    used: int = field(default_factory=_clock.__next__)
+    replayed: bool = False
+
+    def replay(self, tensors: Sequence[Tensor]) -> Any:
+        self.used, self.replayed = next(_clock), True
+        self.inputs.load(tensors)
+        self.launch()
+        self.inputs.write_back(tensors)
+        return self.outputs.read(tensors)
 
 
 class Cache:
@@ -100,38 +119,32 @@ class Cache:
 
     def __init__(self, manager: GraphManager, name: str) -> None:
         self.manager, self.name = manager, name
-        self.slots: dict[Hashable, Slot] = {}
+        self.graphs: dict[Hashable, Graph] = {}
         self.wasted = 0
         with LOCK:
             manager._caches.add(self)
 
-    def find(self, key: Hashable) -> Graph | None:
-        slot = self.slots.get(key)
-        if slot is None:
-            return None
-        slot.used, slot.replayed = next(_clock), True
-        return slot.graph
+    def add(self, key: Hashable, graph: Graph) -> None:
+        self.graphs[key] = graph
+        self.manager._make_room()
 
-    def add(self, key: Hashable, graph: Graph, entry: Entry) -> None:
-        self.slots[key] = Slot(graph, entry)
-        self.manager._trim()
+    def entry(self, key: EntryKey) -> Entry:
+        return next((graph.entry for graph in self.graphs.values() if graph.entry.key == key), None) or Entry(key)
 
-    def entry(self, key: Hashable, device: torch.device) -> Entry:
-        return next((slot.entry for slot in self.slots.values() if slot.entry.key == key), None) or Entry(key, device)
-
-    def reserve(self, entry: Entry, buffers: list[UntypedStorage], sizes: Sequence[int]) -> None:
+    def reserve(self, entry: Entry, buffers: list[UntypedStorage], sizes: Sequence[int]) -> list[UntypedStorage]:
         """Make `buffers`, the entry's inputs or its outputs, hold `sizes`. If any has to move, the graphs go."""
         pairs = zip_longest(buffers[: len(sizes)], sizes)
         short = [i for i, (buffer, size) in enumerate(pairs) if buffer is None or buffer.nbytes() < size]
         if short and short[0] < len(buffers):
-            self.drop("its buffers grew; call it with the largest size first", lambda slot: slot.entry is entry)
+            self.drop("its buffers grew; call it with the largest size first", lambda graph: graph.entry is entry)
         for i in short:
-            buffers[i : i + 1] = [allocate(sizes[i], entry.device)]
+            buffers[i : i + 1] = [torch.empty(sizes[i], dtype=torch.uint8, device=entry.key.device).untyped_storage()]
+        return buffers
 
-    def drop(self, reason: str, chosen: Callable[[Slot], bool] = lambda slot: True) -> None:
+    def drop(self, reason: str, chosen: Callable[[Graph], bool] = lambda graph: True) -> None:
         before = self.wasted
-        for key in [key for key, slot in self.slots.items() if chosen(slot)]:
-            self.wasted += not self.slots.pop(key).replayed
+        for key in [key for key, graph in self.graphs.items() if chosen(graph)]:
+            self.wasted += not self.graphs.pop(key).replayed
         if before < _WASTE_LIMIT <= self.wasted:
             warn(
                 f"{self.name} has lost {self.wasted} graphs before their first replay, the last because {reason}. "

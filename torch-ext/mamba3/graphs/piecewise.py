@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, fx
 
 from .._runtime.notices import warn
-from . import cuda, splitting
+from . import cuda, cuts
 from .calls import describe, settings, sole_gpu
-from .graph import PieceOutputs
 from .layout import storage_id
-from .manager import Cache
+from .manager import Cache, EntryKey
 from .recording import run_and_record
 from .runner import Arguments, Runner
-from .trees import call_tree, flatten
+from .static import PieceOutputs
+from .trees import flatten
 
 # Traces kept for one function. There is one for each signature, whatever the dynamic sizes.
 _MAX_TRACES = 32
@@ -45,7 +45,7 @@ class _Piece(torch.nn.Module):
         cache = _current.cache
         tensors: list[Tensor] = []
         name = f"a piece of {cache.name}"
-        tree = call_tree([flatten(value, tensors, f"an input of {name}") for value in args], len(args), ())
+        tree = flatten((args, {}), tensors, f"an input of {name}")
         devices = {x.device for x in tensors}
         device = sole_gpu(devices, name)
         if device is None:
@@ -54,9 +54,10 @@ class _Piece(torch.nn.Module):
             return self.piece(*args)
         call = describe(tree, tensors, _current.resident, device)
         key = self, call.key()
-        if graph := cache.find(key):
+        if graph := cache.graphs.get(key):
             return graph.replay(tensors)
-        return run_and_record(self.piece.forward, call, cache, key, (_current.trace, self), PieceOutputs)
+        entry_key = EntryKey(_current.trace, self, device, call.stream)
+        return run_and_record(self.piece.forward, call, cache, key, entry_key, PieceOutputs)
 
 
 class _Backend:
@@ -64,10 +65,10 @@ class _Backend:
         self.operators, self.name = operators, name
 
     def __call__(self, traced: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        if not any(splitting.is_named(node, self.operators) for node in traced.graph.nodes):
+        if not any(cuts.is_named(node, self.operators) for node in traced.graph.nodes):
             message = f"{self.name} is captured as one piece, because it calls none of splitting_ops"
             warn(message, RuntimeWarning)
-        outer = splitting.split(traced, self.operators, _Piece)
+        outer = cuts.split(traced, self.operators, _Piece)
         # Dynamo passes parameters, buffers and closed-over tensors as inputs too. Those are read in place.
         given = set(map(id, _current.arguments))
         others = [i for i, x in enumerate(examples) if isinstance(x, Tensor) and id(x) not in given]
@@ -122,7 +123,7 @@ class PiecewiseRunner(Runner):
             vars(_current).clear()
 
     def _compile(self) -> Callable[..., Any]:
-        splitting.check_registered(self.options.splitting_ops)
+        cuts.check_registered(self.options.splitting_ops)
         # Dynamo files its traces under the code object, and allows a few for each. A copy has a count of its own.
         entry = FunctionType(_call.__code__.replace(), {"__name__": __name__, "__builtins__": __builtins__})
         backend = _Backend(self.options.splitting_ops, self.name)
@@ -130,7 +131,7 @@ class PiecewiseRunner(Runner):
 
     def _forget(self, key: Hashable, reason: str) -> None:
         trace = self.traces.pop(key)
-        self.cache.drop(reason, lambda slot: slot.entry.key[0][0] is trace)
+        self.cache.drop(reason, lambda graph: graph.entry.key.source is trace)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from operator import is_
 from typing import Any
 
@@ -10,9 +11,8 @@ from torch import Tensor
 
 from . import cuda
 from .calls import Call
-from .graph import Graph, Inputs, Outputs
-from .layout import arrange
-from .manager import Cache
+from .manager import Cache, EntryKey, Graph
+from .static import Inputs, Outputs
 from .trees import Tree, flatten, unflatten
 
 
@@ -21,25 +21,20 @@ def run_and_record(
     call: Call,
     cache: Cache,
     key: Hashable,
-    entry_key: Hashable,
+    entry_key: EntryKey,
     kind: type[Outputs],
     guard: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> Any:
     """Return the call's result, and file its graph under `key`. The recording, and only it, runs inside `guard`."""
-    # Buffers stay with one stream, as the allocator would hand a freed one out while another stream still used it.
-    entry = cache.entry((entry_key, call.device, call.stream), call.device)
-    layout = arrange([call.tensors[i] for i in call.copied])
-    cache.reserve(entry, entry.inputs, layout.sizes)
-    inputs = Inputs(call.tensors, call.copied, layout, entry.inputs)
+    entry = cache.entry(entry_key)
+    inputs = Inputs(call.tensors, call.copied, partial(cache.reserve, entry, entry.inputs))
     static = inputs.substitute(call.tensors)
 
     # The real run also uses the buffers, so it compiles and loads the very kernels that their alignment selects.
     inputs.load(call.tensors)
     tree, results = _run(function, call, static, cache.name)
     inputs.write_back(call.tensors)
-    outputs = kind(tree, results, static)
-    cache.reserve(entry, entry.outputs, outputs.layout.sizes)
-    outputs.bind(entry.outputs)
+    outputs = kind(tree, results, static, partial(cache.reserve, entry, entry.outputs))
     outputs.store(results)
     del results
 
@@ -58,7 +53,7 @@ def run_and_record(
             "Captured code cannot wait for the GPU (item, tolist, nonzero, a branch on a tensor) or copy to or from "
             'the host. Move such code out, or into an operator that mode="piecewise" splits at.'
         ) from error
-    cache.add(key, Graph(inputs, launch, outputs), entry)
+    cache.add(key, Graph(entry, inputs, launch, outputs))
     return outputs.read(call.tensors)
 
 

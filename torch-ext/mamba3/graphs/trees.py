@@ -1,4 +1,8 @@
-"""Nested arguments and results, as a list of tensors and a hashable description of all the rest."""
+"""Nested arguments and results, as a list of tensors and a hashable description of all the rest.
+
+torch's pytree cannot serve. It is private, takes twice as long on every replay, and leaves scalars out of its
+description. It also passes a slice or a dataclass as one leaf, unless its type is registered for the whole process.
+"""
 
 import dataclasses
 import enum
@@ -10,10 +14,10 @@ from torch import Tensor
 from torch.utils._pytree import SUPPORTED_NODES
 
 SCALARS = (type(None), int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, torch.memory_format)
-_TENSORS = (Tensor, torch.nn.Parameter)
+_TENSORS, _SEQUENCES = (Tensor, torch.nn.Parameter), (tuple, list, torch.Size)
 
-# None stands for a tensor. Anything else is (rebuild, context, children).
-Tree = tuple[Any, Any, tuple[Any, ...]] | None
+# None stands for a tensor. Anything else is (type, details, subtrees); a scalar has its value, and None for subtrees.
+Tree = tuple[Any, Any, tuple[Any, ...] | None] | None
 
 
 class _ByText:
@@ -38,77 +42,55 @@ def flatten(value: Any, tensors: list[Tensor], name: str) -> Tree:
         tensors.append(value)
         return None
     if isinstance(value, SCALARS):
-        return (_real, _ByText(value), ()) if isinstance(value, float | complex) else (_exact, (kind, value), ())
-    context: Any
-    if kind in (tuple, list, torch.Size):
-        rebuild, context, children = _sequence, kind, value
-    elif kind is dict:
-        rebuild, context, children = _dictionary, tuple(value), value.values()
+        return kind, _ByText(value) if isinstance(value, (float, complex)) else value, None
+    details: Any = None
+    if kind in _SEQUENCES or (isinstance(value, tuple) and hasattr(kind, "_fields")):
+        children = value
     elif kind is slice:
-        rebuild, context, children = _record, kind, (value.start, value.stop, value.step)
-    elif isinstance(value, tuple) and hasattr(kind, "_fields"):
-        rebuild, context, children = _record, kind, value
+        children = value.start, value.stop, value.step
+    elif kind is dict:
+        children, details = value.values(), tuple(value)
     elif kind in SUPPORTED_NODES:
-        children, details = SUPPORTED_NODES[kind].flatten_fn(value)
-        rebuild, context = _registered, (kind, _ByText(details))
+        children, context = SUPPORTED_NODES[kind].flatten_fn(value)
+        details = _ByText(context)
     elif dataclasses.is_dataclass(kind):
-        names = tuple(field.name for field in dataclasses.fields(kind))
-        rebuild, context, children = _dataclass, (kind, names), [getattr(value, field) for field in names]
+        details = tuple(field.name for field in dataclasses.fields(kind))
+        children = [getattr(value, field) for field in details]
     else:
         raise TypeError(
             f"{name} holds a {kind.__name__}; a captured call takes and returns only plain tensors, scalars, and "
             "tuples, lists, dicts and dataclasses of them"
         )
-    return rebuild, context, tuple([flatten(child, tensors, name) for child in children])
+    return kind, details, tuple([flatten(child, tensors, name) for child in children])
 
 
 def unflatten(tree: Tree, tensors: Iterator[Tensor]) -> Any:
     if tree is None:
         return next(tensors)
-    rebuild, context, children = tree
-    return rebuild(context, [unflatten(child, tensors) for child in children])
+    kind, details, subtrees = tree
+    if subtrees is None:
+        return details.value if isinstance(details, _ByText) else details
+    children = [unflatten(subtree, tensors) for subtree in subtrees]
+    if details is None:
+        return kind(children) if kind in _SEQUENCES else kind(*children)
+    if kind is dict:
+        return dict(zip(details, children, strict=True))
+    if isinstance(details, _ByText):
+        return SUPPORTED_NODES[kind].unflatten_fn(children, details.value)
+    value = object.__new__(kind)  # a dataclass, whose __post_init__ has already had its effect on the fields
+    for field, child in zip(details, children, strict=True):
+        object.__setattr__(value, field, child)
+    return value
 
 
 def call_tree(trees: list[Tree], positional: int, keywords: tuple[str, ...]) -> Tree:
     """The tree of (args, kwargs), from that of each argument."""
-    args, kwargs = (_sequence, tuple, tuple(trees[:positional])), (_dictionary, keywords, tuple(trees[positional:]))
-    return _sequence, tuple, (args, kwargs)
+    return tuple, None, ((tuple, None, tuple(trees[:positional])), (dict, keywords, tuple(trees[positional:])))
 
 
 def outline(tree: Tree) -> Any:
-    """The tree without the values of its scalars."""
+    """The tree without its scalars' types and values."""
     if tree is None:
         return None
-    rebuild, context, children = tree
-    return () if rebuild in (_real, _exact) else (context, *map(outline, children))
-
-
-def _real(context: Any, children: list[Any]) -> Any:
-    return context.value
-
-
-def _exact(context: Any, children: list[Any]) -> Any:
-    return context[1]
-
-
-def _sequence(context: Any, children: list[Any]) -> Any:
-    return context(children)
-
-
-def _dictionary(context: Any, children: list[Any]) -> Any:
-    return dict(zip(context, children, strict=True))
-
-
-def _record(context: Any, children: list[Any]) -> Any:
-    return context(*children)
-
-
-def _registered(context: Any, children: list[Any]) -> Any:
-    return SUPPORTED_NODES[context[0]].unflatten_fn(children, context[1].value)
-
-
-def _dataclass(context: Any, children: list[Any]) -> Any:
-    value = object.__new__(context[0])  # __post_init__ has already had its effect on the fields
-    for name, child in zip(context[1], children, strict=True):
-        object.__setattr__(value, name, child)
-    return value
+    kind, details, subtrees = tree
+    return () if subtrees is None else (kind, details, *map(outline, subtrees))

@@ -2,10 +2,11 @@
 
 import dis
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from operator import attrgetter, getitem, is_
+from operator import getitem, is_
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -21,12 +22,6 @@ from .trees import SCALARS
 _OBJECT_DEPTH = 2
 _ATTACHED = f"{__package__}.api"  # defines what `capture` stores in a module
 _MODULE_INTERNALS = frozenset(vars(Module())) - {"training"}
-_PROPERTIES: tuple[Callable[[Tensor], Any], ...] = (
-    Tensor.data_ptr,
-    Tensor.stride,
-    attrgetter("shape"),
-    attrgetter("dtype"),
-)
 _GONE = (LookupError, AttributeError, TypeError, ValueError, RuntimeError)  # a slot was deleted, or holds another kind
 
 
@@ -77,7 +72,8 @@ class Watch:
         self._seen.clear()
 
         tensors = self.tensors()
-        self._properties, self._guards = _properties(tensors), _guards(tensors)
+        self._addresses, self._guards = list(map(Tensor.data_ptr, tensors)), _guards(tensors)
+        self._properties = list(map(_properties, tensors))
         self._values = list(self._others.read())
         self._sizes = list(map(len, self._sized))
         self.storages = frozenset(map(storage_id, tensors))
@@ -90,10 +86,10 @@ class Watch:
         """Whether everything is as it was. If not, `change` says whether that matters."""
         try:
             tensors = self.tensors()
-            if list(map(Tensor.data_ptr, tensors)) != self._properties[0]:
+            if list(map(Tensor.data_ptr, tensors)) != self._addresses:
                 return False
             if not self._guards.check(*tensors):  # which also fails after a switch of autocast or inference mode
-                if _properties(tensors) != self._properties:
+                if list(map(_properties, tensors)) != self._properties:
                     return False
                 self._guards = _guards(tensors)
             return all(map(is_, self._others.read(), self._values)) and list(map(len, self._sized)) == self._sizes
@@ -102,9 +98,9 @@ class Watch:
 
     def moved_tensor(self) -> str | None:
         """The name of a tensor that a graph would no longer find where it was."""
-        for i, (holder, key, name) in enumerate(zip(*self._tensors, strict=True)):
+        for holder, key, name, old in zip(*self._tensors, self._properties, strict=True):
             with suppress(*_GONE):
-                if [read(holder[key]) for read in _PROPERTIES] == [values[i] for values in self._properties]:
+                if _properties(holder[key]) == old:
                     continue
             return name
         return None
@@ -195,7 +191,8 @@ class Watch:
         if function.__globals__.get("__package__") == __package__:  # a captured function, which will run as it is
             return self._enter(getattr(function, "__wrapped__", None), "", depth)
         if self._globals is None:
-            self._globals = _unwrapped(function).__globals__
+            innermost = inspect.unwrap(function, stop=lambda f: not isinstance(vars(f)["__wrapped__"], FunctionType))
+            self._globals = innermost.__globals__
         code = function.__code__
         found = [self._enter(given, "a default", depth) for given in (function.__defaults__, function.__kwdefaults__)]
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -207,8 +204,8 @@ class Watch:
         return any(found)
 
 
-def _properties(tensors: list[Tensor]) -> list[list[Any]]:
-    return [list(map(read, tensors)) for read in _PROPERTIES]
+def _properties(x: Tensor) -> tuple[Any, ...]:
+    return Tensor.data_ptr(x), x.shape, x.stride(), x.dtype
 
 
 def _guards(tensors: list[Tensor]) -> Any:
@@ -223,12 +220,6 @@ def _has_address(x: Tensor) -> bool:
         return x.layout is torch.strided and x.stride() is not None and x.untyped_storage().data_ptr() is not None
     except _GONE:
         return False
-
-
-def _unwrapped(function: Any) -> Any:
-    while isinstance(getattr(function, "__wrapped__", None), FunctionType):
-        function = function.__wrapped__
-    return function
 
 
 def _global_names(code: CodeType) -> set[str]:

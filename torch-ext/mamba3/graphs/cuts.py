@@ -1,4 +1,8 @@
-"""Cut a traced graph at the named operators."""
+"""Cut a traced graph at the named operators.
+
+`fx.passes.split_module` cannot serve: it wraps the operators between the pieces in modules too, which costs the host on
+every call, and it fails at an operator whose result's size depends on values.
+"""
 
 import operator
 from collections.abc import Callable, Collection

@@ -1,4 +1,4 @@
-"""One graph with its static tensors: the copies into them before a replay, and out of them after it."""
+"""A graph's static tensors: the copies into them before a replay, and out of them after it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,18 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from .layout import Layout, Place, arrange, is_expanded, place, start, storage_id, unexpanded
+from .layout import Place, arrange, is_expanded, place, start, storage_id, unexpanded
 from .trees import Tree, unflatten
+
+Reserve = Callable[[Sequence[int]], Sequence[UntypedStorage]]  # gives buffers of at least these sizes in bytes
 
 
 class Inputs:
     """The tensors that the function sees in place of the caller's."""
 
-    def __init__(
-        self, tensors: Sequence[Tensor], copied: Sequence[int], layout: Layout, buffers: Sequence[UntypedStorage]
-    ) -> None:
+    def __init__(self, tensors: Sequence[Tensor], copied: Sequence[int], reserve: Reserve) -> None:
+        layout = arrange([tensors[i] for i in copied])
         with torch.inference_mode(False):  # an inference tensor has no version, and could be filled only in that mode
-            self.views = dict(zip(copied, layout.views(buffers), strict=True))
+            self.views = dict(zip(copied, layout.views(reserve(layout.sizes)), strict=True))
             self._copies = [(i, unexpanded(view).data, is_expanded(view)) for i, view in self.views.items()]
         for i, view in self.views.items():
             view.requires_grad_(tensors[i].requires_grad)
@@ -45,20 +46,21 @@ class Inputs:
 class Outputs:
     """How results reach the caller. In a whole call's, each tensor is an independent copy."""
 
-    def __init__(self, tree: Tree, results: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-        self.tree = tree
-        self.kinds = [(x.shape, x.dtype) for x in results]
-        self.layout = self._arrange(results, inputs)
-
-    def _arrange(self, results: Sequence[Tensor], inputs: Sequence[Tensor]) -> Layout:
-        return arrange([torch.empty_like(x) for x in results])
-
-    def bind(self, buffers: Sequence[UntypedStorage]) -> None:
+    def __init__(self, tree: Tree, results: Sequence[Tensor], inputs: Sequence[Tensor], reserve: Reserve) -> None:
+        self.tree, self.kinds = tree, [(x.shape, x.dtype) for x in results]
+        self.layout = arrange(self._templates(results))
+        self.buffers = reserve(self.layout.sizes)
         with torch.inference_mode(False):
-            self.views = self.layout.views(buffers)
+            self.views = self.layout.views(self.buffers)
+
+    def _templates(self, results: Sequence[Tensor]) -> list[Tensor]:
+        """Tensors with the strides and the overlaps that the static ones are to have."""
+        return [torch.empty_like(x) for x in results]
 
     def store(self, results: Sequence[Tensor]) -> None:
         for view, x in zip(self.views, results, strict=True):
+            if is_expanded(view):
+                view, x = unexpanded(view), unexpanded(x)
             view.copy_(x)
 
     def read(self, inputs: Sequence[Tensor]) -> Any:
@@ -68,28 +70,23 @@ class Outputs:
 class PieceOutputs(Outputs):
     """A piece's results keep their strides and alias what they aliased, as later code may write through them."""
 
-    def _arrange(self, results: Sequence[Tensor], inputs: Sequence[Tensor]) -> Layout:
+    def __init__(self, tree: Tree, results: Sequence[Tensor], inputs: Sequence[Tensor], reserve: Reserve) -> None:
         # By result. `buffer` numbers an input, and `offset` counts from that input's first element.
         self.aliases: dict[int, Place] = {}
         for j, x in enumerate(results):
             sharing = [(start(y), i) for i, y in enumerate(inputs) if storage_id(y) == storage_id(x)]
             if sharing:
-                first, i = max((pair for pair in sharing if pair[0] <= start(x)), default=min(sharing))
+                first, i = max(((first, i) for first, i in sharing if first <= start(x)), default=min(sharing))
                 self.aliases[j] = place(x, i, start(x) - first)
-        return arrange(self._own(results))
+        super().__init__(tree, results, inputs, reserve)
+        sizes = enumerate(self.layout.sizes)
+        self.spans = [Place(i, 0, torch.uint8, (size,), (1,)).view(self.buffers[i]) for i, size in sizes]
 
-    def _own(self, results: Sequence[Tensor]) -> list[Tensor]:
+    def _templates(self, results: Sequence[Tensor]) -> list[Tensor]:
         return [x for j, x in enumerate(results) if j not in self.aliases]
 
-    def bind(self, buffers: Sequence[UntypedStorage]) -> None:
-        super().bind(buffers)
-        self.spans = [Place(i, 0, torch.uint8, (n,), (1,)).view(buffers[i]) for i, n in enumerate(self.layout.sizes)]
-
     def store(self, results: Sequence[Tensor]) -> None:
-        for view, x in zip(self.views, self._own(results), strict=True):
-            if is_expanded(view):
-                view, x = unexpanded(view), unexpanded(x)
-            view.copy_(x)
+        super().store(self._templates(results))
 
     def read(self, inputs: Sequence[Tensor]) -> Any:
         results = self.layout.views([span.clone().untyped_storage() for span in self.spans])
@@ -97,14 +94,3 @@ class PieceOutputs(Outputs):
             source = inputs[alias.buffer]
             results.insert(j, alias.view(source.untyped_storage(), start(source)))
         return unflatten(self.tree, iter(results))
-
-
-class Graph:
-    def __init__(self, inputs: Inputs, launch: Callable[[], None], outputs: Outputs) -> None:
-        self.inputs, self.launch, self.outputs = inputs, launch, outputs
-
-    def replay(self, tensors: Sequence[Tensor]) -> Any:
-        self.inputs.load(tensors)
-        self.launch()
-        self.inputs.write_back(tensors)
-        return self.outputs.read(tensors)
