@@ -11,7 +11,7 @@ from ..ops.det.operators import GEMM
 
 
 class DetLinear(torch.nn.Linear):
-    """(…, in_features) to (…, out_features) in float64, with `nn.Linear`'s parameters and initial values.
+    """`nn.Linear` in float64, with its `in_features`, `out_features`, `bias`, `device`, `dtype` and initial values.
 
     The output and the gradients of x and the weight are `det_gemm`s. The bias is added in float64, and its gradient is
     a `det_sum`.
@@ -30,6 +30,7 @@ class DetLinear(torch.nn.Linear):
         super().__init__(in_features, out_features, bias, device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Maps `x` (..., in_features) to (..., out_features) float64."""
         check_floating("x", x)
         if x.dim() == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"x must have shape (…, in_features = {self.in_features}), got {tuple(x.shape)}")

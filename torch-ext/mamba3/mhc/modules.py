@@ -50,7 +50,10 @@ class _Projection(PartlyUndecayed):
 
 
 class HyperHead(_Projection):
-    """`mhc_head` with its parameters: (..., mhc_mult, d_model) -> (..., d_model)."""
+    """`mhc_head` with its parameters, for a stream of `mhc_mult` copies that are `d_model` wide.
+
+    The parameters are made on `device`, in float32 unless `dtype` is float64.
+    """
 
     def __init__(
         self, d_model: int, mhc_mult: int = 4, *, device: Device = None, dtype: torch.dtype | None = None
@@ -58,6 +61,7 @@ class HyperHead(_Projection):
         super().__init__(d_model, mhc_mult, True, device, dtype)
 
     def forward(self, residual: Tensor) -> Tensor:
+        """Closes the stream `residual` (..., mhc_mult, d_model), and returns (..., d_model)."""
         return mhc_head(residual, self.fn, self.scale, self.base, mhc_mult=self.mhc_mult)
 
 
@@ -85,9 +89,14 @@ class Mixing(_Projection):
 
 
 class HyperConnection(nn.Module):
-    """What x + sublayer(x) becomes on a stream (..., mhc_mult, d_model).
+    """What x + sublayer(x) becomes on a stream of `mhc_mult` copies that are `d_model` wide.
 
-    The sublayer maps (..., d_model) to the same shape, has its own norm, and gets the call's other arguments.
+    `sublayer` maps (..., d_model) to the same shape, and has its own norm. `sinkhorn_repeat` goes to `mhc_pre`, whose
+    parameters are made on `device`, in float32 unless `dtype` is float64.
+
+    >>> layer = mamba3.mhc.HyperConnection(8, torch.nn.Linear(8, 8))
+    >>> layer(mamba3.mhc.expand_to_mhc(torch.randn(5, 8), 4)).shape
+    torch.Size([5, 4, 8])
     """
 
     def __init__(
@@ -107,4 +116,5 @@ class HyperConnection(nn.Module):
         self.sublayer = sublayer
 
     def forward(self, residual: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Returns the stream after `residual` (..., mhc_mult, d_model). The sublayer gets `args` and `kwargs`."""
         return self.mixing(residual, lambda x: self.sublayer(x, *args, **kwargs))

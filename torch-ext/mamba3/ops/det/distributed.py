@@ -14,7 +14,7 @@ from .format import FLAG_BITS, MINUS, PLUS, State
 
 
 def det_all_reduce(state: State, group: "dist.ProcessGroup | None" = None) -> State:
-    """`det_combine` of every rank's state, on every rank. The argument is left as it is."""
+    """Returns `det_combine` of the `state` of each rank of `group` (None is the default group), on all of them."""
     if not agreement.is_initialized():  # there is no other rank to tell
         check_state("state", state)
     group = agreement.process_group(group)

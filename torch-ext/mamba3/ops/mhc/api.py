@@ -12,7 +12,7 @@ from .operators import EXPAND, POST, PRE, SINKHORN
 
 
 def expand_to_mhc(hidden: Tensor, mhc_mult: int) -> Tensor:
-    """Open the stream: (..., h) -> (..., mhc_mult, h), each copy in memory of its own."""
+    """Opens the stream: returns `mhc_mult` copies of `hidden` (..., h) as (..., n, h), each in memory of its own."""
     check_floating("hidden", hidden)
     checks.copies(mhc_mult)
     if hidden.dim() == 0 or hidden.shape[-1] == 0:
@@ -36,15 +36,18 @@ def mhc_pre(
     sinkhorn_repeat: int = 10,
     n_splits: int = 16,
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """A sublayer's input (..., h), and the mixes post (..., n, 1) and comb (..., n, n) for `mhc_post`.
+    """Reads a sublayer's input from the stream `residual` (..., n, h), where n is `mhc_mult`.
 
-    Args:
-        residual: (..., n, h), with n = `mhc_mult`.
-        fn: (n(n + 2), n·h). Its rows give pre, post and comb, in that order.
-        scale: (3,), one for each of those parts.
-        base: (n(n + 2),).
-        norm_weight: (n·h,).
-        n_splits: changes nothing. The projection is split by its width alone.
+    A token's n·h values are RMS-normalised, with `norm_eps` and `norm_weight` (n·h,), and projected by `fn`
+    (n(n + 2), n·h). Times `scale` (3,) and plus `base` (n(n + 2),), those are the logits of three mixes: pre is a
+    sigmoid plus `pre_eps`, post a sigmoid times `post_mult_value`, and comb `sinkhorn_normalize` with `sinkhorn_repeat`
+    and `sinkhorn_eps`. `n_splits` changes nothing: the projection is split by its width alone.
+    Returns Σ_i pre[i] · residual[i] (..., h), and the pair post (..., n, 1) and comb (..., n, n) for `mhc_post`.
+
+    >>> stream = mamba3.mhc.expand_to_mhc(torch.randn(5, 8), 4)
+    >>> x, (post, comb) = mamba3.mhc.mhc_pre(stream, torch.randn(24, 32), torch.ones(3), torch.zeros(24))
+    >>> mamba3.mhc.mhc_post(x.relu(), stream, post, comb).shape
+    torch.Size([5, 4, 8])
     """
     tensors = _projection(residual, fn, scale, base, norm_weight, mhc_mult, n_splits, head=False)
     check_count("sinkhorn_repeat", sinkhorn_repeat)
@@ -64,14 +67,10 @@ def mhc_pre(
 def mhc_post(
     x: Tensor, residual: Tensor, post_layer_mix: Tensor, comb_res_mix: Tensor, out: Tensor | None = None
 ) -> Tensor:
-    """The next stream: out[j] = post[j] · x + Σ_i comb[i, j] · residual[i], in `residual`'s dtype.
+    """Adds a sublayer's output `x` (..., h) to the stream: out[j] = post[j] · x + Σ_i comb[i, j] · residual[i].
 
-    Args:
-        x: (..., h), the sublayer's output.
-        residual: (..., n, h).
-        post_layer_mix: (..., n, 1).
-        comb_res_mix: (..., n, n).
-        out: is written and returned. It may be `residual`.
+    `residual` is (..., n, h), and `post_layer_mix` (..., n, 1) and `comb_res_mix` (..., n, n) come from `mhc_pre`.
+    Returns the next stream in residual's shape and dtype. If `out` is given it is written there; it may be `residual`.
     """
     checks.stream(residual)
     *lead, n, h = residual.shape
@@ -109,16 +108,19 @@ def mhc_head(
     pre_eps: float = 1e-6,
     n_splits: int = 16,
 ) -> Tensor:
-    """Close the stream: (..., n, h) -> (..., h). As `mhc_pre`, with fn (n, n·h), scale () or (1,), and base (n,)."""
+    """Closes the stream with the mix pre alone, and returns (..., h).
+
+    The arguments are those of `mhc_pre`, but `fn` is (n, n·h), `scale` () or (1,), and `base` (n,).
+    """
     tensors = _projection(residual, fn, scale, base, norm_weight, mhc_mult, n_splits, head=True)
     p = Pre(*tensors, checks.eps("norm_eps", norm_eps), checks.eps("pre_eps", pre_eps))
     return _shaped(PRE(*p)[0], (*residual.shape[:-2], residual.shape[-1]))
 
 
 def sinkhorn_normalize(x: Tensor, repeat: int = 10, eps: float = 1e-6) -> Tensor:
-    """Logits (..., n, n) to nearly doubly stochastic matrices.
+    """Returns nearly doubly stochastic matrices in the shape and dtype of the logits `x` (..., n, n).
 
-    Softmax of each row plus eps, a normalisation of the columns, then repeat − 1 rounds of rows and columns. Each
+    Softmax of each row plus `eps`, a normalisation of the columns, then `repeat` − 1 rounds of rows and columns. Each
     divisor is its sum plus eps.
     """
     check_floating("x", x)

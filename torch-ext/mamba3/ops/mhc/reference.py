@@ -9,6 +9,7 @@ from ..._runtime.precision import wide_dtype
 
 
 def sinkhorn_normalize_ref(x: Tensor, repeat: int = 10, eps: float = 1e-6) -> Tensor:
+    """The definition in plain PyTorch, with the same result. The arguments are those of `sinkhorn_normalize`."""
     y = x.to(wide_dtype(x)).softmax(-1) + eps
     for axis in sinkhorn_axes(repeat):
         y = y / (y.sum(axis, keepdim=True) + eps)
@@ -21,6 +22,7 @@ def sinkhorn_axes(repeat: int) -> list[int]:
 
 
 def mhc_post_ref(x: Tensor, residual: Tensor, post_layer_mix: Tensor, comb_res_mix: Tensor) -> Tensor:
+    """The definition in plain PyTorch, with the same result. The arguments are those of `mhc_post`."""
     wide = wide_dtype(x, residual, post_layer_mix, comb_res_mix)
     out = post_layer_mix.to(wide) * x.to(wide).unsqueeze(-2)
     # As a matrix product, comb's gradient would be one long running sum, and subject to TF32 and autocast.
@@ -43,6 +45,7 @@ def mhc_pre_ref(
     sinkhorn_eps: float = 1e-6,
     sinkhorn_repeat: int = 10,
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """The definition in plain PyTorch, with the same result. The arguments are those of `mhc_pre`."""
     n, stream = mhc_mult, residual.to(wide_dtype(residual, fn, scale, base, norm_weight))
     m, bases = _project(stream, fn, norm_weight, norm_eps).split([n, n, n * n], -1), base.split([n, n, n * n])
     first, second, third = (m[k] * scale[k] + bases[k] for k in range(3))
@@ -62,6 +65,7 @@ def mhc_head_ref(
     mhc_mult: int = 4,
     pre_eps: float = 1e-6,
 ) -> Tensor:
+    """The definition in plain PyTorch, with the same result. The arguments are those of `mhc_head`."""
     stream = residual.to(wide_dtype(residual, fn, scale, base, norm_weight))
     pre = (_project(stream, fn, norm_weight, norm_eps) * scale + base).sigmoid() + pre_eps
     return (pre.unsqueeze(-1) * stream).sum(-2).to(residual.dtype)
