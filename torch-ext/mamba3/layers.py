@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from . import ssd
-from .nn import mixing
+from .nn import functional
 from .ops.mamba2_scan import NO_LIMIT
 from .ops.scan import api
 from .ops.scan.state import State
@@ -47,7 +47,7 @@ class Mamba3(nn.Module):
     def forward(
         self, u: Tensor, seq_idx: Tensor | None = None, cu_seqlens: Tensor | None = None, inference_params: Any = None
     ) -> Tensor:
-        return mixing.mix(self, u, seq_idx, cu_seqlens, inference_params)
+        return functional.mix(self, u, seq_idx, cu_seqlens, inference_params)
 
 
 class Mamba3Scan(nn.Module):

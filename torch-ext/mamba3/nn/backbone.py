@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +12,12 @@ from torch.utils.checkpoint import checkpoint
 from ..distributed.pieces import Pieces
 from ..mhc import HyperHead, expand_to_mhc
 from ..ops.scan.api import zero_tail
-from .block import AddNorm, Block, Device
+from .block import AddNorm, Block, Device, HyperBlock
 from .cache import Cache
+from .checks import check_ids
 from .config import Mamba3Config
-from .hyper_block import HyperBlock
-from .inputs import check_ids
-from .sharding import whole
-from .wrappers import is_wrapper, plain_name
+from .fsdp import whole
+from .wrappers import is_wrapper, plain_name, unwrapped
 
 EMBEDDING_STD = 0.02
 
@@ -67,45 +66,37 @@ class Backbone(nn.Module):
         self, input_ids: Tensor, cu_seqlens: Tensor | None = None, cache: Cache | None = None, group: Any = None
     ) -> Tensor:
         """(B, S) -> (B, S, d_model), after the last norm, with zeros past the last offset."""
-        # A mixer is given only the keywords in use, so it need not know the others.
-        options: dict[str, Any] = {} if cu_seqlens is None else {"cu_seqlens": cu_seqlens}
-        if cache is not None:
-            options["inference_params"] = cache
-        if group is not None:
-            options["group"] = group
-        # Running a block again would advance a cache twice.
-        checkpointing = self.checkpointing if cache is None and torch.is_grad_enabled() else None
+        given = {"cu_seqlens": cu_seqlens, "inference_params": cache, "group": group}
+        options = {name: x for name, x in given.items() if x is not None}  # so a mixer need not know the others
+        x, blocks = self.embedding(input_ids), cast(Any, self.layers)
+        if self.checkpointing is not None and cache is None and torch.is_grad_enabled():  # a cache would advance twice
+            blocks = [partial(_checkpointed, block, self.checkpointing) for block in blocks]
+            if self.checkpointing["use_reentrant"] and not x.requires_grad:
+                x.requires_grad_()  # behind a frozen embedding, the reentrant kind would give the blocks no gradients
 
-        x = self.embedding(input_ids)
-        if checkpointing is not None and checkpointing["use_reentrant"] and not x.requires_grad:
-            x.requires_grad_()  # behind a frozen embedding, the reentrant kind would give the blocks no gradients
         if self.mhc_head is None:
-            hidden = self._residual(x, options, checkpointing)
+            residual = None
+            for block in blocks:
+                x, residual = block(x, residual, **options)
+            hidden = self.norm_f(x, residual)[0]
         else:
-            hidden = self._hyper_connected(self.mhc_head, x, options, checkpointing)
+            wide = torch.promote_types(x.dtype, torch.float32)
+            stream = expand_to_mhc(x.to(wide) if self.norm_f.wide else x, self.mhc_head.mhc_mult)
+            for block in blocks:
+                stream = block(stream, dtype=x.dtype, **options)
+            hidden = self.norm_f(self.mhc_head(stream), None)[0].to(x.dtype)
         if cu_seqlens is None or group is None:
             return zero_tail(hidden, cu_seqlens)
         # Given a bare group, the backbone does not learn where its piece starts.
         return zero_tail(hidden, cu_seqlens - group.start) if isinstance(group, Pieces) else hidden
 
-    def _residual(self, x: Tensor, options: dict[str, Any], checkpointing: dict[str, Any] | None) -> Tensor:
-        residual = None
-        for block in self.layers:
-            if checkpointing is None:
-                x, residual = block(x, residual, **options)
-            else:
-                x, residual = checkpoint(partial(block, **options), x, residual, **checkpointing)
-        return self.norm_f(x, residual)[0]
+    def mixers(self) -> list[Any]:
+        """Each layer's mixer, without its wrappers."""
+        return [unwrapped(block.mixer) for block in self.layers]
 
-    def _hyper_connected(
-        self, head: HyperHead, x: Tensor, options: dict[str, Any], checkpointing: dict[str, Any] | None
-    ) -> Tensor:
-        wide = torch.promote_types(x.dtype, torch.float32)
-        stream = expand_to_mhc(x.to(wide) if self.norm_f.wide else x, head.mhc_mult)
-        for block in self.layers:
-            run = partial(block, dtype=x.dtype, **options)
-            stream = run(stream) if checkpointing is None else checkpoint(run, stream, **checkpointing)
-        return self.norm_f(head(stream), None)[0].to(x.dtype)
+
+def _checkpointed(block: nn.Module, keywords: dict[str, Any], *streams: Tensor | None, **options: Any) -> Any:
+    return checkpoint(partial(block, **options), *streams, **keywords)
 
 
 def _reset(module: Any) -> None:

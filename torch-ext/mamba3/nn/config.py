@@ -7,8 +7,8 @@ from dataclasses import KW_ONLY, asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from ..ops.mhc.checks import MAX_COPIES
-from .keywords import warn_unknown
+from ..ops.mhc.api import MAX_COPIES
+from .checks import warn_unknown
 
 LAYER = "Mamba3"
 MAX_SIZE = 2**31 - 1

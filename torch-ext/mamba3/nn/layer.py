@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from .._runtime.weight_decay import PartlyUndecayed, mark_undecayed
 from ..ops.scan.api import State, check_backend
-from . import mixing
-from .keywords import warn_unknown
+from . import functional
+from .block import Device
+from .checks import warn_unknown
 
 
 class Mamba3(PartlyUndecayed):
@@ -42,7 +43,7 @@ class Mamba3(PartlyUndecayed):
         dropout: float = 0.0,
         layer_idx: int | None = None,
         n_layer: int | None = None,
-        device: torch.device | str | None = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         **kwargs: Any,
     ) -> None:
@@ -82,8 +83,8 @@ class Mamba3(PartlyUndecayed):
         width = 2 * d_inner + 2 * R * ngroups * d_state + 3 * H + self.num_rope_angles
         self.in_proj = nn.Linear(d_model, width, bias=False, device=device, dtype=dtype)
         self.dt_bias, self.B_bias, self.C_bias = wide(H), wide(H, R, d_state), wide(H, R, d_state)
-        self.B_norm = nn.RMSNorm(d_state, eps=mixing.NORM_EPS, device=device, dtype=dtype)
-        self.C_norm = nn.RMSNorm(d_state, eps=mixing.NORM_EPS, device=device, dtype=dtype)
+        self.B_norm = nn.RMSNorm(d_state, eps=functional.NORM_EPS, device=device, dtype=dtype)
+        self.C_norm = nn.RMSNorm(d_state, eps=functional.NORM_EPS, device=device, dtype=dtype)
         if is_mimo:
             self.mimo_x, self.mimo_z, self.mimo_o = wide(H, R, headdim), wide(H, R, headdim), wide(H, R, headdim)
         self.D = wide(H)
@@ -128,8 +129,8 @@ class Mamba3(PartlyUndecayed):
                 the whole sequence's `cu_seqlens`. See `mamba3.distributed.forward`.
         """
         if group is not None:
-            return mixing.mix_piece(self, u, seq_idx, cu_seqlens, inference_params, group)
-        return mixing.mix(self, u, seq_idx, cu_seqlens, inference_params)
+            return functional.mix_piece(self, u, seq_idx, cu_seqlens, inference_params, group)
+        return functional.mix(self, u, seq_idx, cu_seqlens, inference_params)
 
     def step(
         self, u: Tensor, angle_state: Tensor, ssm_state: Tensor, k_state: Tensor, v_state: Tensor, **kwargs: Any
@@ -140,13 +141,13 @@ class Mamba3(PartlyUndecayed):
         """
         warn_unknown("Mamba3.step", kwargs, ("state_indices",))
         state = angle_state, ssm_state, k_state, v_state
-        return mixing.mix_token(self, u, state, kwargs.get("state_indices")), *state
+        return functional.mix_token(self, u, state, kwargs.get("state_indices")), *state
 
     def allocate_inference_cache(
         self,
         batch_size: int,
         max_seqlen: int | None = None,
-        device: torch.device | str | None = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         inplace_state: Any = None,
         *,
@@ -155,13 +156,13 @@ class Mamba3(PartlyUndecayed):
     ) -> State:
         """Zeros for `batch_size` sequences of any length. The default device and dtype are the projection's."""
         warn_unknown("Mamba3.allocate_inference_cache", kwargs)
-        return mixing.zero_state(self, batch_size, device, dtype, ssm_dtype)
+        return functional.zero_state(self, batch_size, device, dtype, ssm_dtype)
 
 
 class _HeadNorm(nn.Module):
     """Holds the weight of the output norm, which the scan applies."""
 
-    def __init__(self, width: int, device: torch.device | str | None, dtype: torch.dtype | None) -> None:
+    def __init__(self, width: int, device: Device, dtype: torch.dtype | None) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(width, device=device, dtype=dtype))
 

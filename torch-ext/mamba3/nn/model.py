@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -16,25 +17,26 @@ from .._runtime.precision import FLOATS, autocast_dtype
 from .._runtime.weight_decay import PartlyUndecayed
 from ..ops.loss import check_labels, next_token_loss
 from ..ops.scan.api import check_backend
-from . import sharding, split
+from . import context_parallel, fsdp
 from .backbone import Backbone
+from .base import LanguageModel
 from .block import Device
 from .cache import Cache
-from .checkpoints import hub, models, weights
+from .checkpoints import hub, weights
+from .checkpoints.api import outline, save
+from .checks import check_inputs
 from .config import Mamba3Config, layer_arguments
 from .generation.decoding import decode
-from .generation.loop import Streamer, Transcript
 from .generation.prompts import Batch, Prompts
 from .generation.sampling import Sampler
-from .inputs import check_inputs
+from .generation.transcript import Streamer, Transcript
 from .layer import Mamba3
-from .output import Output, deferred
-from .wrappers import unwrapped
+from .output import Output, deferred, last_positions
 
 Mixers = Mapping[int, Callable[..., nn.Module]]
 
 
-class Mamba3LM(nn.Module):
+class Mamba3LM(LanguageModel):
     """An embedding, blocks and a head, with the parameter names of `mamba_ssm`.
 
     `mixers` makes a hybrid: layer i gets mixers[i](d_model, layer_idx=i, device=, dtype=, **config.attn_cfg) in place
@@ -75,7 +77,6 @@ class Mamba3LM(nn.Module):
         self.lm_head = nn.Linear(config.d_model, config.padded_vocab_size, False, head_device, dtype)
         if config.tie_embeddings:
             self.lm_head.weight = self.backbone.embedding.weight
-        self.register_load_state_dict_post_hook(_tie_again)
 
     @property
     def device(self) -> torch.device:
@@ -90,9 +91,9 @@ class Mamba3LM(nn.Module):
 
         On a sharded model every rank must call it, and the weights are those that rank 0 would draw alone.
         """
-        sharding.reshard(self)
+        fsdp.reshard(self)
         if not self._tied():
-            with sharding.whole(self.lm_head):
+            with fsdp.whole(self.lm_head):
                 self.lm_head.reset_parameters()
         self.backbone.reset_parameters()
 
@@ -138,15 +139,15 @@ class Mamba3LM(nn.Module):
         if group is None:
             check_inputs(input_ids, labels, cu_seqlens, cache, self.device)
         else:
-            pieces = split.agree_on_call(self, group, input_ids, labels, cu_seqlens, cache, last_only)
+            pieces = context_parallel.agree_on_call(self, group, input_ids, labels, cu_seqlens, cache, last_only)
         if cache is not None and labels is not None and is_plain((labels,)):  # before the cache moves on
             check_labels(labels, self.config.padded_vocab_size)
         shown = hidden = self.backbone(input_ids, cu_seqlens, cache, pieces)
         if last_only:
-            shown = split.last_positions(hidden, cu_seqlens, pieces) if pieces else _last_positions(hidden, cu_seqlens)
+            shown = last_positions(hidden, cu_seqlens, pieces)
         if labels is None:
             return Output(None, self.lm_head(shown))
-        if sharding.is_unit(self.lm_head):  # its calls are collectives, so their number cannot follow a rank's length
+        if fsdp.is_unit(self.lm_head):  # its calls are collectives, so their number cannot follow a rank's length
             logits = self.lm_head(hidden)
             loss = next_token_loss(logits, None, labels, cu_seqlens, pieces)
             return Output(loss, self.lm_head(shown) if last_only else logits)
@@ -161,8 +162,7 @@ class Mamba3LM(nn.Module):
         if ssm_dtype not in (None, torch.float32, torch.bfloat16):
             raise TypeError(f"ssm_dtype must be torch.float32, torch.bfloat16 or None, got {ssm_dtype!r}")
         dtype, states = autocast_dtype(self.backbone.embedding.weight) or self.dtype, {}
-        for index, block in enumerate(self.backbone.layers):
-            mixer = unwrapped(block.mixer)
+        for index, mixer in enumerate(self.backbone.mixers()):
             if not hasattr(mixer, "allocate_inference_cache"):
                 raise TypeError(f"layer {index}'s {type(mixer).__name__} needs an allocate_inference_cache method")
             if getattr(mixer, "layer_idx", index) != index:
@@ -202,10 +202,10 @@ class Mamba3LM(nn.Module):
         if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
             raise TypeError(f"streamer must have the methods put and end, got {type(streamer).__name__}")
         try:
-            if any(map(sharding.is_unit, self.modules())):
+            if any(map(fsdp.is_unit, self.modules())):
                 raise RuntimeError(
                     "generate needs an unsharded model, since ranks that stop at different tokens would wait for each "
-                    f"other: {sharding.HOW_TO_GATHER}, then load that with from_pretrained"
+                    f"other: {fsdp.HOW_TO_GATHER}, then load that with from_pretrained"
                 )
             if not (isinstance(max_new_tokens, Integral) and max_new_tokens >= 0):
                 raise ValueError(f"max_new_tokens must be an integer, 0 or more, got {max_new_tokens!r}")
@@ -242,13 +242,10 @@ class Mamba3LM(nn.Module):
         """The checkpoint in a folder or a Hub repository, in eval mode. `dtype=None` keeps each tensor's own."""
         _check_options(dtype, mixers, backend)
         target = torch.get_default_device() if device is None else torch.device(device)
-
-        def build(config: Mamba3Config, dtype: torch.dtype) -> "Mamba3LM":
-            return cls(config, "meta", dtype, mixers=mixers, backend=backend, batch_invariant=batch_invariant)
-
+        build = partial(cls, mixers=mixers, backend=backend, batch_invariant=batch_invariant)
         options = {"revision": revision, "cache_dir": cache_dir, "token": token, "local_files_only": local_files_only}
         with hub.locate(path_or_repo_id, **options) as files:
-            model, tensors = models.outline(files, build, dtype)
+            model, tensors = outline(files, build, dtype)
             for i in mixers or ():  # they may hold tensors that no checkpoint has, such as rotary tables
                 model.backbone.layers[i].mixer = _foreign_mixer(mixers or {}, i, model.config, target, model.dtype)
             weights.assign(model, tensors, target, convert=dtype is not None)
@@ -259,42 +256,13 @@ class Mamba3LM(nn.Module):
 
         `state_dict` is saved in place of the model's own tensors. A sharded model needs it: this is never a collective.
         """
-        models.save(self, Path(path).expanduser(), Mamba3LM, state_dict)
-
-    def _tied(self) -> bool:
-        return getattr(self.lm_head, "weight", None) is self.backbone.embedding.weight
-
-    def _apply(self, *args: Any, **kwargs: Any) -> "Mamba3LM":
-        """A move to or from the meta device makes a new parameter for each module, which would undo the tie."""
-        tied = self._tied()
-        super()._apply(*args, **kwargs)
-        if tied and not self._tied():
-            unwrapped(self.lm_head).weight = self.backbone.embedding.weight
-        return self
-
-
-def _tie_again(model: Any, _: object) -> None:
-    """Loading by assignment wraps one tensor in two parameters, which would each get a part of its gradient."""
-    head, embedding = getattr(model.lm_head, "weight", None), model.backbone.embedding.weight
-    if not (model.config.tie_embeddings and type(head) is nn.Parameter and head is not embedding):
-        return
-    if head.device == embedding.device and not head.is_meta and head.is_set_to(embedding):
-        unwrapped(model.lm_head).weight = embedding
+        save(self, Path(path).expanduser(), Mamba3LM, state_dict)
 
 
 def _foreign_mixer(
     mixers: Mixers, i: int, config: Mamba3Config, device: Device, dtype: torch.dtype | None
 ) -> nn.Module:
     return mixers[i](config.d_model, **config.attn_cfg | {"layer_idx": i, "device": device, "dtype": dtype})
-
-
-def _last_positions(hidden: Tensor, cu_seqlens: Tensor | None) -> Tensor:
-    if hidden.shape[1] == 0:
-        return hidden.new_zeros(len(hidden) if cu_seqlens is None else len(cu_seqlens) - 1, 1, hidden.shape[2])
-    if cu_seqlens is None:
-        return hidden[:, -1:]
-    last = hidden[0].index_select(0, (cu_seqlens[1:] - 1).clamp(0, hidden.shape[1] - 1))
-    return torch.where((cu_seqlens[1:] > cu_seqlens[:-1])[:, None], last, 0)[:, None]  # zeros for an empty sequence
 
 
 def _check_options(dtype: torch.dtype | None, mixers: Mixers | None, backend: str) -> None:

@@ -1,15 +1,16 @@
 """What a call of the language model returns."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from torch.utils import _pytree
 
 from .._runtime.notices import warn
 from .._runtime.precision import autocast_dtype
-from .sharding import is_shard
+from ..distributed.pieces import Pieces
+from .fsdp import is_shard
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,7 @@ class Projection:
                 "reshard_after_forward=False on the root, or call the model without labels"
             )
         if self.versions is not None and _versions(self.head) not in (None, self.versions):
-            message = "these logits come from the head's updated weights; read .logits before the optimizer's step"
-            warn(message)
+            warn("these logits come from the head's updated weights; read .logits before the optimizer's step")
         if hidden.is_meta:  # which autocast does not know
             return self.head(hidden)
         autocast = torch.autocast(hidden.device.type, self.dtype, enabled=self.dtype is not None)
@@ -70,13 +70,25 @@ def _versions(head: nn.Module) -> tuple[int, ...] | None:
     return tuple(p._version for p in head.parameters() if not p.is_inference())
 
 
-def _unflatten(tensors: Any, projection: Projection | None) -> Output:
-    return Output(tensors[0], tensors[1], projection)
+def last_positions(hidden: Tensor, cu_seqlens: Tensor | None, pieces: Pieces | None) -> Tensor:
+    """Each sequence's last position of `hidden` (B, S, d), as (n, 1, d) on every rank. An empty sequence gets zeros."""
+    B, S, d = hidden.shape
+    if pieces is not None:
+        offsets = torch.tensor([0, pieces.total], device=hidden.device) if cu_seqlens is None else cu_seqlens.long()
+        last = offsets[1:] - 1 - pieces.start
+        last = torch.where((offsets[1:] > offsets[:-1]) & (last >= 0) & (last < S), last, S)  # S is the padding
+        return pieces.add_up(pad(hidden, (0, 0, 0, 1))[:, last].flatten(0, 1)[:, None])
+    if S == 0:
+        return hidden.new_zeros(B if cu_seqlens is None else len(cu_seqlens) - 1, 1, d)
+    if cu_seqlens is None:
+        return hidden[:, -1:]
+    rows = hidden[0].index_select(0, (cu_seqlens[1:] - 1).clamp(0, S - 1))
+    return torch.where((cu_seqlens[1:] > cu_seqlens[:-1])[:, None], rows, 0)[:, None]
 
 
 # Wrappers of a model (sharding, CUDA graphs, export) find the tensors of its result through pytree.
 _pytree.register_pytree_node(
     Output,
     lambda output: ([output.loss, output._values], output._projection),
-    _unflatten,
+    lambda tensors, projection: Output(*[*tensors, projection]),
 )

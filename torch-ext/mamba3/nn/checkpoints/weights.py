@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._runtime.precision import FLOATS
-from ..sharding import HOW_TO_GATHER, is_shard
+from ..fsdp import HOW_TO_GATHER, is_shard
 from ..wrappers import plain_name
 from .folder import SAFETENSORS
 

@@ -1,7 +1,6 @@
 """The device's part of generation: a prefill, and then a step for each token."""
 
 from collections.abc import Callable, Generator, Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -10,23 +9,21 @@ from ..._runtime import compiled
 from ..._runtime.notices import warn
 from ...graphs import GraphManager, capture, cuda
 from ...ops.step.api import empty_backlog
+from ..base import LanguageModel
 from ..cache import Cache
 from ..layer import Mamba3
 from .prompts import Prompts
 from .sampling import Sampler
-
-if TYPE_CHECKING:
-    from ..model import Mamba3LM
 
 MIN_GRAPH_STEPS = 4  # a capture runs the step's Python twice and builds the graph, which so few replays do not repay
 MIN_BACKLOG_BYTES = 2**24  # of one layer's ssm; below it a step waits on latency, not on memory
 
 
 def decode(
-    model: "Mamba3LM", prompts: Prompts, count: int, sample: Sampler, cuda_graph: bool, ssm_dtype: torch.dtype | None
+    model: LanguageModel, prompts: Prompts, count: int, sample: Sampler, cuda_graph: bool, ssm_dtype: torch.dtype | None
 ) -> Generator[list[int], None, None]:
     """`count` tokens for each prompt, a step at a time. Close it to release the states and the graph."""
-    input_ids, cu_seqlens = prompts.pack(model.device)
+    input_ids, cu_seqlens = prompts.pack(model.backbone.embedding.weight.device)
     longest, vocabulary = max(map(len, prompts.rows)), model.config.vocab_size
     cache = model.allocate_inference_cache(len(prompts.rows), longest + count, ssm_dtype=ssm_dtype)
     tokens = sample(model(input_ids, cu_seqlens=cu_seqlens, cache=cache, last_only=True).logits[:, 0, :vocabulary])
@@ -58,17 +55,17 @@ def decode(
         torch.cuda.empty_cache()
 
 
-def _add_backlogs(model: "Mamba3LM", cache: Cache) -> None:
+def _add_backlogs(model: LanguageModel, cache: Cache) -> None:
     """Nothing reads these states but the next step, so the kernel need not write them at every token."""
     for index, block in enumerate(model.backbone.layers):
         state = cache.key_value_memory_dict[index]
-        if type(block.mixer) is not Mamba3 or block.mixer.backend == "portable" or compiled.unavailable(model.device):
+        if type(block.mixer) is not Mamba3 or block.mixer.backend == "portable" or compiled.unavailable(state.k.device):
             continue
         if state.ssm.dtype is torch.float32 and state.ssm.nbytes >= MIN_BACKLOG_BYTES:
             cache._backlogs[index] = empty_backlog(state)
 
 
-def _capturable(model: "Mamba3LM") -> bool:
+def _capturable(model: LanguageModel) -> bool:
     """A replay repeats no Python, so a mixer that reads `seqlen_offset` would be stuck at one position."""
     for index, block in enumerate(model.backbone.layers):
         if not getattr(block.mixer, "capturable", isinstance(block.mixer, Mamba3)):

@@ -8,6 +8,7 @@ from ..._runtime.dispatch import is_plain, needs_gradient
 from ..._runtime.precision import check_floating, wide_dtype
 from . import checks
 from .args import Pre
+from .checks import MAX_COPIES, MIN_COPIES
 from .operators import EXPAND, POST, PRE, SINKHORN
 
 
@@ -124,7 +125,7 @@ def sinkhorn_normalize(x: Tensor, repeat: int = 10, eps: float = 1e-6) -> Tensor
     divisor is its sum plus eps.
     """
     check_floating("x", x)
-    least, most = checks.MIN_COPIES, checks.MAX_COPIES
+    least, most = MIN_COPIES, MAX_COPIES
     if x.dim() < 2 or x.shape[-2] != x.shape[-1] or not least <= x.shape[-1] <= most:
         raise ValueError(f"x must have shape (..., n, n) with n from {least} to {most}, got {tuple(x.shape)}")
     check_count("repeat", repeat)

@@ -1,8 +1,11 @@
-"""The checks on a call of the language model."""
+"""The checks that the layer, the model and its configuration share."""
+
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
 
+from .._runtime.notices import warn
 from ..ops.scan.api import check_integers
 from .cache import Cache
 
@@ -35,3 +38,10 @@ def check_ids(input_ids: Tensor, size: int) -> None:
     """Values on a GPU are not read back."""
     if input_ids.is_cpu and len(bad := input_ids[(input_ids < 0) | (input_ids >= size)]):
         raise ValueError(f"input_ids must be from 0 to {size - 1}, got {int(bad[0])}") from None
+
+
+def warn_unknown(owner: str, given: Iterable[str], known: Collection[str] = ()) -> None:
+    """For keywords that are accepted for the sake of `mamba_ssm`'s callers, and have no effect."""
+    unknown = [name for name in given if name not in known]
+    if unknown and not torch.compiler.is_compiling():  # a warning would break the graph
+        warn(f"{owner} ignores the unknown keyword{'s' * (len(unknown) > 1)} {', '.join(map(repr, unknown))}")

@@ -1,61 +1,54 @@
 """Loading and saving a whole model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ..._runtime.notices import warn
 from ..._runtime.precision import FLOATS
+from ..base import LanguageModel
 from ..config import Mamba3Config, read_config
 from ..layer import Mamba3
-from ..wrappers import unwrapped
 from . import folder, weights
 
-if TYPE_CHECKING:
-    from ..model import Mamba3LM
-
-Model = TypeVar("Model", bound="Mamba3LM")
+Model = TypeVar("Model", bound=LanguageModel)
 
 
 def outline(
-    files: folder.Files, build: Callable[[Mamba3Config, torch.dtype], Model], dtype: torch.dtype | None
+    files: folder.Files, build: Callable[..., Model], dtype: torch.dtype | None
 ) -> tuple[Model, weights.Weights]:
     """The model that `build` makes on the meta device, and the file's tensors, which are known to fit it."""
     config, tensors = read_config(files.config), weights.read(files.weights)
-    try:
+    mismatch = f"{files.weights} does not match {files.config}"
+    with _explained(mismatch):
         layers = weights.count_layers(tensors)
         if layers != config.n_layer:  # even on the meta device, an absurd number of layers takes hours to build
             raise ValueError(f"it holds {layers} layers, but n_layer is {config.n_layer}")
         if config.tie_embeddings:
             weights.tie(tensors)
-    except ValueError as error:
-        raise _mismatch(files, error) from None
 
     embedding = tensors.get(weights.EMBEDDING)
     if dtype is None:
         dtype = embedding.dtype if embedding is not None and embedding.dtype in FLOATS else torch.float32
     try:
-        model = build(config, dtype)
+        model = build(config, "meta", dtype)
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:  # torch's, for sizes past 64 bits
         raise ValueError(f"cannot build the model of {files.config}: {str(error).partition(chr(10))[0]}") from error
-    try:
+    with _explained(mismatch):
         weights.check(tensors, model.state_dict())
-    except ValueError as error:
-        raise _mismatch(files, error) from None
     return model, tensors
 
 
-def _mismatch(files: folder.Files, error: ValueError) -> ValueError:
-    return ValueError(f"{files.weights} does not match {files.config}: {error}")
-
-
-def save(model: "Mamba3LM", path: Path, plain: type["Mamba3LM"], state_dict: Mapping[str, Tensor] | None) -> None:
+def save(
+    model: LanguageModel, path: Path, plain: Callable[..., LanguageModel], state_dict: Mapping[str, Tensor] | None
+) -> None:
     """Refuses a model that `plain` could not load back, before it touches the checkpoint that is there."""
-    mixers = [unwrapped(block.mixer) for block in model.backbone.layers]
+    mixers = model.backbone.mixers()
     foreign = [i for i, mixer in enumerate(mixers) if i in model.config.attn_layer_idx or not isinstance(mixer, Mamba3)]
     tensors = weights.gather(model.state_dict(keep_vars=True)) if state_dict is None else _given(model, state_dict)
     tied = tensors.get(weights.HEAD) is tensors.get(weights.EMBEDDING)
@@ -65,27 +58,22 @@ def save(model: "Mamba3LM", path: Path, plain: type["Mamba3LM"], state_dict: Map
         loaded = plain(config, "meta", mixers=dict.fromkeys(foreign, nn.Identity))
         unknown = tuple(f"{weights.LAYERS}{i}.mixer." for i in foreign)
         weights.check({name: x for name, x in tensors.items() if not name.startswith(unknown)}, loaded.state_dict())
-        for i, (mixer, block) in enumerate(zip(mixers, loaded.backbone.layers, strict=True)):
-            built: Any = block.mixer
+        for i, (mixer, built) in enumerate(zip(mixers, loaded.backbone.mixers(), strict=True)):
             if i not in foreign and mixer.A_floor != built.A_floor:  # it changes results, and no shape shows it
                 raise ValueError(f"layer {i} has A_floor = {mixer.A_floor}, but the config gives {built.A_floor}")
 
     def read_back(files: folder.Files) -> None:
-        try:
+        with _explained(f"the new checkpoint would not load, so {path} is left as it was"):
             check(read_config(files.config), weights.read(files.weights))
-        except ValueError as error:
-            raise ValueError(f"the new checkpoint would not load, so {path} is left as it was: {error}") from error
 
-    try:
+    with _explained(f"the model no longer matches its config, so {path} would not load"):
         check(config, tensors)
-    except ValueError as error:
-        raise ValueError(f"the model no longer matches its config, so {path} would not load: {error}") from None
     if replaced := [i for i in foreign if i not in model.config.attn_layer_idx]:
         warn(f"the mixers of layers {replaced} are no longer Mamba3, so from_pretrained will need them in `mixers`")
     folder.write(path, config.to_dict(), tensors, read_back)
 
 
-def _given(model: "Mamba3LM", state_dict: Mapping[str, Tensor]) -> weights.Weights:
+def _given(model: LanguageModel, state_dict: Mapping[str, Tensor]) -> weights.Weights:
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict must be a dictionary of tensors, got {type(state_dict).__name__}")
     if not state_dict:
@@ -95,3 +83,11 @@ def _given(model: "Mamba3LM", state_dict: Mapping[str, Tensor]) -> weights.Weigh
     if model._tied():  # gathering makes a copy for each name
         weights.tie(tensors)
     return tensors
+
+
+@contextmanager
+def _explained(context: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{context}: {error}") from error.__cause__

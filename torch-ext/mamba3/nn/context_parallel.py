@@ -1,30 +1,26 @@
-"""The language model's part in context parallelism: what its ranks agree on, and what crosses their edges."""
+"""The language model's part in context parallelism: what its ranks agree on before a call."""
 
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from .._runtime.agreement import checksum
 from .._runtime.precision import autocast_dtype
 from ..distributed.pieces import Pieces, agree
 from ..ops.loss import check_labels
 from ..ops.scan.api import count_packed
-from . import mixing
+from . import functional
+from .base import LanguageModel
 from .cache import Cache
-from .inputs import check_ids, check_inputs
+from .checks import check_ids, check_inputs
 from .layer import Mamba3
-from .wrappers import unwrapped
-
-if TYPE_CHECKING:
-    from .model import Mamba3LM
 
 
 @torch._disable_dynamo  # it reads values on the host
 def agree_on_call(
-    model: "Mamba3LM",
+    model: LanguageModel,
     group: Any,
     input_ids: Tensor,
     labels: Tensor | None,
@@ -33,24 +29,24 @@ def agree_on_call(
     last_only: bool,
 ) -> Pieces:
     """Raises on every rank for whatever would stop one alone, or change the collectives that it runs."""
-    config, offsets = model.config, None
+    config, embedding, offsets = model.config, model.backbone.embedding.weight, None
 
     def describe() -> tuple[int, dict[str, Any]]:
         nonlocal offsets
         if cache is not None:
             raise ValueError("a cache cannot be used with group, since no rank holds the whole sequence")
-        check_inputs(input_ids, labels, cu_seqlens, None, model.device)
+        check_inputs(input_ids, labels, cu_seqlens, None, embedding.device)
         # On a GPU a bad id would end this rank alone, with a device-side assertion.
         check_ids(input_ids.cpu(), config.padded_vocab_size)
         if labels is not None:
             check_labels(labels.cpu(), config.padded_vocab_size)
         if cu_seqlens is not None:
-            count_packed(cu_seqlens, len(input_ids), input_ids.shape[1], model.device, "the model")
+            count_packed(cu_seqlens, len(input_ids), input_ids.shape[1], embedding.device, "the model")
             offsets = cu_seqlens.cpu()
-        mixers = [unwrapped(block.mixer) for block in model.backbone.layers]
+        mixers = model.backbone.mixers()
         for index, mixer in enumerate(mixers):
             _check_mixer(index, mixer)
-        dtype = autocast_dtype(model.backbone.embedding.weight) or model.dtype
+        dtype = autocast_dtype(embedding) or embedding.dtype
         checkpointing, trained = model.backbone.checkpointing, [p.requires_grad for p in model.parameters()]
         return input_ids.shape[1], {
             "the batch size": len(input_ids),
@@ -63,21 +59,12 @@ def agree_on_call(
             "which parameters are trained": f"{sum(trained)} with {checksum(trained)}",
             "gradient checkpointing": checkpointing
             and f"use_reentrant={checkpointing['use_reentrant']} with {checksum(checkpointing)}",
-            "the parameters": mixing.describe_parameters(model, model.device),
+            "the parameters": functional.describe_parameters(model, embedding.device),
             **_describe_layers(mixers, input_ids, dtype),
         }
 
-    pieces = agree(group, model.device, describe)
+    pieces = agree(group, embedding.device, describe)
     return pieces if offsets is None else pieces.packed(offsets)
-
-
-def last_positions(hidden: Tensor, cu_seqlens: Tensor | None, pieces: Pieces) -> Tensor:
-    """Each sequence's last position, (n, 1, d), on every rank. An empty sequence gets zeros."""
-    S = hidden.shape[1]
-    offsets = torch.tensor([0, pieces.total], device=hidden.device) if cu_seqlens is None else cu_seqlens.long()
-    last = offsets[1:] - 1 - pieces.start
-    last = torch.where((offsets[1:] > offsets[:-1]) & (last >= 0) & (last < S), last, S)  # S is the padding
-    return pieces.add_up(functional.pad(hidden, (0, 0, 0, 1))[:, last].flatten(0, 1)[:, None])
 
 
 def _describe_layers(mixers: list[Any], input_ids: Tensor, dtype: torch.dtype) -> dict[str, Any]:
@@ -90,10 +77,10 @@ def _describe_layers(mixers: list[Any], input_ids: Tensor, dtype: torch.dtype) -
     refusals = [
         f"layer {index} ({refusal})"
         for index, layer in layers.items()
-        if (refusal := mixing.foresee_refusal(layer, B, S, dtype, input_ids.device))
+        if (refusal := functional.foresee_refusal(layer, B, S, dtype, input_ids.device))
     ]
     return {
-        "the layers' settings": checksum({i: str(mixing.describe_settings(layer)) for i, layer in layers.items()}),
+        "the layers' settings": checksum({i: str(functional.describe_settings(layer)) for i, layer in layers.items()}),
         "what backend='cuda' cannot serve": f"{refusals[0][:160]} with {checksum(refusals)}" if refusals else "nothing",
     }
 
