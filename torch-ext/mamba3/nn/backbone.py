@@ -23,6 +23,8 @@ EMBEDDING_STD = 0.02
 
 
 class Embedding(nn.Embedding):
+    """torch's, with the model's initial scale and a clear error for a bad id."""
+
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=EMBEDDING_STD)
 
@@ -35,6 +37,8 @@ class Embedding(nn.Embedding):
 
 
 class Backbone(nn.Module):
+    """The embedding, the blocks and the last norm. `make_mixer` makes the mixer of a layer, given its number."""
+
     def __init__(
         self, config: Mamba3Config, make_mixer: Callable[[int], nn.Module], device: Device, dtype: torch.dtype | None
     ) -> None:

@@ -37,6 +37,8 @@ class AddNorm(nn.Module):
 
 
 class GatedMLP(nn.Module):
+    """fc2(a ⊙ silu(b)), where a and b are the halves of fc1(x)."""
+
     def __init__(self, d_model: int, d_intermediate: int, device: Device, dtype: torch.dtype | None) -> None:
         super().__init__()
         width = d_intermediate + -d_intermediate % MLP_MULTIPLE
@@ -48,10 +50,11 @@ class GatedMLP(nn.Module):
 
 
 class Block(nn.Module):
-    """stream += mixer(norm(stream)), then stream += mlp(norm2(stream)) if `d_intermediate` > 0.
+    """stream += mixer(norm(stream)), then stream += mlp(norm2(stream)) if the MLP's width `d_intermediate` > 0.
 
-    The stream travels as the pair (x, residual) whose sum it is, so that each addition shares a kernel with the next
-    norm. The mixer is any module from (B, S, d_model) to the same shape.
+    `mixer` is any module from (B, S, `d_model`) to the same shape. The norms are RMS norms if `rms_norm`, and else
+    layer norms. `residual_in_fp32` keeps the stream in float32. The norms and the MLP are made with `device` and
+    `dtype`.
     """
 
     def __init__(
@@ -76,6 +79,11 @@ class Block(nn.Module):
             self.mlp = GatedMLP(d_model, d_intermediate, device, dtype)
 
     def forward(self, x: Tensor, residual: Tensor | None = None, **mixer_kwargs: Any) -> tuple[Tensor, Tensor]:
+        """Takes and returns the stream as the two terms `x` and `residual`, each (B, S, d_model).
+
+        So each addition shares a kernel with the next norm. The first block's residual is None. `mixer_kwargs` go to
+        the mixer.
+        """
         x, stream = self.norm(x, residual)
         x = self.mixer(x, **mixer_kwargs)
         if self.mlp is not None:

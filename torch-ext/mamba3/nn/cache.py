@@ -12,16 +12,26 @@ from torch.utils._pytree import tree_leaves
 
 @dataclass
 class Cache:
-    """It has the fields of `mamba_ssm`'s InferenceParams that a mixer reads. A call always continues from it."""
+    """The fields of `mamba_ssm`'s InferenceParams that a mixer reads. A call always continues from them.
 
-    key_value_memory_dict: dict[int, Any] = field(default_factory=dict)  # each mixer's state, by its layer_idx
-    seqlen_offset: int = 0  # for mixers that count positions; Mamba3 does not
-    state_indices: Tensor | None = None  # each sequence's slot; None means its own row, and a negative one padding
+    `key_value_memory_dict` holds each mixer's state by its layer_idx. `seqlen_offset` is for mixers that count
+    positions; Mamba3 does not. `state_indices` (n,) gives each sequence's slot: None means its own row, and a negative
+    one is padding.
+
+    >>> model = mamba3.Mamba3LM(mamba3.Mamba3Config(d_model=64, n_layer=2, vocab_size=100))
+    >>> pool = model.allocate_inference_cache(8)
+    >>> model(torch.tensor([[1, 2, 3]]), cache=pool.at(torch.tensor([5])), last_only=True).logits.shape
+    torch.Size([1, 1, 104])
+    """
+
+    key_value_memory_dict: dict[int, Any] = field(default_factory=dict)
+    seqlen_offset: int = 0
+    state_indices: Tensor | None = None
     # `generate`'s own, by layer_idx. A cache with these takes single tokens only.
     _backlogs: dict[int, Tensor] = field(default_factory=dict, init=False, repr=False)
 
     def at(self, state_indices: Tensor | None) -> "Cache":
-        """The same states, with these slots for the sequences of a call."""
+        """A cache that shares these states, with the slots `state_indices` (n,) for the sequences of a call."""
         return replace(self, state_indices=state_indices)
 
     @torch.no_grad()

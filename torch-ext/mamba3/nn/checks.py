@@ -13,6 +13,7 @@ from .cache import Cache
 def check_inputs(
     input_ids: Tensor, labels: Tensor | None, cu_seqlens: Tensor | None, cache: Cache | None, device: torch.device
 ) -> None:
+    """The arguments of `Mamba3LM.forward`, for a model on `device`. It reads no values."""
     for name, x in (("input_ids", input_ids), ("labels", labels)):
         if x is None and name == "labels":
             continue

@@ -25,23 +25,31 @@ _REQUIRED = ("d_model", "n_layer", "vocab_size")
 
 @dataclass
 class Mamba3Config:
-    """The entries of a checkpoint's `config.json`, under their names there."""
+    """The entries of a checkpoint's `config.json`, under their names there.
+
+    The model has `n_layer` blocks of width `d_model`, with the `d_intermediate`, `rms_norm` and `residual_in_fp32` of
+    `Block`. `ssm_cfg` holds arguments of `Mamba3`. The layers in `attn_layer_idx` have the user's mixers, which get the
+    keywords `attn_cfg`. `vocab_size` is rounded up to a multiple of `pad_vocab_size_multiple`, and with
+    `tie_embeddings` the head shares the embedding's weight. `mhc_mult` > 1 makes that many copies of the residual
+    stream, joined by hyper-connections. `fused_add_norm` changes no result. `extra` holds a file's other entries, which
+    are saved back as they are.
+    """
 
     d_model: int
     n_layer: int
     vocab_size: int
     _: KW_ONLY
-    d_intermediate: int = 0  # the MLP's width before rounding; 0 leaves the MLP out
-    ssm_cfg: dict[str, Any] = field(default_factory=dict)  # arguments of Mamba3
-    attn_layer_idx: list[int] = field(default_factory=list)  # the layers whose mixer is the user's
-    attn_cfg: dict[str, Any] = field(default_factory=dict)  # keywords for those mixers
+    d_intermediate: int = 0
+    ssm_cfg: dict[str, Any] = field(default_factory=dict)
+    attn_layer_idx: list[int] = field(default_factory=list)
+    attn_cfg: dict[str, Any] = field(default_factory=dict)
     rms_norm: bool = True
     residual_in_fp32: bool = True
-    fused_add_norm: bool = True  # changes no result
+    fused_add_norm: bool = True
     pad_vocab_size_multiple: int = 8
     tie_embeddings: bool = True
-    mhc_mult: int = 1  # copies of the residual stream; more than one are joined by hyper-connections
-    extra: dict[str, Any] = field(default_factory=dict, compare=False)  # a file's other entries, saved back as they are
+    mhc_mult: int = 1
+    extra: dict[str, Any] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         for name in (*_REQUIRED, "pad_vocab_size_multiple"):
@@ -68,7 +76,7 @@ class Mamba3Config:
 
     @classmethod
     def from_dict(cls, entries: Mapping[str, Any]) -> "Mamba3Config":
-        """From the contents of a `config.json`. An entry that is null counts as left out."""
+        """The configuration in `entries`, the contents of a `config.json`. A null counts as left out."""
         _expect("the configuration", entries, Mapping, "a dictionary")
         names = {f.name for f in fields(cls)} - {"extra"}
         known = {name: x for name, x in entries.items() if name in names and x is not None}
@@ -88,10 +96,12 @@ class Mamba3Config:
 
 
 def layer_arguments(config: Mamba3Config) -> dict[str, Any]:
+    """The keywords that `config` gives each Mamba3."""
     return {name: x for name, x in config.ssm_cfg.items() if name in _LAYER_ARGUMENTS and x is not None}
 
 
 def read_config(path: Path) -> Mamba3Config:
+    """The configuration in the file `path`. Any fault of its contents is a ValueError that names the file."""
     try:
         entries = json.loads(path.read_bytes())  # given bytes, json finds the encoding and skips a byte-order mark
     except (ValueError, RecursionError) as error:

@@ -24,7 +24,7 @@ _SETTINGS = (*_SIZES, "is_mimo", "is_outproj_norm", "A_floor")
 
 
 def mix(layer: Any, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None, inference_params: Any) -> Tensor:
-    """(B, S, d_model) -> (B, S, d_model)"""
+    """`Mamba3.forward` without a group. A single token that continues from a state takes the step's kernel."""
     _check_call(layer, u, seq_idx, cu_seqlens)
     B, S, _ = u.shape
     if torch.is_grad_enabled():  # a NaN in the padding would reach in_proj's gradient, even times zero
@@ -75,6 +75,7 @@ def mix_piece(
 
 
 def describe_settings(layer: Any) -> dict[str, Any]:
+    """The attributes that the ranks of a split sequence must share."""
     return {name: getattr(layer, name) for name in _SETTINGS}
 
 
@@ -109,6 +110,7 @@ def mix_token(layer: Any, u: Tensor, state: Sequence[Tensor], state_indices: Ten
 
 
 def zero_state(layer: Any, rows: int, device: Any, dtype: torch.dtype | None, ssm_dtype: torch.dtype | None) -> State:
+    """`Mamba3.allocate_inference_cache` for `rows` sequences."""
     weight = layer.in_proj.weight
     return State.zeros(
         rows,

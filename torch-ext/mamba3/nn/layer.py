@@ -14,11 +14,18 @@ from .checks import warn_unknown
 
 
 class Mamba3(PartlyUndecayed):
-    """A Mamba-3 mixer: a projection, the scan and a projection back.
+    """A Mamba-3 mixer of width `d_model`: a projection, the scan and a projection back.
 
-    It has H = expand · d_model / headdim heads, and rank `mimo_rank` if `is_mimo`. `fuse_pregate_headwise_norm`,
-    `dropout` and `n_layer` change no result. Nor does an unknown keyword, which gets a warning. `backend` and
-    `batch_invariant` are those of `mamba3.forward`, and may be changed as attributes.
+    The scan has H = `expand` · d_model / P heads, P = `headdim`, N = `d_state`, G = `ngroups`, R = `mimo_rank` if
+    `is_mimo` and else 1, Na = ⌊N · `rope_fraction`⌋ // 2, the hint `chunk_size`, and an output norm if
+    `is_outproj_norm`. dt starts log-uniform from `dt_min` to `dt_max`, and at least `dt_init_floor`. A is at most
+    −`A_floor`. `layer_idx` is the layer's key in a cache. The parameters are on `device`; the projections and norms
+    have `dtype`, and the rest float32. `kwargs` takes the `backend` and `batch_invariant` of `mamba3.forward`, which
+    may be changed as attributes. `fuse_pregate_headwise_norm`, `dropout` and `n_layer` change no result; nor does an
+    unknown keyword, which warns.
+
+    >>> mamba3.Mamba3(64, d_state=16, is_mimo=True)(torch.randn(2, 10, 64)).shape
+    torch.Size([2, 10, 64])
     """
 
     _undecayed = ("dt_bias", "D")
@@ -117,16 +124,13 @@ class Mamba3(PartlyUndecayed):
         *,
         group: Any = None,
     ) -> Tensor:
-        """(B, S, d_model) -> (B, S, d_model).
+        """Mixes `u` (B, S, d_model) along S, into the same shape.
 
-        Args:
-            seq_idx: (B, S) integers. A new sequence starts wherever it changes along a row.
-            cu_seqlens: (n + 1,) offsets that pack n sequences into B = 1. It takes the place of `seq_idx`.
-                The tokens past the last offset are padding, with zeros for their output and their gradient.
-            inference_params: a `Cache`, or upstream's InferenceParams. The call continues from this layer's state in
-                it, and updates that in place. No gradient flows from one call to the one before.
-            group: a process group or a mesh's dimension, whose ranks each pass their piece of u and of `seq_idx`, and
-                the whole sequence's `cu_seqlens`. See `mamba3.distributed.forward`.
+        A new sequence starts wherever `seq_idx` (B, S) changes along a row. In its place, the offsets `cu_seqlens`
+        (n + 1,) pack n sequences into B = 1; the tokens past the last are padding, with zero output and gradient. The
+        call continues from this layer's state in `inference_params`, a `Cache` or `mamba_ssm`'s InferenceParams, and
+        updates that in place, without a gradient. With `group`, a process group or a mesh's dimension, each rank passes
+        its piece of u and seq_idx, and the whole sequence's cu_seqlens, as in `mamba3.distributed.forward`.
         """
         if group is not None:
             return functional.mix_piece(self, u, seq_idx, cu_seqlens, inference_params, group)
@@ -135,9 +139,10 @@ class Mamba3(PartlyUndecayed):
     def step(
         self, u: Tensor, angle_state: Tensor, ssm_state: Tensor, k_state: Tensor, v_state: Tensor, **kwargs: Any
     ) -> tuple[Tensor, ...]:
-        """One token, u (B, d_model), without gradients. Returns the output and the four states, updated in place.
+        """Mixes one token, `u` (B, d_model) or (B, 1, d_model), without gradients.
 
-        With the keyword `state_indices` the states are a pool, as in `mamba3.step`.
+        `angle_state`, `ssm_state`, `k_state` and `v_state` are the fields of a `State`, or of a pool if `kwargs` has
+        the `state_indices` of `mamba3.step`. Returns the output, in u's shape, and these four, updated in place.
         """
         warn_unknown("Mamba3.step", kwargs, ("state_indices",))
         state = angle_state, ssm_state, k_state, v_state
@@ -154,7 +159,10 @@ class Mamba3(PartlyUndecayed):
         ssm_dtype: torch.dtype | None = None,
         **kwargs: Any,
     ) -> State:
-        """Zeros for `batch_size` sequences of any length. The default device and dtype are the projection's."""
+        """A `State` of zeros for `batch_size` sequences, by default with the projection's `device` and `dtype`.
+
+        `ssm_dtype` may be bfloat16. `max_seqlen` and `inplace_state` have no effect; nor have `kwargs`, which warn.
+        """
         warn_unknown("Mamba3.allocate_inference_cache", kwargs)
         return functional.zero_state(self, batch_size, device, dtype, ssm_dtype)
 

@@ -37,10 +37,16 @@ Mixers = Mapping[int, Callable[..., nn.Module]]
 
 
 class Mamba3LM(LanguageModel):
-    """An embedding, blocks and a head, with the parameter names of `mamba_ssm`.
+    """An embedding, blocks and a head as `config` describes, on `device` in `dtype`, with `mamba_ssm`'s names.
 
     `mixers` makes a hybrid: layer i gets mixers[i](d_model, layer_idx=i, device=, dtype=, **config.attn_cfg) in place
     of a Mamba3. `backend` and `batch_invariant` go to the Mamba3 layers, and are not saved.
+
+    >>> model = mamba3.Mamba3LM(mamba3.Mamba3Config(d_model=64, n_layer=2, vocab_size=100))
+    >>> input_ids = torch.randint(100, (2, 16))
+    >>> model(input_ids, labels=input_ids).loss.backward()
+    >>> model.generate(input_ids, max_new_tokens=4).shape
+    torch.Size([2, 20])
     """
 
     def __init__(
@@ -80,10 +86,12 @@ class Mamba3LM(LanguageModel):
 
     @property
     def device(self) -> torch.device:
+        """The embedding's device."""
         return self.backbone.embedding.weight.device
 
     @property
     def dtype(self) -> torch.dtype:
+        """The embedding's dtype."""
         return self.backbone.embedding.weight.dtype
 
     def reset_parameters(self) -> None:
@@ -106,10 +114,11 @@ class Mamba3LM(LanguageModel):
         return names
 
     def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: Mapping[str, Any] | None = None) -> None:
-        """Keep only each block's input for backward. The keywords go to `torch.utils.checkpoint.checkpoint`."""
+        """Keep only each block's input for backward. `gradient_checkpointing_kwargs` go to torch's `checkpoint`."""
         self.backbone.checkpointing = {"use_reentrant": False, **(gradient_checkpointing_kwargs or {})}
 
     def gradient_checkpointing_disable(self) -> None:
+        """Keep all of each block's activations again."""
         self.backbone.checkpointing = None
 
     def forward(
@@ -122,18 +131,16 @@ class Mamba3LM(LanguageModel):
         last_only: bool = False,
         group: Any = None,
     ) -> Output:
-        """`.logits`, (B, S, padded vocabulary), and `.loss`.
+        """For `input_ids` (B, S), returns `.logits` (B, S, V), with V the padded vocabulary, and `.loss`.
 
-        Args:
-            input_ids: (B, S).
-            labels: (B, S), not shifted: the logits at t are scored against the label at t + 1. -100 is ignored.
-            cu_seqlens: (n + 1,) offsets that pack n sequences into B = 1. The tokens past the last offset are padding:
-                their logits are zero, and they reach no loss, gradient or state.
-            cache: the call continues from it, and updates it in place.
-            last_only: give the logits of each sequence's last position alone, as (n, 1, padded vocabulary).
-            group: a process group or a 1-D DeviceMesh. Each rank passes its consecutive piece of `input_ids` and
-                `labels`, and the whole sequence's `cu_seqlens`. The loss is the whole sequence's on every rank, and
-                the average of the ranks' gradients is one process's.
+        The loss needs `labels` (B, S), which are not shifted: the logits at t are scored against the label at t + 1,
+        and -100 is ignored. The offsets `cu_seqlens` (n + 1,) pack n sequences into B = 1; the tokens past the last are
+        padding, with zero logits, and reach no loss, gradient or state. The call continues from `cache`, and updates it
+        in place. `last_only` keeps the logits of each sequence's last position, (n, 1, V).
+
+        With `group`, a process group or a 1-D DeviceMesh, each rank passes its consecutive piece of input_ids and
+        labels, and the whole sequence's cu_seqlens. Every rank gets the whole sequence's loss, and the average of the
+        ranks' gradients is one process's.
         """
         pieces = None
         if group is None:
@@ -156,7 +163,7 @@ class Mamba3LM(LanguageModel):
     def allocate_inference_cache(
         self, batch_size: int, max_seqlen: int | None = None, *, ssm_dtype: torch.dtype | None = None
     ) -> Cache:
-        """A cache with `batch_size` empty slots. Only a hybrid's other mixers may need `max_seqlen`."""
+        """A cache with `batch_size` empty slots, whose states have `ssm_dtype`. Only a hybrid needs `max_seqlen`."""
         if not (isinstance(batch_size, Integral) and batch_size >= 0):
             raise ValueError(f"batch_size must be an integer, 0 or more, got {batch_size!r}")
         if ssm_dtype not in (None, torch.float32, torch.bfloat16):
@@ -188,16 +195,14 @@ class Mamba3LM(LanguageModel):
         cuda_graph: bool = True,
         ssm_dtype: torch.dtype | None = None,
     ) -> Any:
-        """The prompts with their new tokens: a tensor for a (B, S) tensor, and a list of 1-D tensors for a list.
+        """`input_ids` with up to `max_new_tokens` more: a tensor for (B, S), and a list of 1-D tensors for a list.
 
-        Args:
-            temperature: 0 is greedy.
-            eos_token_id: a row ends with the first of these that it emits. In a tensor, `pad_token_id` (by default
-                the first of them) follows until all rows have ended.
-            attention_mask: (B, S), zero where a tensor of prompts is padding.
-            streamer: its `put` gets the prompts and then each step's tokens (B,), on the CPU; then `end` is called.
-            cuda_graph: on a GPU, replay the decoding step from a graph that lasts for this call.
-            ssm_dtype: bfloat16 halves the states' memory and traffic, and rounds them at every token.
+        `attention_mask` (B, S) is zero where a tensor of prompts is padding. A `temperature` of 0 is greedy; otherwise
+        `generator` draws from the `top_k` likeliest tokens, and of those the fewest that hold `top_p`. A row ends with
+        the first `eos_token_id` that it emits. In a tensor, `pad_token_id`, by default the first of those, follows
+        until all rows have ended. The `put` of `streamer` gets the prompts and then each step's tokens (B,), on the
+        CPU, and its `end` is called last. On a GPU, `cuda_graph` replays the step from a graph that lasts for this
+        call. An `ssm_dtype` of bfloat16 halves the states' memory and traffic, and rounds them at every token.
         """
         if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
             raise TypeError(f"streamer must have the methods put and end, got {type(streamer).__name__}")
@@ -239,7 +244,11 @@ class Mamba3LM(LanguageModel):
         token: str | bool | None = None,
         local_files_only: bool = False,
     ) -> "Mamba3LM":
-        """The checkpoint in a folder or a Hub repository, in eval mode. `dtype=None` keeps each tensor's own."""
+        """The model in the folder or Hub repository `path_or_repo_id`, on `device`, in eval mode.
+
+        A `dtype` of None keeps each tensor's own. `mixers`, `backend` and `batch_invariant` are the constructor's, and
+        `revision`, `cache_dir`, `token` and `local_files_only` go to `hf_hub_download`.
+        """
         _check_options(dtype, mixers, backend)
         target = torch.get_default_device() if device is None else torch.device(device)
         build = partial(cls, mixers=mixers, backend=backend, batch_invariant=batch_invariant)
@@ -252,7 +261,7 @@ class Mamba3LM(LanguageModel):
         return model.eval()
 
     def save_pretrained(self, path: str | os.PathLike[str], *, state_dict: Mapping[str, Tensor] | None = None) -> None:
-        """Write `config.json` and `pytorch_model.bin`, replacing the folder's checkpoint as a whole or not at all.
+        """Replace the checkpoint in the folder `path` by `config.json` and `pytorch_model.bin`, wholly or not at all.
 
         `state_dict` is saved in place of the model's own tensors. A sharded model needs it: this is never a collective.
         """

@@ -50,6 +50,7 @@ class Output:
 
     @property
     def logits(self) -> Tensor:
+        """(B, S, padded vocabulary), or (n, 1, padded vocabulary) for the last positions alone."""
         if self._projection is not None:
             self._values, self._projection = self._projection(self._values), None
         return self._values
@@ -59,6 +60,7 @@ class Output:
 
 
 def deferred(loss: Tensor, hidden: Tensor, head: nn.Module) -> Output:
+    """An output whose logits are `head` of `hidden` (B, S, d), computed if they are read."""
     projection = Projection(head, hidden.dtype, autocast_dtype(hidden), torch.is_grad_enabled(), _versions(head))
     return Output(loss, hidden, projection)
 

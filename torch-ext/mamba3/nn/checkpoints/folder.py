@@ -109,7 +109,7 @@ def _flush(path: Path) -> None:
 
 @contextmanager
 def _locked(folder: Path, exclusive: bool) -> Iterator[None]:
-    """Saves and loads take turns, on file systems that can lock a folder."""
+    """Saves and loads take turns, where a folder can be locked. filelock would need to write in a read-only one."""
     if sys.platform == "win32":
         yield
         return

@@ -98,6 +98,7 @@ def _same_values(a: Tensor, b: Tensor) -> bool:
 
 
 def check(weights: Weights, expected: Mapping[str, Tensor]) -> None:
+    """Raises ValueError unless `weights` has the names and shapes of the state dictionary `expected`."""
     expected = under_plain_names(expected)
     for name, want in expected.items():
         x = weights.get(name)

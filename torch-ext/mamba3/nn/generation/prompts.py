@@ -19,6 +19,7 @@ class Prompts:
 
     @classmethod
     def read(cls, input_ids: Batch, attention_mask: Tensor | None, vocabulary: int) -> "Prompts":
+        """Checks the `input_ids` and `attention_mask` of `generate`. Ids must be below `vocabulary`."""
         given = None
         if isinstance(input_ids, Tensor):
             given = _integers("input_ids", input_ids, 2, "(B, S); for one prompt, use input_ids[None]")

@@ -38,6 +38,7 @@ class Transcript:
         self.rows = rows
 
     def record(self, steps: Iterable[list[int]], streamer: Streamer | None) -> None:
+        """Takes each step's tokens, one a row, and streams them, until `steps` ends or all rows have stopped."""
         for tokens in steps:
             for row in self.stopped:
                 tokens[row] = self.pad
@@ -51,5 +52,6 @@ class Transcript:
                 return
 
     def after(self, prompts: Prompts, device: torch.device) -> Tensor | list[Tensor]:
+        """The result of `generate`, on `device`."""
         new = torch.tensor(self.steps, dtype=torch.int64, device="cpu").view(len(self.steps), self.rows).T
         return prompts.extend(new, [self.stopped.get(row, len(self.steps)) for row in range(self.rows)], device)
