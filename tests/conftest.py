@@ -96,6 +96,7 @@ def form(request, monkeypatch):
         request.getfixturevalue("triton_kernels")
     else:
         monkeypatch.setattr(mamba3._runtime.jit, "serves", lambda device, user: False)
+        monkeypatch.setattr(mamba3._runtime.backends, "use_triton", lambda device, user: False)
     return request.param
 
 
@@ -104,7 +105,7 @@ def unwarned(monkeypatch):
     """What the package says once in a process is still to be said."""
     from harness import mamba3
 
-    monkeypatch.setattr(mamba3._runtime.notices, "_warned", set())
+    monkeypatch.setattr(mamba3._runtime.warnings, "_warned", set())
 
 
 @pytest.fixture

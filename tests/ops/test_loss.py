@@ -87,8 +87,8 @@ def test_only_a_slice_of_the_logits_exists():
         model(tokens, labels=tokens).loss.backward()
     inputs = model.backbone(tokens)[0].detach(), model.lm_head.weight.detach(), tokens[0]
     with Widest() as inside:  # a mode does not see into an operator
-        losses, log_sum = loss._forward(*inputs)
-        loss._backward(*inputs, log_sum, torch.ones_like(losses), True)
+        losses, log_sum = loss.token_losses.function(*inputs)
+        loss._backward.function(*inputs, log_sum, torch.ones_like(losses), True)
     assert outside.size == inside.size == model.lm_head.weight.numel() == words * T / 16
 
 
@@ -123,7 +123,9 @@ def test_a_label_outside_the_vocabulary(label):
 
 def test_the_operator_passes_opcheck():
     hidden, head, labels = problem(torch.float32, S=8)
-    report = torch.library.opcheck(loss._forward_op, (hidden[0].detach().requires_grad_(), head.weight, labels[0]))
+    report = torch.library.opcheck(
+        loss.token_losses.overload, (hidden[0].detach().requires_grad_(), head.weight, labels[0])
+    )
     assert set(report.values()) == {"SUCCESS"}
 
 

@@ -82,7 +82,7 @@ def test_the_package_and_get_kernel_agree_on_which_cards_have_code(admits, tmp_p
     folder.mkdir()
     metadata = json.loads(shutil.copy(compiled_variant() / "metadata.json", folder / "metadata.json").read_text())
     (folder / "metadata.json").write_text(json.dumps(metadata | {"backend": {"type": "cuda", "archs": archs.split()}}))
-    covered = [mamba3._runtime.variant.covers(archs.split(), card) for card in CARDS]
+    covered = [mamba3._runtime.build.covers(archs.split(), card) for card in CARDS]
     assert covered == [admits(tmp_path, card) for card in CARDS]
 
 
@@ -91,16 +91,16 @@ def test_the_release_covers_every_card_from_8_0_under_either_toolkit(recipe):
     for newest, expected in (((12, 1), "8.0+PTX 9.0a 10.0 12.0"), ((9, 0), "8.0+PTX 9.0a")):
         archs = recipe.archs.choose_archs("all", listed, [card for card in CARDS if card <= newest], [])
         assert " ".join(map(str, archs)) == expected
-        assert all(mamba3._runtime.variant.covers(expected.split(), card) for card in CARDS if card >= (8, 0))
+        assert all(mamba3._runtime.build.covers(expected.split(), card) for card in CARDS if card >= (8, 0))
 
 
 @needs_gpu
 def test_a_wheel_from_a_later_toolkit_than_torchs_needs_its_driver(monkeypatch):
     refusal, major = mamba3._runtime.compiled._device_refusal.__wrapped__, int(torch.version.cuda.partition(".")[0])
     monkeypatch.setattr(torch.version, "cuda", f"{major - 1}.8")
-    monkeypatch.setattr(mamba3._runtime.variant, "TOOLKIT", (major, 0))
+    monkeypatch.setattr(mamba3._runtime.build, "TOOLKIT", (major, 0))
     assert refusal(torch.device("cuda")) is None
-    monkeypatch.setattr(mamba3._runtime.variant, "TOOLKIT", (99, 0))
+    monkeypatch.setattr(mamba3._runtime.build, "TOOLKIT", (99, 0))
     assert "needs a driver for CUDA 99" in refusal(torch.device("cuda"))
 
 
@@ -116,7 +116,7 @@ import warnings, kernels
 torch.cuda.init()
 torch.cuda.get_device_capability = lambda device=None: {capability}
 m = kernels.get_kernel("org/mamba3", version=1, check_arch={capability < (8, 0)})
-m._runtime.variant.ARCHS[:] = ["7.5", "9.0a"]
+m._runtime.build.ARCHS[:] = ["7.5", "9.0a"]
 with warnings.catch_warnings(record=True) as caught, torch.profiler.profile() as profile:
     warnings.simplefilter("always")
     assert torch.equal(main_job(m, "auto"), main_job(m, "portable"))

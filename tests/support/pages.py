@@ -75,8 +75,8 @@ def run(block, namespace):
     if block.words == ["signature"]:
         for statement in re.split(r"\n(?=\w)", re.sub(r" *#.*", "", block.code).strip()):
             _compare(block, statement.strip(), namespace)
-    else:
-        assert not block.words, f"{block}: only `signature` may follow the language, got {block.words}"
+    elif block.words != ["module"]:  # a file of the package, which `runtime/test_adding_an_operator.py` puts in place
+        assert not block.words, f"{block}: only `signature` or `module` may follow the language, got {block.words}"
         # The blank lines make a traceback point into the page.
         exec(compile("\n" * block.line + block.code, str(block.page), "exec"), namespace)
 

@@ -8,7 +8,7 @@ from typing import TextIO
 
 import torch
 
-from ._runtime import compiled, jit, variant
+from ._runtime import build, compiled, jit
 from ._runtime.counts import check_count
 from ._runtime.precision import FLOATS
 from .ops.scan import cuda as scan_kernels
@@ -55,13 +55,13 @@ Lines = Iterator[tuple[str, str]]
 
 
 def _build() -> Lines:
-    metadata = variant.METADATA
+    metadata = build.METADATA
     yield "mamba3", f"version {metadata.get('version', 'unknown')}, build {metadata.get('id', 'unknown')}"
-    yield "variant", variant.FOLDER.name if __package__ == metadata.get("id") else "installed package"
-    yield "folder", str(variant.FOLDER)  # in the Hub's cache it names the commit
+    yield "variant", build.FOLDER.name if __package__ == metadata.get("id") else "installed package"
+    yield "folder", str(build.FOLDER)  # in the Hub's cache it names the commit
     yield "CUDA kernels", "loaded" if compiled.OPS else f"not loaded: {compiled.ABSENT}"
-    if variant.ARCHS:
-        yield "GPUs admitted", ", ".join(variant.ARCHS)
+    if build.ARCHS:
+        yield "GPUs admitted", ", ".join(build.ARCHS)
 
 
 def _versions() -> Lines:

@@ -6,7 +6,7 @@ import functools
 import torch
 
 from .._ops import add_op_namespace_prefix, ops
-from . import variant
+from . import build
 
 _NAMES = (
     "scan_forward",
@@ -27,10 +27,12 @@ _NAMES = (
 )
 OPS: tuple[str, ...] = tuple(add_op_namespace_prefix(f"cuda_{x}") for x in _NAMES if hasattr(ops, f"cuda_{x}"))
 # Why there are none, if so.
-if variant.NOT_COMPILED:
-    ABSENT = f"this build has no CUDA kernels: {variant.NOT_COMPILED}"
+if build.NOT_COMPILED:
+    ABSENT = f"this build has no CUDA kernels: {build.NOT_COMPILED}"
 else:
     ABSENT = "this build has no CUDA kernels" if torch.version.cuda else "the CUDA kernels need a torch built for CUDA"
+
+REFUSED = -1  # what an operator returns in place of its workspace's size, if it does not take the arguments
 
 # Each operator is first offered the workspace that its last call needed, which saves the host a second call. A larger
 # one is not worth a guess: the GPU then takes far longer than the host.
@@ -51,10 +53,10 @@ def _device_refusal(device: torch.device) -> str | None:
     if major < 8:
         return f"the CUDA kernels need compute capability 8.0 or later, got {major}.{minor}"
     # get_kernel checks only the current GPU, and pip none.
-    if variant.ARCHS and not variant.covers(variant.ARCHS, (major, minor)):
-        return f"this build has no code for compute capability {major}.{minor}: it names {', '.join(variant.ARCHS)}"
+    if build.ARCHS and not build.covers(build.ARCHS, (major, minor)):
+        return f"this build has no code for compute capability {major}.{minor}: it names {', '.join(build.ARCHS)}"
     # A driver that runs torch runs a toolkit of the same major version. Only a wheel can have a later one.
-    toolkit = variant.TOOLKIT[0] if variant.TOOLKIT else 0
+    toolkit = build.TOOLKIT[0] if build.TOOLKIT else 0
     if toolkit > int(str(torch.version.cuda).partition(".")[0]) and toolkit > (driver := _driver_major()):
         return f"this build needs a driver for CUDA {toolkit}, and this one is for CUDA {driver}"
     return None
@@ -77,18 +79,4 @@ def launch(name: str, beside: torch.Tensor, *arguments: object) -> bool:
         operator(beside.new_empty(needed, dtype=torch.uint8), *arguments)
     if needed != offered:
         _offers[name] = needed if 0 < needed <= _LARGEST_OFFER else 0
-    return needed >= 0
-
-
-def _fake(*arguments: object) -> int:
-    """The operators only write into tensors that they are given.
-
-    This says that they have not run: one meta tensor among real ones is enough to send a call here.
-    """
-    return -1
-
-
-for _name in OPS:
-    torch.library.register_fake(_name, _fake)
-    # They are called below autograd only, whose generic fallback would cost the host microseconds.
-    torch.library.impl(_name, "Autograd", torch.library.fallthrough_kernel)
+    return needed != REFUSED

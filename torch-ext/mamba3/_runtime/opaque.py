@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 
 from .._ops import add_op_namespace_prefix, ops
 from .dispatch import is_plain, needs_gradient
+from .op import NAMES
 
 
 def define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> str:
@@ -20,6 +21,7 @@ def define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..
     torch.library.define(name, schema, tags=(torch.Tag.pt2_compliant_tag,))
     torch.library.impl(name, "default", kernel)
     torch.library.register_fake(name, fake)
+    NAMES.append(name)
     return name
 
 

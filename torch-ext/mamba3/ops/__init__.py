@@ -1,1 +1,20 @@
-"""The operators. Each has its api, its CUDA or Triton form, its portable form and its reference."""
+import importlib
+
+# Importing a module declares its operators, and so puts them in `mamba3.FAKE_OPS`.
+_MODULES = (
+    "scan.operators",
+    "pools.moves",
+    "step.api",
+    "state_update",
+    "conv.api",
+    "gated_norm.api",
+    "mamba2_mixer.api",
+    "stages.api",
+    "det.api",
+    "det.distributed",
+    "mhc.api",
+    "loss",
+)
+
+for _module in _MODULES:
+    importlib.import_module(f".{_module}", __name__)

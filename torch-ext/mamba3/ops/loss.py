@@ -5,23 +5,20 @@ The loop is inside two opaque operators: a compiler that saw it would keep forwa
 
 import math
 from collections.abc import Iterator
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from .._ops import ops
-from .._runtime import opaque
+from .._runtime.op import Gradients, empty_gradients, operator
 from .._runtime.precision import autocast_dtype, wide_dtype
 from ..distributed.pieces import Pieces
 
 IGNORE = -100
 COLUMNS = 4096  # a slice's float32 logits take 16 KiB a token, about what one layer's input projection does
 ROWS = 256  # tokens at a time through a head that must be called: 125 MiB of float32 at 128,256 columns
-
-_USER = "Mamba3LM's loss"
 
 
 def next_token_loss(
@@ -40,8 +37,8 @@ def next_token_loss(
         total = _summed(hidden, targets)
     elif _is_bare(head):
         dtype = autocast_dtype(head.weight) or head.weight.dtype
-        opaque.refuse_tangents(_USER, (hidden, head.weight))
-        total = _forward_op(hidden.to(dtype), head.weight.to(dtype), targets)[0].sum()
+        losses, _ = token_losses(hidden.to(dtype), head.weight.to(dtype), targets)
+        total = losses.sum()
     else:  # an adapter, a quantised head or a hook, which reading `weight` would skip
         parts = zip(hidden.split(ROWS), targets.split(ROWS), strict=True)
         total = torch.stack([checkpoint(_called, head, *part, use_reentrant=False) for part in parts]).sum()
@@ -105,7 +102,13 @@ def _slices(weight: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Te
         yield slice(start, start + width), columns, columns == relative
 
 
-def _forward(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _fake_losses(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    wide = wide_dtype(hidden)
+    return hidden.new_empty(targets.shape, dtype=wide), hidden.new_empty(targets.shape, dtype=wide)
+
+
+@operator("token_losses", fake=_fake_losses, results=("losses", "log_sum"), user="Mamba3LM's loss")
+def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's loss and the logarithm of its softmax's divisor, both (T,)."""
     counted = targets != IGNORE
     check_labels(targets, len(weight))
@@ -121,12 +124,19 @@ def _forward(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, T
     return torch.where(counted, (log_sum - picked).flatten(), 0), log_sum.flatten()
 
 
+def _fake_gradients(
+    hidden: Tensor, weight: Tensor, targets: Tensor, log_sum: Tensor, dlosses: Tensor, needs_weight: bool
+) -> Gradients:
+    return empty_gradients(hidden=hidden, weight=weight if needs_weight else None)
+
+
+@operator("token_losses_backward", fake=_fake_gradients, backward_of=token_losses)
 def _backward(
-    hidden: Tensor, weight: Tensor, targets: Tensor, log_sum: Tensor, dlosses: Tensor, for_weight: bool
-) -> tuple[Tensor, Tensor]:
+    hidden: Tensor, weight: Tensor, targets: Tensor, log_sum: Tensor, dlosses: Tensor, needs_weight: bool
+) -> Gradients:
     scale = torch.where(targets != IGNORE, dlosses, 0)[:, None]
     dhidden = hidden.new_zeros(hidden.shape, dtype=log_sum.dtype)
-    dweight = weight.new_empty(weight.shape if for_weight else 0)
+    dweight = weight.new_empty(weight.shape) if needs_weight else None
     with torch.autocast(hidden.device.type, enabled=False):
         for words, columns, held in _slices(weight, targets):
             logits = hidden @ weight[words].T
@@ -135,43 +145,6 @@ def _backward(
             dlogits = torch.mul(errors, scale, out=logits)
             del errors
             dhidden += dlogits @ weight[words]
-            if for_weight:
+            if dweight is not None:
                 torch.mm(dlogits.T, hidden, out=dweight[words])
-    return dhidden.to(hidden.dtype), dweight
-
-
-def _fake_forward(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    wide = wide_dtype(hidden)
-    return hidden.new_empty(targets.shape, dtype=wide), hidden.new_empty(targets.shape, dtype=wide)
-
-
-def _fake_backward(
-    hidden: Tensor, weight: Tensor, targets: Tensor, log_sum: Tensor, dlosses: Tensor, for_weight: bool
-) -> tuple[Tensor, Tensor]:
-    return hidden.new_empty(hidden.shape), weight.new_empty(weight.shape if for_weight else 0)
-
-
-def _keep(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs, output[1])
-    ctx.mark_non_differentiable(output[1])
-
-
-def _gradients(ctx: Any, dlosses: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    for_weight = ctx.needs_input_grad[1]
-    dhidden, dweight = _backward_op(*ctx.saved_tensors, dlosses, for_weight)
-    return dhidden, dweight if for_weight else None, None
-
-
-_INPUTS = "Tensor hidden, Tensor weight, Tensor targets"
-_FORWARD = opaque.define("token_losses", f"({_INPUTS}) -> (Tensor, Tensor)", _forward, _fake_forward)
-_BACKWARD = opaque.define(
-    "token_losses_backward",
-    f"({_INPUTS}, Tensor log_sum, Tensor dlosses, bool for_weight) -> (Tensor, Tensor)",
-    _backward,
-    _fake_backward,
-)
-opaque.differentiate(_USER, _FORWARD, _BACKWARD, _keep, _gradients)
-LOSS_OPS = (_FORWARD, _BACKWARD)
-
-_forward_op = ops.token_losses.default
-_backward_op = ops.token_losses_backward.default
+    return {"hidden": dhidden.to(hidden.dtype), "weight": dweight}

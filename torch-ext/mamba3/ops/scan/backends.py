@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..._runtime.notices import warn_once
+from ..._runtime.backends import choose as accepts
 from . import cuda, portable
 from .args import ScanArgs
 from .checks import check_offsets
@@ -23,17 +23,6 @@ def uses_cuda(args: ScanArgs, backend: str, warn: bool = False) -> bool:
     # Those who come from mamba_ssm have had kernels for Mamba-2 in float32.
     expected = v.dtype in (torch.bfloat16, torch.float16) or (args.is_mamba2 and v.dtype is torch.float32)
     return accepts(reason, backend, warn and v.is_cuda and expected)
-
-
-def accepts(refusal: str | None, backend: str, warn: bool) -> bool:
-    """Whether there is no refusal. If there is, backend "cuda" raises, and with `warn` its first time is told."""
-    if refusal is None:
-        return True
-    if backend == "cuda":
-        raise RuntimeError(f"backend='cuda' cannot serve this call: {refusal}")
-    if warn:
-        warn_once(f"mamba3 falls back to its slower portable backend: {refusal}")
-    return False
 
 
 def forward(args: ScanArgs, backend: str, return_state: bool, save: bool) -> tuple[Tensor, State | None, Tensor | None]:

@@ -1,0 +1,148 @@
+"""The checks of arguments. The wrong kind of thing is a TypeError, and the wrong shape, device or value a ValueError.
+
+torch.compile traces them: they read metadata only, and build no message unless they fail.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .precision import FLOATS
+
+INTEGERS = (torch.int32, torch.int64)
+
+Sizes = dict[str, Any]  # by the name of an axis; "..." has a tuple
+
+
+class Spec(NamedTuple):
+    """What one tensor must be. In `Shapes`, a string alone stands for a required floating tensor."""
+
+    axes: str  # "B, S, H", with " | " between alternatives of different ranks
+    dtypes: Sequence[torch.dtype] = FLOATS
+    optional: bool = False
+
+
+def optional(axes: str, dtypes: Sequence[torch.dtype] = FLOATS) -> Spec:
+    return Spec(axes, dtypes, optional=True)
+
+
+class Shapes:
+    """The tensors of a call, by name: their axes and dtypes. All must be on the device of `beside`, or of the first.
+
+    The first tensor that has an axis sets its size, and later ones must agree. An axis may also be a number, a leading
+    "..." for any number of axes, or a key of `where`, whose function computes it from the sizes set so far:
+
+        _SHAPES = Shapes(
+            {"x": "B, C, S", "weight": "C, W", "initial": optional("B, C, W - 1")},
+            where={"W - 1": lambda sizes: sizes["W"] - 1},
+        )
+        W = _SHAPES.check(x, weight, initial)["W"]
+    """
+
+    def __init__(
+        self,
+        tensors: Mapping[str, str | Spec],
+        *,
+        beside: str | None = None,
+        where: Mapping[str, Callable[[Sizes], Any]] | None = None,
+    ) -> None:
+        self.beside, self.where = beside or next(iter(tensors)), dict(where or {})
+        self.position = list(tensors).index(self.beside)
+        self.entries = []
+        known: set[str] = set()
+        for name, given in tensors.items():
+            spec = Spec(given) if isinstance(given, str) else given
+            forms = [tuple(form.split(", ")) if form else () for form in spec.axes.split(" | ")]
+            # Where earlier tensors have set every size, one lookup gives the shape.
+            settled = len(forms) == 1 and forms[0] and known.issuperset(forms[0])
+            lookup = _shape_getter(forms[0]) if settled else None
+            self.entries.append((name, forms, tuple(spec.dtypes), spec.optional, lookup))
+            if len(forms) == 1 and not spec.optional:
+                known.update(axis for axis in forms[0] if axis != "...")
+
+    def check(self, *tensors: Any, sizes: Mapping[str, Any] | None = None) -> Sizes:
+        """Takes the tensors in the order declared, and any `sizes` that are set already. Returns all sizes."""
+        found, anchor = {} if sizes is None else dict(sizes), tensors[self.position]
+        device = (anchor if isinstance(anchor, Tensor) else check_tensor(self.beside, anchor)).device
+        eager = not torch.compiler.is_compiling()
+        for x, (name, forms, dtypes, may_be_none, lookup) in zip(tensors, self.entries, strict=True):
+            if x is None and may_be_none:
+                continue
+            if not (isinstance(x, Tensor) and x.dtype in dtypes and x.device == device):
+                check_tensor(name, x, dtypes)
+                raise ValueError(f"{name} must be on {self.beside}'s device, {device}, got {x.device}")
+            if not (eager and lookup is not None and x.shape == lookup(found)):
+                self._match(name, x.shape, forms, found)
+        return found
+
+    def _match(self, name: str, shape: torch.Size, forms: list[tuple[str, ...]], sizes: Sizes) -> None:
+        """Set the sizes that this shape is the first to give, and compare the others."""
+        for axes in forms:
+            given: Sequence[Any] = shape
+            if axes and axes[0] == "..." and (lead := len(shape) - len(axes) + 1) >= 0:
+                given = (tuple(shape[:lead]), *shape[lead:])
+            if len(given) != len(axes):
+                continue
+            agrees = True
+            for axis, size in zip(axes, given):  # noqa: B905
+                if axis not in sizes:
+                    sizes[axis] = (
+                        self.where[axis](sizes) if axis in self.where else int(axis) if axis.isdigit() else size
+                    )
+                if (axis == "..." and len(sizes[axis]) != len(size)) or sizes[axis] != size:
+                    agrees = False
+            if agrees:
+                return
+        wanted = [self._describe(axes, sizes) for axes in forms]
+        if len(forms) == 1 and "=" not in wanted[0]:
+            raise ValueError(f"{name} must have the axes {wanted[0]}, got shape {tuple(shape)}")
+        raise ValueError(f"{name} must have shape {' or '.join(wanted)}, got {tuple(shape)}")
+
+    def _describe(self, axes: tuple[str, ...], sizes: Sizes) -> str:
+        """Such as "(B, S) = (2, 9)", or without the sizes if one of them is still free."""
+        text, shape = f"({', '.join(axes)}{',' * (len(axes) == 1)})", list[Any]()
+        for axis in axes:
+            if not (axis in sizes or axis in self.where or axis.isdigit()):
+                return text
+            size: Any = sizes[axis] if axis in sizes else int(axis) if axis.isdigit() else self.where[axis](sizes)
+            shape += size if axis == "..." else [size]
+        return f"{text} = {tuple(shape)}"
+
+
+def _shape_getter(axes: tuple[str, ...]) -> Callable[[Sizes], tuple[int, ...]]:
+    return itemgetter(*axes) if len(axes) > 1 else lambda sizes: (sizes[axes[0]],)
+
+
+def check_tensor(name: str, x: object, dtypes: Sequence[torch.dtype] = FLOATS) -> Tensor:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+    if x.dtype not in dtypes:
+        *others, last = [str(dtype).removeprefix("torch.") for dtype in dtypes]
+        raise TypeError(f"{name} must be {', '.join(others)}{' or ' if others else ''}{last}, got {x.dtype}")
+    return x
+
+
+def check_unexpanded(name: str, x: Tensor) -> None:
+    strides = x.stride()
+    if 0 in strides and any(size > 1 and step == 0 for size, step in zip(x.shape, strides, strict=True)):
+        raise ValueError(f"{name} is updated in place, so it must not be expanded; got strides {strides}")
+
+
+def check_count(name: str, x: int) -> int:
+    if not isinstance(x, (int, torch.SymInt)) or isinstance(x, bool):
+        raise TypeError(f"{name} must be an int, got {type(x).__name__}")
+    if x < 1:
+        raise ValueError(f"{name} must be at least 1, got {x}")
+    return x
+
+
+def check_number(name: str, x: float, least: float | None = None) -> float:
+    """x as a float. With `least`, NaN is refused too."""
+    if not isinstance(x, (float, int)):
+        raise TypeError(f"{name} must be a number, got {type(x).__name__}")
+    if least is not None and not x >= least:
+        raise ValueError(f"{name} must be at least {least}, got {x}")
+    return float(x)

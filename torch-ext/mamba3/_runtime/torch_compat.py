@@ -1,0 +1,83 @@
+"""Every private name of torch that the package uses.
+
+Write `torch_compat.storage_address(x)` where it is needed, and do not import the name: it is looked up on first use, so
+a torch that lacks it costs only the feature beside it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.autograd import forward_ad
+
+from .warnings import warn_slower
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_GRAPHS, _PIECEWISE, _SHORTCUT = "mamba3.graphs", "a piecewise capture", "the eager shortcut"
+# Our name: the path under `torch`, and what needs it.
+_PRIVATE = {
+    "count_dispatch_modes": ("_C._len_torch_dispatch_stack", _SHORTCUT),
+    "in_function_mode": ("_C._is_torch_function_mode_enabled", _SHORTCUT),
+    "in_functorch": ("_C._are_functorch_transforms_active", _SHORTCUT),
+    "in_jit_trace": ("_C._is_tracing", _SHORTCUT),
+    "dual_level": ("autograd.forward_ad._current_level", _SHORTCUT),  # a variable, which `is_intercepted` reads anew
+    "lazy_disable": ("_disable_dynamo", "a quick import"),
+    "unsafe_view": ("ops.aten._unsafe_view.default", "training with mamba3.mhc"),
+    "resolve_process_group": ("distributed.distributed_c10d._resolve_process_group", "a traced det_all_reduce"),
+    "storage_address": ("_C._storage_address", _GRAPHS),
+    "fp32_precision": ("_C._get_fp32_precision_getter", _GRAPHS),
+    "current_raw_stream": ("_C._cuda_getCurrentRawStream", _GRAPHS),
+    "end_allocate_to_pool": ("_C._cuda_endAllocateToPool", _GRAPHS),
+    "release_pool": ("_C._cuda_releasePool", _GRAPHS),
+    "TensorGuards": ("_C._dynamo.guards.TensorGuards", _GRAPHS),
+    "OpOverload": ("_ops.OpOverload", _PIECEWISE),
+    "OpOverloadPacket": ("_ops.OpOverloadPacket", _PIECEWISE),
+    "RecompileLimitHit": ("_dynamo.exc.FailOnRecompileLimitHit", _PIECEWISE),
+    "maybe_mark_dynamic": ("_dynamo.maybe_mark_dynamic", _PIECEWISE),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PRIVATE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if reason := missing(name):
+        raise RuntimeError(reason)
+    return globals().setdefault(name, _find(name))
+
+
+def missing(name: str) -> str | None:
+    """Why this torch cannot supply one of the names above, or None."""
+    path, feature = _PRIVATE[name]
+    return f"{feature} needs torch.{path}, which torch {torch.__version__} lacks" if _find(name) is None else None
+
+
+def is_intercepted(function_modes: bool = True) -> bool:
+    """Whether a mode, a transform, `torch.jit.trace` or forward-mode autograd is active. True if torch cannot say."""
+    if (probes := _probes()) is None:
+        return True
+    dispatch_modes, in_function_mode, in_functorch, in_jit_trace = probes
+    active = dispatch_modes() or in_functorch() or in_jit_trace() or (function_modes and in_function_mode())
+    return bool(active) or forward_ad._current_level >= 0
+
+
+def disable_dynamo(function: F) -> F:
+    """`torch.compiler.disable`, without the seconds that it takes to import dynamo."""
+    return cast(F, (_find("lazy_disable") or torch.compiler.disable)(function))
+
+
+def _find(name: str) -> Any:
+    found: Any = torch
+    for part in _PRIVATE[name][0].split("."):
+        found = getattr(found, part, None)
+    return found
+
+
+@functools.cache
+def _probes() -> tuple[Callable[[], int], ...] | None:
+    names = ("count_dispatch_modes", "in_function_mode", "in_functorch", "in_jit_trace")
+    if reason := next(filter(None, map(missing, (*names, "dual_level"))), None):
+        warn_slower(reason)
+        return None
+    return tuple(map(_find, names))
