@@ -79,10 +79,9 @@ class Block(nn.Module):
             self.mlp = GatedMLP(d_model, d_intermediate, device, dtype)
 
     def forward(self, x: Tensor, residual: Tensor | None = None, **mixer_kwargs: Any) -> tuple[Tensor, Tensor]:
-        """Takes and returns the stream as the two terms `x` and `residual`, each (B, S, d_model).
+        """Takes and returns the stream (B, S, d_model) as two terms, `x` and `residual`, which is None at first.
 
-        So each addition shares a kernel with the next norm. The first block's residual is None. `mixer_kwargs` go to
-        the mixer.
+        That lets each addition share a kernel with the next norm. `mixer_kwargs` go to the mixer.
         """
         x, stream = self.norm(x, residual)
         x = self.mixer(x, **mixer_kwargs)

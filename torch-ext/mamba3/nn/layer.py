@@ -129,8 +129,9 @@ class Mamba3(PartlyUndecayed):
         A new sequence starts wherever `seq_idx` (B, S) changes along a row. In its place, the offsets `cu_seqlens`
         (n + 1,) pack n sequences into B = 1; the tokens past the last are padding, with zero output and gradient. The
         call continues from this layer's state in `inference_params`, a `Cache` or `mamba_ssm`'s InferenceParams, and
-        updates that in place, without a gradient. With `group`, a process group or a mesh's dimension, each rank passes
-        its piece of u and seq_idx, and the whole sequence's cu_seqlens, as in `mamba3.distributed.forward`.
+        updates that in place; no gradient flows back to an earlier call. With `group`, a process group or a mesh's
+        dimension, each rank passes its piece of u and seq_idx, and the whole sequence's cu_seqlens, as in
+        `mamba3.distributed.forward`.
         """
         if group is not None:
             return functional.mix_piece(self, u, seq_idx, cu_seqlens, inference_params, group)
