@@ -11,7 +11,7 @@ import torch
 from printed import signature
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [path for pattern in ("README.md", "CARD.md", "docs/*.md") for path in sorted(ROOT.glob(pattern))]
+PAGES = [path for pattern in ("README.md", "CARD.md", "docs/**/*.md") for path in sorted(ROOT.glob(pattern))]
 
 _FENCE = re.compile(r"^ *(?P<fence>`{3,}|~{3,}) *(?P<info>[^`\n]*)\n(?P<code>.*?)^ *(?P=fence) *$", re.M | re.S)
 _SPAN = re.compile(r"`([^`]+)`")

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable
 import torch
 from torch import Tensor
 
-from .._runtime.notices import warn
-from ..ops.scan.api import check_integers
+from .._runtime.checks import INTEGERS, check_tensor
+from .._runtime.warnings import warn
 from .cache import Cache
 
 
@@ -14,23 +14,19 @@ def check_inputs(
     input_ids: Tensor, labels: Tensor | None, cu_seqlens: Tensor | None, cache: Cache | None, device: torch.device
 ) -> None:
     """The arguments of `Mamba3LM.forward`, for a model on `device`. It reads no values."""
-    for name, x in (("input_ids", input_ids), ("labels", labels)):
-        if x is None and name == "labels":
-            continue
-        if not isinstance(x, Tensor) or x.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"{name} must be an int32 or int64 tensor, got {getattr(x, 'dtype', type(x).__name__)}")
-        if x.device != device:
+    if not isinstance(input_ids, Tensor) or input_ids.dtype not in INTEGERS:
+        found = getattr(input_ids, "dtype", type(input_ids).__name__)
+        raise TypeError(f"input_ids must be an int32 or int64 tensor, got {found}")
+    for name, x in (("input_ids", input_ids), ("labels", labels), ("cu_seqlens", cu_seqlens)):
+        if x is not None and check_tensor(name, x, INTEGERS).device != device:
             raise ValueError(f"{name} must be on the model's device, {device}, got {x.device}")
-    if input_ids.dim() != 2:
-        raise ValueError(f"input_ids must have shape (B, S), got {tuple(input_ids.shape)}")
-    if labels is not None and labels.shape != input_ids.shape:
-        raise ValueError(
-            f"labels must have the shape of input_ids, {tuple(input_ids.shape)}, got {tuple(labels.shape)}"
-        )
-    if cu_seqlens is not None:
-        check_integers("cu_seqlens", cu_seqlens, device, "the model")
-        if len(input_ids) != 1:
-            raise ValueError(f"cu_seqlens needs input_ids of shape (1, S), got {tuple(input_ids.shape)}")
+    shape = tuple(input_ids.shape)
+    if len(shape) != 2:
+        raise ValueError(f"input_ids must have shape (B, S), got {shape}")
+    if labels is not None and labels.shape != shape:
+        raise ValueError(f"labels must have the shape of input_ids, {shape}, got {tuple(labels.shape)}")
+    if cu_seqlens is not None and shape[0] != 1:
+        raise ValueError(f"cu_seqlens needs input_ids of shape (1, S), got {shape}")
     if cache is not None and not hasattr(cache, "key_value_memory_dict"):
         raise TypeError(f"cache must be a Cache, as allocate_inference_cache returns, got {type(cache).__name__}")
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._runtime.agreement import checksum
 from .._runtime.precision import autocast_dtype
+from .._runtime.torch_compat import disable_dynamo
 from ..distributed.pieces import Pieces, agree
 from ..ops.loss import check_labels
 from ..ops.scan.api import count_packed
@@ -18,7 +19,7 @@ from .checks import check_ids, check_inputs
 from .layer import Mamba3
 
 
-@torch._disable_dynamo  # it reads values on the host
+@disable_dynamo  # it reads values on the host
 def agree_on_call(
     model: LanguageModel,
     group: Any,

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from .._runtime.agreement import checksum
-from .._runtime.dispatch import needs_gradient
-from .._runtime.opaque import refuse_tangents
+from .._runtime.backends import check_backend
+from .._runtime.checks import INTEGERS, Shapes, Spec
+from .._runtime.op import is_plain, needs_gradient, refuse_tangents
+from .._runtime.torch_compat import disable_dynamo
 from ..distributed import api as split
 from ..distributed.pieces import agree
 from ..ops.fused import scan_inputs
@@ -21,6 +23,7 @@ from .cache import Cache
 NORM_EPS = 1e-5
 _SIZES = ("d_model", "nheads", "num_bc_heads", "headdim", "d_state", "mimo_rank", "num_rope_angles")
 _SETTINGS = (*_SIZES, "is_mimo", "is_outproj_norm", "A_floor")
+_SEQ_IDX = Shapes({"u": "B, S, d_model", "seq_idx": Spec("B, S", INTEGERS)})
 
 
 def mix(layer: Any, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None, inference_params: Any) -> Tensor:
@@ -37,7 +40,8 @@ def mix(layer: Any, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None
     pools = _pools(layer, inference_params, B if cu_seqlens is None else cu_seqlens.numel() - 1)
     backlog = inference_params._backlogs.get(layer.layer_idx) if isinstance(inference_params, Cache) else None
     if S == 1 and cu_seqlens is None and pools.initial is not None and not needs_gradient(tensors):
-        refuse_tangents("Mamba3", tensors)
+        if not is_plain(tensors):
+            refuse_tangents("Mamba3", tensors)
         y = step_scan(args, backend, pools.initial, pools.indices, backlog)
         return layer.out_proj(y.reshape(B, 1, layer.nheads * layer.headdim))
     if backlog is not None:
@@ -45,7 +49,7 @@ def mix(layer: Any, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None
     return layer.out_proj(scan.run_in_pools(args, backend, False, pools)[0].flatten(2))
 
 
-@torch._disable_dynamo  # the ranks exchange their lengths on the host
+@disable_dynamo  # the ranks exchange their lengths on the host
 def mix_piece(
     layer: Any, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None, inference_params: Any, group: Any
 ) -> Tensor:
@@ -112,17 +116,9 @@ def mix_token(layer: Any, u: Tensor, state: Sequence[Tensor], state_indices: Ten
 def zero_state(layer: Any, rows: int, device: Any, dtype: torch.dtype | None, ssm_dtype: torch.dtype | None) -> State:
     """`Mamba3.allocate_inference_cache` for `rows` sequences."""
     weight = layer.in_proj.weight
-    return State.zeros(
-        rows,
-        H=layer.nheads,
-        P=layer.headdim,
-        N=layer.d_state,
-        R=layer.mimo_rank,
-        Na=layer.num_rope_angles,
-        dtype=dtype or weight.dtype,
-        ssm_dtype=ssm_dtype,
-        device=weight.device if device is None else device,
-    )
+    sizes = dict(H=layer.nheads, P=layer.headdim, N=layer.d_state, R=layer.mimo_rank, Na=layer.num_rope_angles)
+    device = weight.device if device is None else device
+    return State.zeros(rows, **sizes, dtype=dtype or weight.dtype, ssm_dtype=ssm_dtype, device=device)
 
 
 def _project(layer: Any, u: Tensor) -> tuple[Any, ...]:
@@ -160,7 +156,7 @@ def _pools(layer: Any, params: Any, sequences: int) -> Pools:
 def _check_call(layer: Any, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None) -> None:
     _check_input(layer, u, 3, "B, S, d_model")
     if seq_idx is not None:
-        scan.check_seq_idx(seq_idx, u.shape[0], u.shape[1], u.device, "u")
+        _SEQ_IDX.check(u, seq_idx)
     if cu_seqlens is not None:
         scan.count_packed(cu_seqlens, u.shape[0], u.shape[1], u.device, "u")
 
@@ -174,5 +170,5 @@ def _check_input(layer: Any, u: Tensor, rank: int, axes: str) -> None:
 
 def _backend(layer: Any) -> str:
     backend = getattr(layer, "backend", "auto")
-    scan.check_backend(backend)
+    check_backend(backend)
     return backend

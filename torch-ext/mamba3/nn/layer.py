@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._runtime.backends import check_backend
 from .._runtime.weight_decay import PartlyUndecayed, mark_undecayed
-from ..ops.scan.api import State, check_backend
+from ..ops.scan.api import State
 from . import functional
 from .block import Device
 from .checks import warn_unknown

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._runtime.dispatch import is_plain
+from .._runtime.backends import check_backend
+from .._runtime.op import is_plain
 from .._runtime.precision import FLOATS, autocast_dtype
 from .._runtime.weight_decay import PartlyUndecayed
 from ..ops.loss import check_labels, next_token_loss
-from ..ops.scan.api import check_backend
 from . import context_parallel, fsdp
 from .backbone import Backbone
 from .base import LanguageModel

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.utils import _pytree
 
-from .._runtime.notices import warn
 from .._runtime.precision import autocast_dtype
+from .._runtime.warnings import warn
 from ..distributed.pieces import Pieces
 from .fsdp import is_shard
 

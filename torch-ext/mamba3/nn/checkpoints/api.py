@@ -9,8 +9,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..._runtime.notices import warn
 from ..._runtime.precision import FLOATS
+from ..._runtime.warnings import warn
 from ..base import LanguageModel
 from ..config import Mamba3Config, read_config
 from ..layer import Mamba3

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime import compiled
-from ..._runtime.notices import warn
+from ..._runtime.warnings import warn
 from ...graphs import GraphManager, capture, cuda
 from ...ops.step.api import empty_backlog
 from ..base import LanguageModel
