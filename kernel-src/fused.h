@@ -1,5 +1,5 @@
 // The small operations around the scan and the projections, without gradients. They compute in float32.
-// Every width is even, and every tensor can be moved in couples (device/couples.cuh).
+// Every width is even, and every tensor can be moved as vectors of two (device/vec2.cuh).
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -1,4 +1,4 @@
-// The Mamba-3 scan on the GPU. docs/algorithm.md derives it, in the names used here.
+// The Mamba-3 scan on the GPU. docs/internals/algorithm.md derives it, in the names used here.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -48,8 +48,13 @@ struct Queue {
   void* context;
 };
 
-// The size of the checkpoints that scan_forward leaves for scan_backward.
-size_t checkpoint_bytes(const Shape& shape);
+// scan_forward leaves scan_backward a checkpoint of each head for each started interval of the B * S tokens.
+struct CheckpointLayout {
+  int interval;  // tokens
+  int bytes;     // of one checkpoint
+};
+
+CheckpointLayout checkpoint_layout(int R, int P, int N);
 
 // `final` and `checkpoints` may be absent. These functions throw std::runtime_error if a launch fails.
 void scan_forward(const Shape& shape, const Operands& in, const Rows& y, const State& final, void* checkpoints,

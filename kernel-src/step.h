@@ -6,7 +6,7 @@
 namespace mamba3 {
 
 // The tensors are those of the scan without their S axis, and `y` is (B, H, P). Those whose last axis is P or N can be
-// moved in couples (device/couples.cuh), and an axis R spans under 2^31 elements.
+// moved as vectors of two (device/vec2.cuh), and an axis R spans under 2^31 elements.
 struct Step {
   int B, H, G, P, N, R, Na;  // P and N multiples of 16, up to 512; R up to 4
   bool interleaved;

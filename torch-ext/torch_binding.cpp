@@ -19,6 +19,12 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
     ops.def(schema);
   }
   for (const char* schema : {kConvForward, kConvBackward, kConvUpdate, kNormForward, kNormBackward}) ops.def(schema);
+  ops.def(kCheckpointLayout);
+}
+
+// With this key an operator also runs where tensors are fake.
+STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CompositeImplicitAutograd, ops) {
+  ops.impl("checkpoint_layout", &mamba3::boxed_checkpoint_layout);
 }
 
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, ops) {

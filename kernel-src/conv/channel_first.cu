@@ -1,6 +1,6 @@
-// A team of up to 32 lanes takes a tile of one channel's tokens, and each lane 16 bytes of it at a time. Packs follow
-// the alignment of the result's row, so for any S only those at a row's ends are moved by the element. A lane reads
-// its neighbours' tokens again, from L1.
+// A thread group of up to 32 lanes takes a tile of one channel's tokens, and each lane 16 bytes of it at a time. Packs
+// follow the alignment of the result's row, so for any S only those at a row's ends are moved by the element. A lane
+// reads its neighbours' tokens again, from L1.
 #include "conv/layouts.h"
 #include "conv/taps.cuh"
 #include "device/launch.cuh"
@@ -17,10 +17,10 @@ constexpr int kHalo = 4;  // tokens in the pack on either side
 constexpr int kForwardBatch = 4, kForwardBlocks = 6;
 constexpr int kBackwardBatch = 3, kBackwardBlocks = 4;
 
-struct Teams {
-  int lanes, tiles;  // of a team, and in a row
+struct Grouping {
+  int lanes, tiles;  // of a thread group, and in a row
 
-  explicit Teams(const Conv& c) : lanes(1) {
+  explicit Grouping(const Conv& c) : lanes(1) {
     const int V = c.x.dtype == Dtype::Float32 ? 4 : 8, packs = pieces(c.S + (c.S % V ? V - 1 : 0), V);
     while (lanes < 8 && lanes * kForwardBatch < packs) lanes *= 2;  // eight move a whole line of 128 bytes
     while (lanes < 32 && lanes * kLanePacks * 3 / 2 < packs) lanes *= 2;
@@ -40,14 +40,14 @@ struct Place {
   int start, end;      // the lane's first pack's first token, which may be negative, and the end of the tile
   int step;            // tokens between the lane's packs
 
-  MAMBA3_DEVICE Place(const Conv& c, const Teams& teams, const Values& results) : step(teams.lanes * V) {
-    const int64_t team = int64_t{blockIdx.x} * (kThreads / teams.lanes) + threadIdx.x / teams.lanes;
-    present = team < c.B * c.C * teams.tiles;
-    const int64_t row = present ? team / teams.tiles : 0;
-    tile = present ? team - row * teams.tiles : 0, batch = row / c.C, channel = row - batch * c.C;
+  MAMBA3_DEVICE Place(const Conv& c, const Grouping& grouping, const Values& results) : step(grouping.lanes * V) {
+    const int64_t thread_group = int64_t{blockIdx.x} * (kThreads / grouping.lanes) + threadIdx.x / grouping.lanes;
+    present = thread_group < c.B * c.C * grouping.tiles;
+    const int64_t row = present ? thread_group / grouping.tiles : 0;
+    tile = present ? thread_group - row * grouping.tiles : 0, batch = row / c.C, channel = row - batch * c.C;
     result = elements<D>(results, row * c.S);
     const int first = tile * kTilePacks * V - static_cast<int>(row * c.S & (V - 1));
-    start = first + (threadIdx.x & (teams.lanes - 1)) * V;
+    start = first + (threadIdx.x & (grouping.lanes - 1)) * V;
     end = present ? min(first + kTilePacks * V, c.S) : first;
   }
 
@@ -158,9 +158,9 @@ MAMBA3_DEVICE void zero_padding(const Seen& links, float* values) {
 
 template <Dtype D, bool Packed>
 __global__ void __launch_bounds__(kThreads, kForwardBlocks)
-    forward_kernel(const __grid_constant__ Conv c, const __grid_constant__ Values out, const Teams teams) {
+    forward_kernel(const __grid_constant__ Conv c, const __grid_constant__ Values out, const Grouping grouping) {
   using Input = Reader<D, true, false>;
-  const Place<D> p(c, teams, out);
+  const Place<D> p(c, grouping, out);
   const Input input(c.x, p, c.S);
   const Taps taps = read_taps(c.filter, p.channel);
   const Initial initial(c, p);
@@ -187,10 +187,10 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocks)
 // A pack's dx also needs the gradients at the next kReach tokens.
 template <Dtype D, bool Packed>
 __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
-    backward_kernel(const __grid_constant__ Conv c, const __grid_constant__ ConvGradients d, const Teams teams) {
+    backward_kernel(const __grid_constant__ Conv c, const __grid_constant__ ConvGradients d, const Grouping grouping) {
   using Input = Reader<D, true, true>;
   using Gradient = Reader<D, false, true>;
-  const Place<D> p(c, teams, d.x);
+  const Place<D> p(c, grouping, d.x);
   const Input input(c.x, p, c.S);
   const Gradient gradient(d.out, p, c.S);
   const Taps taps = read_taps(c.filter, p.channel);
@@ -221,35 +221,35 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
     }
   }
 #pragma unroll 1
-  for (int step = teams.lanes / 2; step > 0; step /= 2) {
+  for (int step = grouping.lanes / 2; step > 0; step /= 2) {
 #pragma unroll
     for (int k = 0; k < kTaps; ++k) sums.weight[k] += __shfl_xor_sync(kAllLanes, sums.weight[k], step);
     sums.bias += __shfl_xor_sync(kAllLanes, sums.bias, step);
   }
-  if (p.present && (threadIdx.x & (teams.lanes - 1)) == 0) {
-    write_part(d, c.filter.W, p.batch * teams.tiles + p.tile, p.channel, sums);
+  if (p.present && (threadIdx.x & (grouping.lanes - 1)) == 0) {
+    write_part(d, c.filter.W, p.batch * grouping.tiles + p.tile, p.channel, sums);
   }
 }
 
 }  // namespace
 
 cudaError_t forward(const Conv& c, const Values& out, cudaStream_t stream) {
-  const Teams teams(c);
+  const Grouping grouping(c);
   return pick_dtype(c.x.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
-    return launch(c.flags ? forward_kernel<D, true> : forward_kernel<D, false>, teams.blocks(c), kThreads, 0, stream, c,
-                  out, teams);
+    return launch(c.flags ? forward_kernel<D, true> : forward_kernel<D, false>, grouping.blocks(c), kThreads, 0, stream,
+                  c, out, grouping);
   });
 }
 
-int64_t parts(const Conv& c) { return c.B * Teams(c).tiles; }
+int64_t parts(const Conv& c) { return c.B * Grouping(c).tiles; }
 
 cudaError_t backward(const Conv& c, const ConvGradients& d, cudaStream_t stream) {
-  const Teams teams(c);
+  const Grouping grouping(c);
   return pick_dtype(c.x.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
-    return launch(c.flags ? backward_kernel<D, true> : backward_kernel<D, false>, teams.blocks(c), kThreads, 0, stream,
-                  c, d, teams);
+    return launch(c.flags ? backward_kernel<D, true> : backward_kernel<D, false>, grouping.blocks(c), kThreads, 0,
+                  stream, c, d, grouping);
   });
 }
 

@@ -50,7 +50,7 @@ MAMBA3_DEVICE void share_taps(const Conv& c, int first_channel, Taps (&taps)[V])
     const int i = threadIdx.x + round * 32 * kWarps;
     if (i < 32 * V) shared[i % V][i / V] = read_taps(c.filter, min(first_channel + i, c.C - 1));
   }
-  __syncthreads();
+  __syncthreads();  // publishes the taps
 #pragma unroll
   for (int v = 0; v < V; ++v) taps[v] = shared[v][lane()];
 }
@@ -160,7 +160,7 @@ MAMBA3_DEVICE void write_sums(const Conv& c, const ConvGradients& d, const Place
   __shared__ Taps shares[kWarps][V][32];
 #pragma unroll
   for (int v = 0; v < V; ++v) shares[warp()][v][lane()] = sums[v];
-  __syncthreads();
+  __syncthreads();  // publishes the warps' shares
   const int i = threadIdx.x;
   if (i >= min(32 * V, c.C - p.first_channel)) return;
   Taps total{};

@@ -17,7 +17,7 @@ MAMBA3_DEVICE float silu_slope(float x, float sigmoid_x) { return fmaf(x * sigmo
 // Linear from where torch's is.
 MAMBA3_DEVICE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
-struct Turn {
+struct Rotation {
   float cos, sin;
 
   MAMBA3_DEVICE float2 apply(float a, float b) const { return {a * cos - b * sin, a * sin + b * cos}; }

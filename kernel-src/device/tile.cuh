@@ -8,7 +8,7 @@
 #include "device/warp.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#include "device/wgmma.cuh"
+#include "device/sm90/wgmma.cuh"
 #define MAMBA3_HOPPER
 #endif
 
@@ -37,29 +37,29 @@ struct alignas(1024) Tile {
 };
 
 // 16-bit values, in registers.
-struct Packed {
+struct Fragment {
   uint32_t x[16];
   MAMBA3_DEVICE uint32_t& at(int j, int h) { return x[2 * j + h]; }
   MAMBA3_DEVICE uint32_t at(int j, int h) const { return x[2 * j + h]; }
 };
 
 // float32, in registers.
-struct Sums {
+struct Accumulator {
   float x[32];
   MAMBA3_DEVICE float& at(int j, int h, int e) { return x[4 * j + 2 * h + e]; }
   MAMBA3_DEVICE float at(int j, int h, int e) const { return x[4 * j + 2 * h + e]; }
 };
 
-MAMBA3_DEVICE Packed pack(const Sums& sums) {
-  Packed packed;
+MAMBA3_DEVICE Fragment pack(const Accumulator& sums) {
+  Fragment packed;
 #pragma unroll
   for (int i = 0; i < 16; ++i) packed.x[i] = Bf16::pack(sums.x[2 * i], sums.x[2 * i + 1]);
   return packed;
 }
 
 template <class Type = Bf16>
-MAMBA3_DEVICE Sums unpack(const Packed& packed) {
-  Sums sums;
+MAMBA3_DEVICE Accumulator unpack(const Fragment& packed) {
+  Accumulator sums;
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
     const float2 pair = Type::unpack(packed.x[i]);
@@ -70,19 +70,19 @@ MAMBA3_DEVICE Sums unpack(const Packed& packed) {
 }
 
 // What `pack` drops, itself in bfloat16.
-MAMBA3_DEVICE Packed pack_remainder(Sums sums) {
-  const Sums kept = unpack(pack(sums));
+MAMBA3_DEVICE Fragment pack_remainder(Accumulator sums) {
+  const Accumulator kept = unpack(pack(sums));
 #pragma unroll
   for (int i = 0; i < 32; ++i) sums.x[i] -= kept.x[i];
   return pack(sums);
 }
 
-MAMBA3_DEVICE void scale(Sums& sums, float factor) {
+MAMBA3_DEVICE void scale(Accumulator& sums, float factor) {
 #pragma unroll
   for (int i = 0; i < 32; ++i) sums.x[i] *= factor;
 }
 
-MAMBA3_DEVICE void multiply_elements(Sums& sums, const Sums& factors) {
+MAMBA3_DEVICE void multiply_elements(Accumulator& sums, const Accumulator& factors) {
 #pragma unroll
   for (int i = 0; i < 32; ++i) sums.x[i] *= factors.x[i];
 }
@@ -99,15 +99,15 @@ MAMBA3_DEVICE uint32_t piece_address(const Tile& tile, int own, int other) {
 }
 
 template <Order O>
-MAMBA3_DEVICE Packed load(const Tile& tile) {
-  Packed packed;
+MAMBA3_DEVICE Fragment load(const Tile& tile) {
+  Fragment packed;
 #pragma unroll
   for (int i = 0; i < 4; ++i) load_matrices<O>(packed.x + 4 * i, piece_address<O>(tile, warp(), i));
   return packed;
 }
 
 template <Order O>
-MAMBA3_DEVICE void store(Tile& tile, const Packed& packed) {
+MAMBA3_DEVICE void store(Tile& tile, const Fragment& packed) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) store_matrices<O>(piece_address<O>(tile, warp(), i), packed.x + 4 * i);
 }
@@ -155,7 +155,7 @@ constexpr int kStepAlongRows = 2, kStepAcrossRows = 128;
 
 // d = a * b or d += a * b, where the tile holds b (kPlain) or its transpose.
 template <Into I, Order B>
-MAMBA3_DEVICE void multiply(Sums& d, const Packed& a, const Tile& b) {
+MAMBA3_DEVICE void multiply(Accumulator& d, const Fragment& a, const Tile& b) {
 #ifdef MAMBA3_HOPPER
   constexpr bool kAcrossB = B == kPlain;
   const uint32_t right = wgmma::locate(&b, wgmma::kRight);
@@ -183,7 +183,7 @@ MAMBA3_DEVICE void multiply(Sums& d, const Packed& a, const Tile& b) {
 
 // The same, where a tile holds a (kPlain) or its transpose.
 template <Into I, Order A, Order B>
-MAMBA3_DEVICE void multiply(Sums& d, const Tile& a, const Tile& b) {
+MAMBA3_DEVICE void multiply(Accumulator& d, const Tile& a, const Tile& b) {
 #ifdef MAMBA3_HOPPER
   constexpr bool kAcrossA = A == kTransposed, kAcrossB = B == kPlain;
   const uint32_t left = wgmma::locate(&a, wgmma::kLeft), right = wgmma::locate(&b, wgmma::kRight);

@@ -1,7 +1,7 @@
 // A warp takes one vector of k or q, or 32 heads' steps, of one row.
-#include "device/couples.cuh"
 #include "device/functions.cuh"
 #include "device/launch.cuh"
+#include "device/vec2.cuh"
 #include "device/warp.cuh"
 #include "fused.h"
 
@@ -14,8 +14,8 @@ constexpr int row_tasks(const ScanInputs& a) { return 2 * a.vectors + (a.H + 31)
 
 MAMBA3_DEVICE void normalize_vector(const ScanInputs& a, int64_t row, int task) {
   const int which = task >= a.vectors;
-  const Couples x(a.x, offset(a.x, row) + int64_t{task} * a.N), weight(a.weights[which], 0);
-  const Couples result(a.keys, offset(a.keys, which, row, task - which * a.vectors));
+  const Vec2View x(a.x, offset(a.x, row) + int64_t{task} * a.N), weight(a.weights[which], 0);
+  const Vec2View result(a.keys, offset(a.keys, which, row, task - which * a.vectors));
   float squares = 0;
 #pragma unroll 2
   for (int at = 2 * lane(); at < a.N; at += 64) {

@@ -1,9 +1,9 @@
-// A team takes one group of every `parts`-th row, and adds up its part of the weight's gradient. With u the
+// A thread group takes one group of every `parts`-th row, and adds up its part of the weight's gradient. With u the
 // norm's input, r its inverse RMS, and g the gradient at u r: du = r (g - u r^2 mean(g u)).
 #include <algorithm>
 
 #include "device/launch.cuh"
-#include "gated_norm/team.cuh"
+#include "gated_norm/thread_group.cuh"
 
 namespace mamba3 {
 namespace {
@@ -42,11 +42,11 @@ class Stash {
 };
 
 template <Dtype D, bool NormFirst>
-__global__ void __launch_bounds__(kLargestTeam, 1)
+__global__ void __launch_bounds__(kMaxGroupThreads, 1)
     backward_kernel(const __grid_constant__ GatedNorm n, const __grid_constant__ GatedNormGradients d,
-                    const Teams teams) {
-  __shared__ float shares[2][2][kLargestTeam / 32];  // by the parity of the round
-  const Member<D> member(n, teams);
+                    const Grouping grouping) {
+  __shared__ float shares[2][2][kMaxGroupThreads / 32];  // by the parity of the round
+  const Member<D> member(n, grouping);
   constexpr int V = Member<D>::V, kPacks = Member<D>::kPacks;
   const int parts = d.weight.parts;
   const bool present = member.first_row < parts, gated = n.z.data;
@@ -114,18 +114,19 @@ __global__ void __launch_bounds__(kLargestTeam, 1)
 template <Dtype D, bool NormFirst>
 cudaError_t launch_backward(const GatedNorm& n, const GatedNormGradients& d, cudaStream_t stream) {
   constexpr auto kKernel = backward_kernel<D, NormFirst>;
-  const cudaError_t error = allow_shared<kKernel, kLargestTeam * Stash::kBytes>();
+  const cudaError_t error = allow_shared<kKernel, kMaxGroupThreads * Stash::kBytes>();
   if (error != cudaSuccess) return error;
-  const Teams teams(n);
-  const int64_t blocks = pieces(int64_t{d.weight.parts} * n.groups, teams.in_block);
-  return launch(kKernel, blocks, teams.block_threads(), teams.block_threads() * Stash::kBytes, stream, n, d, teams);
+  const Grouping grouping(n);
+  const int64_t blocks = pieces(int64_t{d.weight.parts} * n.groups, grouping.in_block);
+  return launch(kKernel, blocks, grouping.block_threads(), grouping.block_threads() * Stash::kBytes, stream, n, d,
+                grouping);
 }
 
 }  // namespace
 
 int gated_norm_parts(const GatedNorm& n, int processors) {
-  const Teams teams(n);
-  const int resident = processors * (kLargestTeam / teams.block_threads()) * teams.in_block;
+  const Grouping grouping(n);
+  const int resident = processors * (kMaxGroupThreads / grouping.block_threads()) * grouping.in_block;
   return std::min<int64_t>(std::max(resident / n.groups, 1), n.rows);
 }
 

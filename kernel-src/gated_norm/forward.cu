@@ -1,17 +1,17 @@
-// A team takes one group of one row.
+// A thread group takes one group of one row.
 #include "device/launch.cuh"
-#include "gated_norm/team.cuh"
+#include "gated_norm/thread_group.cuh"
 
 namespace mamba3 {
 namespace {
 
-constexpr int kBlocks = 2;  // of the largest team on a multiprocessor, which leaves a thread 64 registers
+constexpr int kBlocks = 2;  // of the largest thread group on a multiprocessor, which leaves a thread 64 registers
 
 template <Dtype D, bool NormFirst>
-__global__ void __launch_bounds__(kLargestTeam, kBlocks)
-    forward_kernel(const __grid_constant__ GatedNorm n, const Teams teams) {
-  __shared__ float shares[1][kLargestTeam / 32];
-  const Member<D> member(n, teams);
+__global__ void __launch_bounds__(kMaxGroupThreads, kBlocks)
+    forward_kernel(const __grid_constant__ GatedNorm n, const Grouping grouping) {
+  __shared__ float shares[1][kMaxGroupThreads / 32];
+  const Member<D> member(n, grouping);
   constexpr int V = Member<D>::V, kPacks = Member<D>::kPacks;
   const int64_t row = member.first_row;
   Pack<D, V> xs[kPacks], zs[kPacks];
@@ -41,11 +41,11 @@ __global__ void __launch_bounds__(kLargestTeam, kBlocks)
 }  // namespace
 
 cudaError_t gated_norm_forward(const GatedNorm& n, cudaStream_t stream) {
-  const Teams teams(n);
+  const Grouping grouping(n);
   return pick_dtype(n.x.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
     return launch(n.norm_before_gate ? forward_kernel<D, true> : forward_kernel<D, false>,
-                  pieces(n.rows * n.groups, teams.in_block), teams.block_threads(), 0, stream, n, teams);
+                  pieces(n.rows * n.groups, grouping.in_block), grouping.block_threads(), 0, stream, n, grouping);
   });
 }
 

@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(32 * kParameterWarps) parameters_kernel(const 
     }
   }
   shares[warp()][lane()] = sum;
-  __syncthreads();
+  __syncthreads();  // publishes the warps' shares
   if (warp() > 0 || element >= partials.size) return;
   for (int w = 1; w < kParameterWarps; ++w) sum += shares[w][lane()];
   write_at(partials.result, partials.dtype, element, sum);

@@ -36,18 +36,18 @@ MAMBA3_DEVICE int leaving_row(const Problem& p, const Chunk& chunk) {
 
 // Whether the backward pass needs the checkpoint of the state that enters this chunk.
 MAMBA3_DEVICE bool has_checkpoint(const Chunk& chunk) {
-  return (chunk.bits & (Chunk::kOpensStretch | Chunk::kOpensSequence)) == Chunk::kOpensStretch;
+  return (chunk.bits & (Chunk::kOpensInterval | Chunk::kOpensSequence)) == Chunk::kOpensInterval;
 }
 
-// For a chunk that opens a stretch.
-MAMBA3_DEVICE int stretch_of(const Problem& p, const Chunk& chunk) {
-  return (first_token(p, chunk) + count(chunk) - 1) >> p.stretch_shift;
+// For a chunk that opens an interval.
+MAMBA3_DEVICE int interval_of(const Problem& p, const Chunk& chunk) {
+  return (first_token(p, chunk) + count(chunk) - 1) >> p.interval_shift;
 }
 
 // The chunk at `start` of a sequence that covers [begin, end) of its batch row.
 MAMBA3_DEVICE Chunk describe_chunk(const Problem& p, int batch, int sequence, int begin, int end, int start) {
   Chunk chunk{batch, start, sequence, min(p.chunk_tokens, end - start)};
-  if (stretch_of(p, chunk) << p.stretch_shift >= first_token(p, chunk)) chunk.bits |= Chunk::kOpensStretch;
+  if (interval_of(p, chunk) << p.interval_shift >= first_token(p, chunk)) chunk.bits |= Chunk::kOpensInterval;
   if (start == begin) chunk.bits |= Chunk::kOpensSequence;
   if (start + count(chunk) == end) chunk.bits |= Chunk::kClosesSequence;
   return chunk;
@@ -55,7 +55,7 @@ MAMBA3_DEVICE Chunk describe_chunk(const Problem& p, int batch, int sequence, in
 
 MAMBA3_DEVICE void record_chunk(const Problem& p, int index, const Chunk& chunk) {
   p.chunks[index] = chunk;
-  if (chunk.bits & Chunk::kOpensStretch) p.stretch_chunk[stretch_of(p, chunk)] = index;
+  if (chunk.bits & Chunk::kOpensInterval) p.interval_chunk[interval_of(p, chunk)] = index;
 }
 
 // In one row.
@@ -68,7 +68,7 @@ MAMBA3_DEVICE Chunk dense_chunk(const Problem& p, int batch, int nth, bool recor
   const int index = batch * dense_chunks(p) + nth;
   record_chunk(p, index, chunk);
   if (nth == 0) p.first_chunk[batch] = index;
-  if (index + 1 == p.max_chunks) p.first_chunk[p.sequences] = p.stretch_chunk[p.stretches] = index + 1;
+  if (index + 1 == p.max_chunks) p.first_chunk[p.sequences] = p.interval_chunk[p.intervals] = index + 1;
   return chunk;
 }
 
@@ -80,8 +80,8 @@ MAMBA3_DEVICE int total_chunks(const Problem& p) { return p.packed ? p.row_chunk
 
 MAMBA3_DEVICE Span segment_span(const Problem& p, const Cut& cut, int segment) {
   if (cut.by != Cut::kChunks) {
-    const int* const starts = cut.by == Cut::kRows ? p.row_chunk : p.stretch_chunk;
-    const int items = cut.by == Cut::kRows ? p.sequences : p.stretches;
+    const int* const starts = cut.by == Cut::kRows ? p.row_chunk : p.interval_chunk;
+    const int items = cut.by == Cut::kRows ? p.sequences : p.intervals;
     return {starts[segment * cut.length], starts[min((segment + 1) * cut.length, items)]};
   }
   const int chunks = total_chunks(p);

@@ -1,4 +1,4 @@
-// Mamba-2's gradients of dt and adt. One warp takes one stretch of one head, chunk by chunk. A step of the decay acts
+// Mamba-2's gradients of dt and adt. One warp takes one interval of one head, chunk by chunk. A step of the decay acts
 // on each pair of a key before it and a query at or after it:
 //
 //   dadt_t = through + sum_{u >= t} read_u + sum_{u < t} write_u
@@ -26,14 +26,14 @@ MAMBA3_DEVICE float2 load_sums(const Problem& p, const float* sums, int head, co
   return total;
 }
 
-// <dS, S> of the state that enters a sequence or a stretch.
+// <dS, S> of the state that enters a sequence or an interval.
 MAMBA3_DEVICE float entering_product(const Problem& p, const TokenGradients& g, int head, const Chunk& chunk) {
   if (enters_sequence<false>(chunk)) {
     const int row = entering_row<false>(p, chunk);
     return g.ends && row != kNoRow ? g.ends[int64_t{row} * p.H + head].level_at_start : 0;
   }
-  const Crossing* shares =
-      g.sums.crossings + (int64_t{stretch_of(p, chunk)} * p.units + head * p.head_units) * kSweepWarps;
+  const BoundaryProducts* shares =
+      g.sums.boundaries + (int64_t{interval_of(p, chunk)} * p.units + head * p.head_units) * kSweepWarps;
   return sum_lanes(lane() < kSweepWarps * p.head_units ? shares[lane()].level : 0);
 }
 
@@ -48,15 +48,15 @@ MAMBA3_DEVICE float sum_others(float x) {
 __global__ void __launch_bounds__(32 * kDecayWarps)
     decay_gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ TokenGradients g) {
   const int64_t task = int64_t{blockIdx.x} * kDecayWarps + warp();
-  const int head = static_cast<int>(task % p.H), stretch = static_cast<int>(task / p.H);
-  if (stretch >= p.stretches) return;
+  const int head = static_cast<int>(task % p.H), interval = static_cast<int>(task / p.H);
+  if (interval >= p.intervals) return;
   const DecaySums& sums = g.sums.mamba2;
   float entering = 0;
-  for (int index = p.stretch_chunk[stretch], end = p.stretch_chunk[stretch + 1]; index < end; ++index) {
+  for (int index = p.interval_chunk[interval], end = p.interval_chunk[interval + 1]; index < end; ++index) {
     const Chunk chunk = p.chunks[index];
     const float2 reads = load_sums(p, sums.read, head, chunk), writes = load_sums(p, sums.write, head, chunk),
                  ddt = load_sums(p, sums.dt, head, chunk);
-    if (chunk.bits & (Chunk::kOpensStretch | Chunk::kOpensSequence)) entering = entering_product(p, g, head, chunk);
+    if (chunk.bits & (Chunk::kOpensInterval | Chunk::kOpensSequence)) entering = entering_product(p, g, head, chunk);
     const int t = 2 * lane(), last = count(chunk) - 1, position = chunk.start + t;
     const float through = entering - __shfl_sync(kAllLanes, reads.x, 0);
     const float others = through + sum_others<true>(reads.x + reads.y) + sum_others<false>(writes.x + writes.y);
@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(32 * kDecayWarps)
 }  // namespace
 
 cudaError_t decay_gradients(const Problem& p, const TokenGradients& g, cudaStream_t stream) {
-  const int64_t blocks = (int64_t{p.stretches} * p.H + kDecayWarps - 1) / kDecayWarps;
+  const int64_t blocks = (int64_t{p.intervals} * p.H + kDecayWarps - 1) / kDecayWarps;
   return launch(decay_gradients_kernel, blocks, 32 * kDecayWarps, 0, stream, p, g);
 }
 

@@ -28,9 +28,9 @@ MAMBA3_DEVICE uint2 pack_four(const Four& four) {
   return {Type::pack(four.x[0], four.x[1]), Type::pack(four.x[2], four.x[3])};
 }
 
-// A thread block takes one head and one part of the tokens; a team of adjacent lanes takes one token at a time.
+// A thread block takes one head and one part of the tokens; a thread group of adjacent lanes takes one token at a time.
 template <class Io, int R, int Units>
-struct Team {
+struct ThreadGroup {
   static constexpr int kLanes = Units * kUnitWidth / kWidth;
   const Problem& p;
   int head, part, column;
@@ -38,7 +38,7 @@ struct Team {
   float ungated;                // 1 without z, which then reads as zero
   Four weighted[R], half_z[R];  // norm_weight * mimo_o, and mimo_z / 2: silu(2x) = x + x tanh(x)
 
-  MAMBA3_DEVICE explicit Team(const Problem& p) : p(p), head(blockIdx.x % p.H), part(blockIdx.x / p.H) {
+  MAMBA3_DEVICE explicit ThreadGroup(const Problem& p) : p(p), head(blockIdx.x % p.H), part(blockIdx.x / p.H) {
     column = threadIdx.x % kLanes * kWidth;
     per_column = 1.0f / p.P, ungated = !p.in.z.data;
 #pragma unroll
@@ -64,7 +64,8 @@ struct Team {
   // Calls body(token), with the next token's loads in flight. All threads go round together, for the shuffles' sake.
   template <class Body>
   MAMBA3_DEVICE void for_tokens(int parts, const Rows& Y, const Rows* dy, Body body) const {
-    const int teams = kNormThreads / kLanes, step = parts * teams, first = part * teams + threadIdx.x / kLanes;
+    const int thread_groups = kNormThreads / kLanes, step = parts * thread_groups,
+              first = part * thread_groups + threadIdx.x / kLanes;
     const int batch_step = step / p.S, position_step = step % p.S;
     const int end = p.cu_seqlens.data ? p.offsets[p.sequences] : p.S;  // of a row, before its padding
     const auto load = [&](int batch, int position) {
@@ -79,7 +80,7 @@ struct Team {
       return token;
     };
     Token next = load(first / p.S, first % p.S);
-    for (int base = part * teams; base < p.tokens; base += step) {
+    for (int base = part * thread_groups; base < p.tokens; base += step) {
       const Token token = next;
       const int position = token.position + position_step, wraps = position >= p.S;
       next = load(token.batch + batch_step + wraps, position - wraps * p.S);
@@ -139,71 +140,71 @@ template <class Io, int R, int Units>
 __global__ void __launch_bounds__(kNormThreads)
     norm_kernel(const __grid_constant__ Problem p, const __grid_constant__ Rows ranks, const __grid_constant__ Rows y,
                 int parts) {
-  const Team<Io, R, Units> team(p);
-  team.for_tokens(parts, ranks, nullptr, [&](const auto& token) {
+  const ThreadGroup<Io, R, Units> lanes(p);
+  lanes.for_tokens(parts, ranks, nullptr, [&](const auto& token) {
     const Four z = unpack_four<Io>(token.z);
     Four sum{};
 #pragma unroll
     for (int r = 0; r < R; ++r) {
       Four Y = unpack_four<Bf16>(token.Y[r]);
-      team.normalize(Y, token, r);
+      lanes.normalize(Y, token, r);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        const float half = z.x[i] * team.half_z[r].x[i], gate = fmaf(half, fast_tanh(half), half + team.ungated);
-        sum.x[i] += Y.x[i] * team.weighted[r].x[i] * gate;
+        const float half = z.x[i] * lanes.half_z[r].x[i], gate = fmaf(half, fast_tanh(half), half + lanes.ungated);
+        sum.x[i] += Y.x[i] * lanes.weighted[r].x[i] * gate;
       }
     }
-    store_if(token.exists, team.at(y, token), pack_four<Io>(sum));
+    store_if(token.exists, lanes.at(y, token), pack_four<Io>(sum));
   });
 }
 
 template <class Io, int R, int Units>
 __global__ void __launch_bounds__(kNormThreads)
     norm_gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ NormGradients g) {
-  const Team<Io, R, Units> team(p);
+  const ThreadGroup<Io, R, Units> lanes(p);
   Four dweighted[R] = {}, dmimo_z[R] = {};
-  team.for_tokens(g.parts, g.Y, &g.dy, [&](const auto& token) {
+  lanes.for_tokens(g.parts, g.Y, &g.dy, [&](const auto& token) {
     const Four z = unpack_four<Io>(token.z), dy = unpack_four<Io>(token.dy);
     Four dz{};
 #pragma unroll
     for (int r = 0; r < R; ++r) {
       Four Y, dY;
       decode_block(token.Y[r], Y.x);
-      const float factor = team.normalize(Y, token, r);
+      const float factor = lanes.normalize(Y, token, r);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        const float half = z.x[i] * team.half_z[r].x[i], tanh = fast_tanh(half);
-        const float dweighed = dy.x[i] * fmaf(half, tanh, half + team.ungated);
-        const float product = dy.x[i] * team.weighted[r].x[i] * Y.x[i], opened = fmaf(product, tanh, product);
+        const float half = z.x[i] * lanes.half_z[r].x[i], tanh = fast_tanh(half);
+        const float dweighed = dy.x[i] * fmaf(half, tanh, half + lanes.ungated);
+        const float product = dy.x[i] * lanes.weighted[r].x[i] * Y.x[i], opened = fmaf(product, tanh, product);
         const float dhalf = fmaf(opened, fmaf(-half, tanh, half), opened);
-        dY.x[i] = dweighed * team.weighted[r].x[i];
+        dY.x[i] = dweighed * lanes.weighted[r].x[i];
         dweighted[r].x[i] += dweighed * Y.x[i];
         dmimo_z[r].x[i] += dhalf * z.x[i];
-        dz.x[i] += dhalf * team.half_z[r].x[i];
+        dz.x[i] += dhalf * lanes.half_z[r].x[i];
       }
-      const float along = team.mean(dY, Y);
+      const float along = lanes.mean(dY, Y);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) dY.x[i] = factor * (dY.x[i] - along * Y.x[i]);
-      store_if(team.exists(token, r), team.at(g.Y, token, r), team.round_gradient(dY, Y, token.in));
+      store_if(lanes.exists(token, r), lanes.at(g.Y, token, r), lanes.round_gradient(dY, Y, token.in));
     }
-    store_if(token.exists && g.dz.data, team.at(g.dz, token), pack_four<Io>(dz));
+    store_if(token.exists && g.dz.data, lanes.at(g.dz, token), pack_four<Io>(dz));
   });
 
   __shared__ Four shares[2][R][kNormThreads];
 #pragma unroll
   for (int r = 0; r < R; ++r) shares[0][r][threadIdx.x] = dweighted[r], shares[1][r][threadIdx.x] = dmimo_z[r];
-  __syncthreads();
+  __syncthreads();  // publishes the threads' shares
   const int column = threadIdx.x;
   if (column >= p.P) return;
-  const int64_t slot = int64_t{team.part} * p.H + team.head;
+  const int64_t slot = int64_t{lanes.part} * p.H + lanes.head;
   float dnorm_weight = 0;
   for (int r = 0; r < p.R; ++r) {
     float sums[2] = {};
-    for (int thread = column / kWidth; thread < kNormThreads; thread += team.kLanes) {
+    for (int thread = column / kWidth; thread < kNormThreads; thread += lanes.kLanes) {
       for (int i = 0; i < 2; ++i) sums[i] += shares[i][r][thread].x[column % kWidth];
     }
-    dnorm_weight += sums[0] * read_or(1, p.in.mimo_o, team.head, r, column);
-    if (g.mimo_o) g.mimo_o[(slot * p.R + r) * p.P + column] = sums[0] * read(p.in.norm_weight, team.head, column);
+    dnorm_weight += sums[0] * read_or(1, p.in.mimo_o, lanes.head, r, column);
+    if (g.mimo_o) g.mimo_o[(slot * p.R + r) * p.P + column] = sums[0] * read(p.in.norm_weight, lanes.head, column);
     if (g.mimo_z) g.mimo_z[(slot * p.R + r) * p.P + column] = 0.5f * sums[1];
   }
   g.norm_weight[slot * p.P + column] = dnorm_weight;

@@ -2,6 +2,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "scan/dispatch.h"
 #include "scan/schedule.h"
 
 namespace mamba3 {
@@ -11,12 +12,12 @@ void check(cudaError_t error) {
   if (error != cudaSuccess) throw std::runtime_error(std::string("mamba3: CUDA error: ") + cudaGetErrorString(error));
 }
 
-// The sweeps that the device runs at once, if each takes all the shared memory that it may.
-int sweep_slots(int device) {
-  int processors, shared_bytes;
-  check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
-  check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device));
-  return processors * std::clamp(shared_bytes / kSweepSharedBytes, 1, kSweepsPerSm);
+Card read_card(int device) {
+  Card card;
+  check(cudaDeviceGetAttribute(&card.major, cudaDevAttrComputeCapabilityMajor, device));
+  check(cudaDeviceGetAttribute(&card.processors, cudaDevAttrMultiProcessorCount, device));
+  check(cudaDeviceGetAttribute(&card.shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device));
+  return card;
 }
 
 // Hands out pieces of one allocation.
@@ -45,13 +46,13 @@ class Arena {
 };
 
 void take_tables(Arena& arena, Problem& p) {
-  const int64_t heads = p.H, pairs = kBlockPairs * p.turned_blocks;
+  const int64_t heads = p.H, pairs = kPanelPairs * p.rotated_panels;
   arena.take(p.chunks, p.max_chunks);
   arena.take(p.offsets, p.packed ? p.max_sequences + 1 : 0);
   arena.take(p.first_chunk, p.max_sequences + 1);
   p.row_chunk = p.first_chunk;
   if (p.seq_idx.data) arena.take(p.row_chunk, p.sequences + 1);
-  arena.take(p.stretch_chunk, p.stretches + 1);
+  arena.take(p.interval_chunk, p.intervals + 1);
   arena.take(p.weights, heads * p.tokens);
   arena.take(p.phases, heads * p.tokens * pairs);
   arena.take(p.bases, heads * p.max_chunks * pairs);
@@ -70,62 +71,64 @@ void take_ranks(Arena& arena, const Problem& p, Rows& Y) {
   arena.take(Y.data, p.B * Y.batch);
 }
 
-// For the sweeps' bulk copies. The driver wants a current context for this, so it comes after a launch.
-void describe_keys(Problem& p, int device) {
-  int major;
-  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
-  if (major != 9) return;
-  const int sizes[] = {p.N, p.S, p.R, p.G, p.B}, box[] = {2 * kBlockPairs, p.chunk_tokens, p.ranks, 1, 1};
-  check(encode_tensor_map(p.key_maps[0], p.in.q, sizes, box));
-  check(encode_tensor_map(p.key_maps[1], p.in.k, sizes, box));
-}
+// One call's problem, with its kernels and its stream, and the stages that all passes share.
+struct Pass {
+  Problem p;
+  const Kernels kernels;
+  const cudaStream_t stream;
+  const bool normed;
 
-void run_tables(const Problem& p, const State& final, const Tail& tail, cudaStream_t stream) {
-  if (p.packed) check(plan_packed(p, tail, stream));
-  check(build_tables(p, final, stream));
-}
+  Pass(const Shape& shape, const Operands& in, const Queue& queue)
+      : p(size_problem(shape, in)),
+        kernels(choose_kernels(p, read_card(queue.device))),
+        stream(queue.stream),
+        normed(in.norm_weight.data) {}
 
-void run_carry(const Problem& p, const CarrySweep& sweep, bool reverse, cudaStream_t stream) {
-  if (sweep.carry.cut.whole) return;
-  check(sweep_carry(p, sweep, reverse, stream));
-  if (handing_segments(sweep.carry.cut) > 1) check(join_carry(p, sweep.carry, reverse, stream));
-}
+  void run_tables(const State& final, const Tail& tail) {
+    if (p.packed) check(plan_packed(p, tail, stream));
+    check(build_tables(p, final, stream));
+    check(kernels.prepare(p));
+  }
 
-void run_outputs(const Problem& p, const OutputSweep& sweep, cudaStream_t stream) {
-  run_carry(p, {sweep.carry}, false, stream);
-  check(sweep_outputs(p, sweep, stream));
-}
+  void run_carry(const CarrySweep& sweep, bool reverse) const {
+    if (sweep.carry.cut.whole) return;
+    check(kernels.carry(p, sweep, reverse, stream));
+    if (handing_segments(sweep.carry.cut) > 1) check(join_carry(p, sweep.carry, reverse, stream));
+  }
 
-// Returns each rank's dY. Y is found again, not kept from the forward pass, where it would be R times the size of y.
-Rows run_norm(const Problem& p, OutputSweep outputs, NormGradients norm, cudaStream_t stream) {
-  outputs.block_floats = true;
-  run_outputs(p, outputs, stream);
-  norm.Y = outputs.y;
-  check(normalize_backward(p, norm, stream));
-  return norm.Y;
-}
+  void run_outputs(const OutputSweep& sweep) const {
+    run_carry({sweep.carry}, false);
+    check(kernels.outputs(p, sweep, stream));
+  }
 
-class Backward {
+  // Returns each rank's dY. Y is found again, not kept from the forward pass, where it would be R times the size of y.
+  Rows run_norm(OutputSweep outputs, NormGradients norm) const {
+    outputs.block_floats = true;
+    run_outputs(outputs);
+    norm.Y = outputs.y;
+    check(normalize_backward(p, norm, stream));
+    return norm.Y;
+  }
+};
+
+class Backward : Pass {
  public:
   Backward(const Shape& shape, const Operands& in, const void* checkpoints, const Rows& dy, const State& dfinal,
            const Operands& grad, const Queue& queue)
-      : p(size_problem(shape)), grad(grad), device(queue.device), stream(queue.stream), normed(in.norm_weight.data) {
-    p.in = in;
-    const int slots = sweep_slots(queue.device);
-    const BackwardPlan plan = plan_backward(p, slots);
+      : Pass(shape, in, queue), grad(grad) {
+    const BackwardPlan plan = plan_backward(p, kernels.slots);
     sweep.slicing = plan.slicing, sweep.carry.cut = plan.cut;
     sweep.checkpoints = static_cast<const uint4*>(checkpoints);
     sweep.upstream = {dy, normed || p.by_rank, dfinal.ssm};
-    outputs = {{cut_forward(p, slots)}, {}, true};
-    norm = {{}, dy, grad.z, norm_parts(p, slots)};
+    outputs = {{cut_forward(p, kernels.slots)}, {}, true};
+    norm = {{}, dy, grad.z, norm_parts(p, kernels.slots)};
     states = {dfinal, grad.initial, nullptr, grad.k, grad.v};
   }
 
   void run(const Queue& queue) {
     if (!Arena::allocate(queue, [this](Arena& arena) { lay_out(arena); })) return;
-    run_tables(p, {}, {{}, nullptr, grad}, stream);
-    describe_keys(p, device);
-    if (normed) sweep.upstream.dy = run_norm(p, outputs, norm, stream);
+    run_tables({}, {{}, nullptr, grad});
+    if (normed) sweep.upstream.dy = run_norm(outputs, norm);
     run_queries();
     run_keys();
     if (states.ends) check(state_gradients(p, states, stream));
@@ -142,8 +145,8 @@ class Backward {
     arena.take(p.mamba2 ? sweep.sums.mamba2.read : sweep.sums.level, unit_tokens);
     arena.take(p.mamba2 ? sweep.sums.mamba2.write : sweep.sums.later, unit_tokens);
     arena.take(p.mamba2 ? sweep.sums.mamba2.dt : sweep.sums.self, unit_tokens);
-    arena.take(sweep.sums.turn, unit_tokens * kBlockPairs * p.turned_blocks);
-    arena.take(sweep.sums.crossings, int64_t{p.stretches} * p.units * kSweepWarps);
+    arena.take(sweep.sums.dtheta, unit_tokens * kPanelPairs * p.rotated_panels);
+    arena.take(sweep.sums.boundaries, int64_t{p.intervals} * p.units * kSweepWarps);
     arena.take(sweep.dkeys, int64_t{p.G} * sweep.slicing.per_group * kSweepWarps * plane_size(p));
     if (normed) {
       take_carry(arena, p, outputs.carry);
@@ -181,7 +184,7 @@ class Backward {
     GradientSweep queries = sweep;
     queries.dvalue = grad.z, queries.ssm = final_ssm, queries.bias = q_bias.data;
     if (!normed) queries.mimo = mimo_o.data, queries.mimo_z = mimo_z.data;
-    check(sweep_gradients(p, queries, false, stream));
+    check(kernels.gradients(p, queries, false, stream));
     check(sum_slices(p, sweep.dkeys, sweep.slicing, grad.q, stream));
   }
 
@@ -189,16 +192,12 @@ class Backward {
     GradientSweep keys = sweep;
     keys.dvalue = grad.v, keys.ssm = grad.initial.ssm, keys.bias = k_bias.data;
     keys.mimo = mimo_v.data, keys.D = D.data;
-    run_carry(p, {sweep.carry, sweep.upstream}, true, stream);
-    check(sweep_gradients(p, keys, true, stream));
+    run_carry({sweep.carry, sweep.upstream}, true);
+    check(kernels.gradients(p, keys, true, stream));
     check(sum_slices(p, sweep.dkeys, sweep.slicing, grad.k, stream));
   }
 
-  Problem p;
   const Operands& grad;
-  const int device;
-  const cudaStream_t stream;
-  const bool normed;
   GradientSweep sweep{};
   OutputSweep outputs{};
   NormGradients norm{};
@@ -209,36 +208,33 @@ class Backward {
 
 }  // namespace
 
-size_t checkpoint_bytes(const Shape& shape) {
-  const Problem p = size_problem(shape);
-  return sizeof(uint16_t) * p.stretches * p.units * unit_state_size(p);
+CheckpointLayout checkpoint_layout(int R, int P, int N) {
+  return {1 << interval_shift(R), 16 * ceil_div(P, kUnitWidth) * checkpoint_pieces(ceil_div(N, 2 * kPanelPairs))};
 }
 
 void scan_forward(const Shape& shape, const Operands& in, const Rows& y, const State& final, void* checkpoints,
                   const Queue& queue) {
-  Problem p = size_problem(shape);
-  p.in = in;
-  const int slots = sweep_slots(queue.device);
-  const bool normed = in.norm_weight.data;
-  OutputSweep sweep{{cut_forward(p, slots)}, y, normed || p.by_rank, final.ssm, static_cast<uint4*>(checkpoints)};
+  Pass pass(shape, in, queue);
+  Problem& p = pass.p;
+  const int slots = pass.kernels.slots;
+  OutputSweep sweep{{cut_forward(p, slots)}, y, pass.normed || p.by_rank, final.ssm, static_cast<uint4*>(checkpoints)};
   const bool allocated = Arena::allocate(queue, [&](Arena& arena) {
     take_tables(arena, p);
     take_carry(arena, p, sweep.carry);
-    if (normed) take_ranks(arena, p, sweep.y);
+    if (pass.normed) take_ranks(arena, p, sweep.y);
   });
   if (!allocated) return;
 
-  run_tables(p, final, {y, sweep.checkpoints}, queue.stream);
-  describe_keys(p, queue.device);
-  run_outputs(p, sweep, queue.stream);
-  if (normed) check(normalize(p, sweep.y, y, norm_parts(p, slots), queue.stream));
+  pass.run_tables(final, {y, sweep.checkpoints});
+  pass.run_outputs(sweep);
+  if (pass.normed) check(normalize(p, sweep.y, y, norm_parts(p, slots), queue.stream));
 }
 
 void scan_summary(const Shape& shape, const Operands& in, const Rows& dy, const State& result, const Queue& queue) {
-  Problem p = size_problem(shape);
-  p.in = in;
-  const int slots = sweep_slots(queue.device);
-  const bool reverse = dy.data, normed = reverse && in.norm_weight.data;
+  Pass pass(shape, in, queue);
+  Problem& p = pass.p;
+  const int slots = pass.kernels.slots;
+  const bool reverse = dy.data, normed = reverse && pass.normed;
   CarrySweep sweep{{cut_summary(p, slots)}, {dy, normed}};
   OutputSweep outputs{{cut_forward(p, slots)}, {}, true};
   NormGradients norm{{}, dy, {}, norm_parts(p, slots)};
@@ -252,10 +248,9 @@ void scan_summary(const Shape& shape, const Operands& in, const Rows& dy, const 
   });
   if (!allocated) return;
 
-  run_tables(p, reverse ? State{} : result, {}, queue.stream);
-  describe_keys(p, queue.device);
-  if (normed) sweep.upstream.dy = run_norm(p, outputs, norm, queue.stream);
-  run_carry(p, sweep, reverse, queue.stream);
+  pass.run_tables(reverse ? State{} : result, {});
+  if (normed) sweep.upstream.dy = pass.run_norm(outputs, norm);
+  pass.run_carry(sweep, reverse);
   check(export_carry(p, sweep.carry, reverse, result.ssm, queue.stream));
 }
 

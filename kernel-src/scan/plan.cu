@@ -23,9 +23,9 @@ template <class Combine>
 MAMBA3_DEVICE int scan_block(int x, int& running, Combine combine) {
   __shared__ int totals[kPlanThreads / 32];
   x = scan_lanes(x, combine);
-  __syncthreads();
+  __syncthreads();  // frees the last call's totals
   if (lane() == 31) totals[warp()] = x;
-  __syncthreads();
+  __syncthreads();  // publishes the totals
   for (int w = 0; w < kPlanThreads / 32; ++w) {
     if (w == warp()) x = combine(running, x);
     running = combine(running, totals[w]);
@@ -86,7 +86,7 @@ MAMBA3_DEVICE int find_offsets(const Problem& p) {
 MAMBA3_DEVICE void plan_chunks(const Problem& p) {
   if (threadIdx.x == 0) p.offsets[0] = p.first_chunk[0] = 0;
   const int sequences = p.seq_idx.data ? find_offsets(p) : copy_offsets(p);
-  __syncthreads();
+  __syncthreads();  // publishes the offsets
   int chunks = 0;
   for (int base = 0; base < sequences; base += kPlanThreads) {
     const int sequence = base + threadIdx.x;
@@ -95,12 +95,12 @@ MAMBA3_DEVICE void plan_chunks(const Problem& p) {
     const int through = scan_block((tokens + p.chunk_tokens - 1) / p.chunk_tokens, chunks, Plus{});
     if (live) p.first_chunk[sequence + 1] = through;
   }
-  __syncthreads();
+  __syncthreads();  // publishes first_chunk
 
   if (p.seq_idx.data && threadIdx.x == 0) p.row_chunk[p.B] = chunks;
-  for (int stretch = stretches_before(p, p.offsets[sequences]) + threadIdx.x; stretch <= p.stretches;
-       stretch += kPlanThreads) {
-    p.stretch_chunk[stretch] = chunks;
+  for (int interval = intervals_before(p, p.offsets[sequences]) + threadIdx.x; interval <= p.intervals;
+       interval += kPlanThreads) {
+    p.interval_chunk[interval] = chunks;
   }
   for (int index = threadIdx.x; index < chunks; index += kPlanThreads) {
     int sequence = 0;  // the last one that starts at or before this chunk

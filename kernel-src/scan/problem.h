@@ -1,20 +1,21 @@
 // What the scan's kernels share: the sizes, the division of the tokens, and the tables built at the start of a call.
 //
-//   token    counts through the whole batch: batch * S + position
-//   chunk    up to 64 / ranks consecutive tokens of one sequence; its rows (rank, token) fill one tile
-//   stretch  the chunks from one checkpoint to the next
-//   segment  the chunks that one thread block sweeps; it may hold several sequences, or part of one
-//   unit     64 columns of one head's values; P = 128 makes two units a head
-//   pair     two columns of q and k that turn together; a block of 32 pairs fills one tile
+//   token     counts through the whole batch: batch * S + position
+//   chunk     up to 64 / ranks consecutive tokens of one sequence; its rows (rank, token) fill one tile
+//   interval  the chunks from one checkpoint to the next
+//   segment   the chunks that one thread block sweeps; it may hold several sequences, or part of one
+//   unit      64 columns of one head's values; P = 128 makes two units a head
+//   pair      two columns of q and k that rotate together
+//   panel     32 pairs, which fill one tile
 #pragma once
 
-#include "device/tensor_map.h"
+#include "device/sm90/tensor_map.h"
 #include "scan.h"
 
 namespace mamba3 {
 
 constexpr int kChunkRows = 64;
-constexpr int kBlockPairs = 32;
+constexpr int kPanelPairs = 32;
 constexpr int kUnitWidth = 64;
 constexpr int kMaxPairs = 64;
 constexpr int kMaxRanks = 4;
@@ -25,7 +26,7 @@ constexpr int kSweepsPerSm = 2;
 constexpr int kSweepSharedBytes = 99 * 1024;
 
 struct alignas(16) Chunk {
-  static constexpr int kCount = 0xff, kOpensSequence = 0x100, kClosesSequence = 0x200, kOpensStretch = 0x400;
+  static constexpr int kCount = 0xff, kOpensSequence = 0x100, kClosesSequence = 0x200, kOpensInterval = 0x400;
   int batch, start, sequence;
   int bits;
 };
@@ -44,38 +45,38 @@ struct Problem : Shape {
   TensorMap key_maps[2];  // of q and k; on Hopper only
 
   int tokens;
-  int ranks;          // R, padded to 1, 2 or 4
-  int chunk_tokens;   // 64 / ranks
-  int blocks;         // of pairs: 1 or 2
-  int turned_blocks;  // those that hold a pair below Na
+  int ranks;           // R, padded to 1, 2 or 4
+  int chunk_tokens;    // 64 / ranks
+  int panels;          // 1 or 2
+  int rotated_panels;  // those that hold a pair below Na
   int head_units, units;
-  int stretch_shift, stretches;   // a stretch starts with the chunk that holds a multiple of 2^stretch_shift
+  int interval_shift, intervals;  // an interval starts with the chunk that holds a multiple of 2^interval_shift
   bool packed;                    // the chunks are planned on the device
   int max_sequences, max_chunks;  // exact for a dense batch
   int likely_chunks;              // max_chunks, but with seq_idx as if each row were one sequence
 
-  Chunk* chunks;       // (max_chunks)
-  int* offsets;        // (max_sequences + 1): each sequence's first token; packed only
-  int* first_chunk;    // (max_sequences + 1): of each sequence
-  int* row_chunk;      // (sequences + 1): of each row of a state. Without seq_idx it is first_chunk
-  int* stretch_chunk;  // (stretches + 1)
-  Weight* weights;     // (H, tokens)
-  uint16_t* phases;    // (H, turned_blocks, tokens, 32): the angle since the chunk's start, in 2^-16 turns
-  uint32_t* bases;     // (H, max_chunks, 32 * turned_blocks): the angle at the chunk's start, in 2^-32 turns
+  Chunk* chunks;        // (max_chunks)
+  int* offsets;         // (max_sequences + 1): each sequence's first token; packed only
+  int* first_chunk;     // (max_sequences + 1): of each sequence
+  int* row_chunk;       // (sequences + 1): of each row of a state. Without seq_idx it is first_chunk
+  int* interval_chunk;  // (intervals + 1)
+  Weight* weights;      // (H, tokens)
+  uint16_t* phases;     // (H, rotated_panels, tokens, 32): the angle since the chunk's start, in 2^-16 turns
+  uint32_t* bases;      // (H, max_chunks, 32 * rotated_panels): the angle at the chunk's start, in 2^-32 turns
 };
 
 // The numbers in one unit's padded state.
-constexpr int64_t unit_state_size(const Problem& p) { return p.blocks * 2 * kBlockPairs * kUnitWidth; }
+constexpr int64_t unit_state_size(const Problem& p) { return p.panels * 2 * kPanelPairs * kUnitWidth; }
 
-// The stretches that start before this token.
-constexpr int stretches_before(const Problem& p, int token) {
-  return (token + (1 << p.stretch_shift) - 1) >> p.stretch_shift;
+// The intervals that start before this token.
+constexpr int intervals_before(const Problem& p, int token) {
+  return (token + (1 << p.interval_shift) - 1) >> p.interval_shift;
 }
 
 // A division of the chunks into segments.
 struct Cut {
   // Rows are those of a state. kInRows makes `length` segments of each, and is for a carry that runs to their ends.
-  enum By : int { kChunks, kStretches, kRows, kInRows };
+  enum By : int { kChunks, kIntervals, kRows, kInRows };
   int segments;
   int length;  // 0 divides the chunks evenly on the device
   By by;
@@ -96,7 +97,7 @@ struct Link {
 struct Carry {
   Cut cut;
   Link* links;    // (segments, units)
-  float* states;  // (segments, units, blocks * 64 * 64), in register order
+  float* states;  // (segments, units, panels * 64 * 64), in register order
 };
 
 }  // namespace mamba3

@@ -17,29 +17,29 @@ MAMBA3_DEVICE uint32_t to_phase(float turns) {
 // In [0, 2 pi).
 MAMBA3_DEVICE float to_radians(uint32_t phase) { return static_cast<float>(phase >> 9) * (2 * kPi * 0x1p-23f); }
 
-MAMBA3_DEVICE Turn turn_by(float radians) { return {__cosf(radians), __sinf(radians)}; }
+MAMBA3_DEVICE Rotation rotation_by(float radians) { return {__cosf(radians), __sinf(radians)}; }
 
-// <(da, db), J (a, b)> with J the quarter turn: the gradient of the angle that turned (a, b).
-MAMBA3_DEVICE float torque(float da, float db, float a, float b) { return db * a - da * b; }
+// <(da, db), J (a, b)> with J the quarter turn: the gradient of the angle that rotated (a, b).
+MAMBA3_DEVICE float angle_gradient(float da, float db, float a, float b) { return db * a - da * b; }
 
 // The column of q and k that holds the first (side 0) or the second element of a pair.
 MAMBA3_DEVICE int pair_column(const Shape& s, int pair, int side) {
   return s.interleaved ? 2 * pair + side : pair + side * (s.N / 2);
 }
 
-MAMBA3_DEVICE int turned_pairs(const Problem& p) { return kBlockPairs * p.turned_blocks; }
+MAMBA3_DEVICE int rotated_pairs(const Problem& p) { return kPanelPairs * p.rotated_panels; }
 
-// Where a token's 32 pairs of one block start, in a table with a row for each head or unit.
-MAMBA3_DEVICE int64_t pairs_offset(const Problem& p, int row, int block, int token) {
-  return ((int64_t{row} * p.turned_blocks + block) * p.tokens + token) * kBlockPairs;
+// Where a token's 32 pairs of one panel start, in a table with a row for each head or unit.
+MAMBA3_DEVICE int64_t pairs_offset(const Problem& p, int row, int panel, int token) {
+  return ((int64_t{row} * p.rotated_panels + panel) * p.tokens + token) * kPanelPairs;
 }
 
-MAMBA3_DEVICE uint16_t* token_phases(const Problem& p, int head, int block, int token) {
-  return p.phases + pairs_offset(p, head, block, token);
+MAMBA3_DEVICE uint16_t* token_phases(const Problem& p, int head, int panel, int token) {
+  return p.phases + pairs_offset(p, head, panel, token);
 }
 
 MAMBA3_DEVICE uint32_t* chunk_bases(const Problem& p, int head, int chunk) {
-  return p.bases + (int64_t{head} * p.max_chunks + chunk) * turned_pairs(p);
+  return p.bases + (int64_t{head} * p.max_chunks + chunk) * rotated_pairs(p);
 }
 
 }  // namespace mamba3

@@ -3,25 +3,25 @@
 
 #include <algorithm>
 
+#include "scan/checkpoints.h"
 #include "scan/stages.h"
 
 namespace mamba3 {
 
 constexpr int ceil_div(int64_t a, int64_t b) { return static_cast<int>((a + b - 1) / b); }
 
-// The sizes that follow from the shape alone.
-inline Problem size_problem(const Shape& shape) {
-  Problem p{shape};
+// With the sizes that follow from the shape alone.
+inline Problem size_problem(const Shape& shape, const Operands& in) {
+  Problem p{shape, in};
   p.tokens = p.B * p.S;
   p.ranks = p.R == 3 ? 4 : p.R;
   p.chunk_tokens = kChunkRows / p.ranks;
-  p.blocks = ceil_div(p.N, 2 * kBlockPairs);
-  p.turned_blocks = p.mamba2 ? 0 : std::max(1, ceil_div(p.Na, kBlockPairs));
+  p.panels = ceil_div(p.N, 2 * kPanelPairs);
+  p.rotated_panels = p.mamba2 ? 0 : std::max(1, ceil_div(p.Na, kPanelPairs));
   p.head_units = ceil_div(p.P, kUnitWidth);
   p.units = p.H * p.head_units;
-  // The gradients of angles and adt gather rounding with each chunk of a stretch; shorter ones need more checkpoints.
-  p.stretch_shift = p.ranks == 1 ? 8 : 7;
-  p.stretches = stretches_before(p, p.tokens);
+  p.interval_shift = interval_shift(p.R);
+  p.intervals = intervals_before(p, p.tokens);
   p.packed = p.cu_seqlens.data || p.seq_idx.data;
   const int64_t padded = p.S + int64_t{std::min(p.sequences, p.S)} * (p.chunk_tokens - 1);
   p.likely_chunks = p.cu_seqlens.data ? static_cast<int>(padded / p.chunk_tokens) : p.B * ceil_div(p.S, p.chunk_tokens);
@@ -86,24 +86,24 @@ struct BackwardPlan {
 // token and unit at any rank; a shorter slice is taken where it fills the device better, up to twice that. Mamba-2's
 // sweeps have the registers for slices of 4.
 inline BackwardPlan plan_backward(const Problem& p, int slots) {
-  // In the time of both sweeps over one stretch: summing one stretch of a slice, and carrying one segment's state.
+  // In the time of both sweeps over one interval: summing one interval of a slice, and carrying one segment's state.
   constexpr double kSumShare = 0.23, kCarryShare = 0.08;
-  const double setup = 1.0 * p.chunk_tokens / (1 << p.stretch_shift);  // one chunk
+  const double setup = 1.0 * p.chunk_tokens / (1 << p.interval_shift);  // one chunk
   const int group_units = p.units / p.G;
   const int longest =
-      static_cast<int>(std::clamp(p.stretches * (p.units / (0.9 * slots)), 1.0, p.mamba2 ? 4.0 : p.ranks));
+      static_cast<int>(std::clamp(p.intervals * (p.units / (0.9 * slots)), 1.0, p.mamba2 ? 4.0 : p.ranks));
   BackwardPlan best{};
   double least = 0;
   for (int length = longest; 2 * length >= longest; --length) {
     const int per_group = ceil_div(group_units, length), units = ceil_div(group_units, per_group);
     const int64_t slices = int64_t{p.G} * per_group;
-    const Estimate cut = best_length(p.stretches, 1, slices, slots, setup);
-    const int segments = ceil_div(p.stretches, cut.length);
+    const Estimate cut = best_length(p.intervals, 1, slices, slots, setup);
+    const int segments = ceil_div(p.intervals, cut.length);
     const double time =
-        cut.time * units + (kSumShare * slices * p.stretches + kCarryShare * segments * p.units) / slots;
+        cut.time * units + (kSumShare * slices * p.intervals + kCarryShare * segments * p.units) / slots;
     if (length < longest && time >= least) continue;
-    const bool whole = segments == 1 || (!p.cu_seqlens.data && (int64_t{cut.length} << p.stretch_shift) % p.S == 0);
-    best = {{units, per_group}, {segments, cut.length, Cut::kStretches, whole}};
+    const bool whole = segments == 1 || (!p.cu_seqlens.data && (int64_t{cut.length} << p.interval_shift) % p.S == 0);
+    best = {{units, per_group}, {segments, cut.length, Cut::kIntervals, whole}};
     least = length == longest ? kClearGain * time : time;
   }
   return best;

@@ -10,25 +10,25 @@ namespace {
 constexpr int kBatch = 4;  // slices in flight at once
 
 template <class C>
-__global__ void __launch_bounds__(kThreads* C::kBlocks)
+__global__ void __launch_bounds__(kThreads* C::kPanels)
     slices_kernel(const __grid_constant__ Problem p, uint2* dkeys, int per_group, const __grid_constant__ Rows result) {
-  constexpr int kPieces = 8 * C::kBlocks;
+  constexpr int kPieces = 8 * C::kPanels;
   __shared__ uint4 rows[kTile][kPieces + 1];  // (rank, token) x column, as in the result; padded against conflicts
   const int index = blockIdx.x / p.G, group = blockIdx.x % p.G;
   if (index >= total_chunks(p)) return;
   const Chunk chunk = p.chunks[index];
 
   uint2* plane = slice_plane(p, dkeys, group * per_group, warp() % kWarps, chunk);
-  Sums sum{};
+  Accumulator sum{};
   for (int base = 0; base < per_group; base += kBatch) {
-    Packed parts[kBatch];
+    Fragment parts[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i, plane += kWarps * plane_size(p)) {
       parts[i] = SliceSum<C>(plane, warp() / kWarps).load(base + i < per_group ? count(chunk) : 0);
     }
 #pragma unroll
-    for (const Packed& part : parts) {
-      const Sums numbers = unpack(part);
+    for (const Fragment& part : parts) {
+      const Accumulator numbers = unpack(part);
 #pragma unroll
       for (int i = 0; i < 32; ++i) sum.x[i] += numbers.x[i];
     }
@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kThreads* C::kBlocks)
       own[columns[side]] = static_cast<uint16_t>(C::Io::pack(x, 0));
     });
   }
-  __syncthreads();
+  __syncthreads();  // publishes the rows
 #pragma unroll
   for (int i = threadIdx.x / kPieces; i < kTile; i += kThreads / 8) {
     const int piece = threadIdx.x % kPieces, r = i / C::T, t = i % C::T;
@@ -59,7 +59,7 @@ cudaError_t sum_slices(const Problem& p, uint2* dkeys, const Slicing& slicing, c
                        cudaStream_t stream) {
   return with_types(p, [&](auto io, auto r) {
     return with_config<decltype(io), decltype(r)::value>(p, [&](auto config) {
-      return launch(slices_kernel<decltype(config)>, int64_t{p.max_chunks} * p.G, kThreads * p.blocks, 0, stream, p,
+      return launch(slices_kernel<decltype(config)>, int64_t{p.max_chunks} * p.G, kThreads * p.panels, 0, stream, p,
                     dkeys, slicing.per_group, result);
     });
   });

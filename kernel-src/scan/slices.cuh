@@ -1,7 +1,7 @@
 // Each slice's sum of dq or dk, in bfloat16, as the gradient sweeps write it and sum_slices reads it.
 //
-// It keeps the order of the registers, where one word holds two tokens. Such a couple has a slot; each sequence
-// starts a new one. Each warp of a sweep has a plane of slots, and a slot holds (block, rank / 2, g, rank % 2, side).
+// It keeps the order of the registers, where one word holds two tokens. Each such word has a slot; each sequence
+// starts a new one. Each warp of a sweep has a plane of slots, and a slot holds (panel, rank / 2, g, rank % 2, side).
 #pragma once
 
 #include "scan/stages.h"
@@ -12,58 +12,59 @@ namespace mamba3 {
 // The first slot of a chunk in one plane.
 MAMBA3_DEVICE uint2* slice_plane(const Problem& p, uint2* dkeys, int slice, int plane, const Chunk& chunk) {
   const int64_t slot = (int64_t{first_token(p, chunk)} + chunk.sequence) / 2;
-  return dkeys + (int64_t{slice} * kSweepWarps + plane) * plane_size(p) + slot * p.blocks * 8 * p.ranks;
+  return dkeys + (int64_t{slice} * kSweepWarps + plane) * plane_size(p) + slot * p.panels * 8 * p.ranks;
 }
 
-// One block of one chunk of a plane. The same thread reads and writes each element.
+// One panel of one chunk of a plane. The same thread reads and writes each element.
 template <class C>
 class SliceSum {
  public:
-  MAMBA3_DEVICE SliceSum(uint2* plane, int block)
-      : first_(plane + (lane_column() * kSlot + 8 * C::R * block + kRanks * lane_row())) {}
+  MAMBA3_DEVICE SliceSum(uint2* plane, int panel)
+      : first_(plane + (lane_column() * kSlot + 8 * C::R * panel + kRanks * lane_row())) {}
 
-  // Zeros for the couples from `tokens` on.
-  MAMBA3_DEVICE Packed load(int tokens) const {
-    Packed sum{};
+  // Zeros for the words from `tokens` on.
+  MAMBA3_DEVICE Fragment load(int tokens) const {
+    Fragment sum{};
     each(tokens, [&](bool exists, const uint2* address, int j) {
       if constexpr (kRanks == 1) {
         const uint2 one = load_if(exists, address);
         sum.at(j, 0) = one.x, sum.at(j, 1) = one.y;
       } else {
         const uint4 two = load_if(exists, reinterpret_cast<const uint4*>(address));
-        sum.at(j, 0) = two.x, sum.at(j, 1) = two.y, sum.at(j + C::K, 0) = two.z, sum.at(j + C::K, 1) = two.w;
+        sum.at(j, 0) = two.x, sum.at(j, 1) = two.y, sum.at(j + C::kTokenGroups, 0) = two.z,
+                  sum.at(j + C::kTokenGroups, 1) = two.w;
       }
     });
     return sum;
   }
 
-  MAMBA3_DEVICE void store(int tokens, const Packed& sum) const {
+  MAMBA3_DEVICE void store(int tokens, const Fragment& sum) const {
     each(tokens, [&](bool exists, uint2* address, int j) {
       if constexpr (kRanks == 1) {
         store_if(exists, address, {sum.at(j, 0), sum.at(j, 1)});
       } else {
         store_if(exists, reinterpret_cast<uint4*>(address),
-                 {sum.at(j, 0), sum.at(j, 1), sum.at(j + C::K, 0), sum.at(j + C::K, 1)});
+                 {sum.at(j, 0), sum.at(j, 1), sum.at(j + C::kTokenGroups, 0), sum.at(j + C::kTokenGroups, 1)});
       }
     });
   }
 
-  // Asks L2 for all blocks of a chunk of a plane, one line a lane.
+  // Asks L2 for all panels of a chunk of a plane, one line a lane.
   static MAMBA3_DEVICE void prefetch(const uint2* plane, int tokens) {
     prefetch_to_l2_if(32 * lane() < tokens * kSlot, plane + 16 * lane());
   }
 
  private:
   static constexpr int kRanks = C::R == 1 ? 1 : 2;  // that a thread moves at once
-  static constexpr int kSlot = C::kBlocks * 8 * C::R;
+  static constexpr int kSlot = C::kPanels * 8 * C::R;
 
   template <class Body>
   MAMBA3_DEVICE void each(int tokens, Body body) const {
 #pragma unroll
-    for (int k = 0; k < C::K; ++k) {
+    for (int k = 0; k < C::kTokenGroups; ++k) {
 #pragma unroll
       for (int r = 0; r < C::R; r += kRanks) {
-        body(8 * k < tokens - 2 * lane_column(), first_ + 4 * k * kSlot + 8 * r, r * C::K + k);
+        body(8 * k < tokens - 2 * lane_column(), first_ + 4 * k * kSlot + 8 * r, r * C::kTokenGroups + k);
       }
     }
   }

@@ -1,4 +1,5 @@
 // The stages of the scan, in the order that a forward and a backward pass run them. Each queues its kernels.
+// The three sweeps have only their records here: dispatch.h picks their kernels.
 #pragma once
 
 #include "parameters.h"
@@ -29,13 +30,11 @@ struct Upstream {
   const float* dssm;  // of the final state; may be null
 };
 
+// Finds what each segment's own tokens add to the state (in reverse, its gradient) that the segment hands on.
 struct CarrySweep {
   Carry carry;
   Upstream upstream;  // in reverse only
 };
-
-// What each segment's own tokens add to the state (in reverse, its gradient) that the segment hands on.
-cudaError_t sweep_carry(const Problem& p, const CarrySweep& sweep, bool reverse, cudaStream_t stream);
 
 // Adds to each of those what reaches it from the segments before.
 cudaError_t join_carry(const Problem& p, const Carry& carry, bool reverse, cudaStream_t stream);
@@ -50,11 +49,9 @@ struct OutputSweep {
   Rows y;
   bool by_rank;        // write each rank's Y, in bfloat16, before norm, gate and sum
   float* ssm;          // the final one; may be null
-  uint4* checkpoints;  // (stretches, units, blocks * 64 * 64) bfloat16, in register order; may be null
+  uint4* checkpoints;  // see checkpoints.h; may be null
   bool block_floats;   // with by_rank: in place of bfloat16, the format of block_floats.cuh
 };
-
-cudaError_t sweep_outputs(const Problem& p, const OutputSweep& sweep, cudaStream_t stream);
 
 // y from each rank's Y, with the output norm.
 cudaError_t normalize(const Problem& p, const Rows& Y, const Rows& y, int parts, cudaStream_t stream);
@@ -79,13 +76,13 @@ struct Slicing {
 
 // The 8-byte elements that one warp's share of a slice's sum takes.
 constexpr int64_t plane_size(const Problem& p) {
-  return (int64_t{p.tokens} + p.max_sequences) / 2 * p.blocks * 8 * p.ranks;
+  return (int64_t{p.tokens} + p.max_sequences) / 2 * p.panels * 8 * p.ranks;
 }
 
-// Products of the state and its gradient where a stretch begins: one warp's share.
-struct Crossing {
-  float turn[kMaxPairs];  // <dS, J S>
-  float level;            // <dS, S>
+// Products of the state and its gradient where an interval begins: one warp's share.
+struct BoundaryProducts {
+  float dtheta[kMaxPairs];  // <dS, J S>
+  float level;              // <dS, S>
 };
 
 // Mamba-2's sums for each unit and token, all (units, tokens). A chunk's first `read` and last `write` would enter no
@@ -101,9 +98,9 @@ struct TokenSums {
   float* level;  // (units, tokens): the gradient of the token's level as a query
   float* later;  // (units, tokens): the gradients of its two weights
   float* self;
-  float* turn;          // (units, turned_blocks, tokens, 32): the gradient of its angle
-  DecaySums mamba2;     // in place of the above
-  Crossing* crossings;  // (stretches, units, 4 warps)
+  float* dtheta;                 // (units, rotated_panels, tokens, 32): the gradient of its angle
+  DecaySums mamba2;              // in place of the above
+  BoundaryProducts* boundaries;  // (intervals, units, 4 warps)
 };
 
 // One record serves both sweeps: the forward one finds dq and dz, the reverse one dk and dv.
@@ -122,18 +119,16 @@ struct GradientSweep {
   float* D;  // (segments * head_units * 4 warps, H), or for Mamba-2 (segments, H, P)
 };
 
-cudaError_t sweep_gradients(const Problem& p, const GradientSweep& sweep, bool reverse, cudaStream_t stream);
-
 // dq or dk from the slices' sums.
 cudaError_t sum_slices(const Problem& p, uint2* dkeys, const Slicing& slicing, const Rows& result, cudaStream_t stream);
 
 // What a sequence's two states add to the gradients of one head's tokens.
 struct Ends {
-  float turn_at_end[kMaxPairs];  // <dK, J K> + d angle of the final state
-  float turn_inside[kMaxPairs];  // that, plus <dS, J S> of the final state
-  float level_at_end;            // <dS, S> of the final state
-  float level_at_start;          // and of the one that enters the first token
-  float later;                   // the gradient of the weight of the initial state's key
+  float dtheta_at_end[kMaxPairs];  // <dK, J K> + d angle of the final state
+  float dtheta_inside[kMaxPairs];  // that, plus <dS, J S> of the final state
+  float level_at_end;              // <dS, S> of the final state
+  float level_at_start;            // and of the one that enters the first token
+  float later;                     // the gradient of the weight of the initial state's key
 };
 
 struct StateGradients {

@@ -20,22 +20,22 @@ struct SequenceEnds {
   static MAMBA3_DEVICE float sum_block(float x) {
     __shared__ float shares[kStateWarps];
     x = sum_lanes(x);
-    __syncthreads();
+    __syncthreads();  // frees the last call's shares
     if (lane() == 0) shares[warp()] = x;
-    __syncthreads();
+    __syncthreads();  // publishes the shares
     return (shares[0] + shares[1]) + (shares[2] + shares[3]);
   }
 
   // <dS, J S> and <dS, S> over one pair of columns.
   struct Products {
-    float turn, level;
+    float dtheta, level;
   };
 
   MAMBA3_DEVICE Products multiply(const float* dS, const float* S, int a, int b) const {
     Products sums{};
 #pragma unroll 4
     for (int i = 0; i < p.P * p.N; i += p.N) {
-      sums.turn += torque(dS[i + a], dS[i + b], S[i + a], S[i + b]);
+      sums.dtheta += angle_gradient(dS[i + a], dS[i + b], S[i + a], S[i + b]);
       sums.level += dS[i + a] * S[i + a] + dS[i + b] * S[i + b];
     }
     return sums;
@@ -56,14 +56,15 @@ struct SequenceEnds {
       float at_end = pair < p.Na ? read_or(0, g.dfinal.angle, sequence, head, pair) : 0;
       if (g.dfinal.k.data) {
         const int last = first_token(p, chunk) + count(chunk) - 1;
-        const Turn turn =
-            turn_by(pair < p.Na ? to_radians(chunk_bases(p, head, index)[pair] +
-                                             (uint32_t{token_phases(p, head, warp(), last)[lane()]} << 16))
-                                : 0);
+        const Rotation rotation =
+            rotation_by(pair < p.Na ? to_radians(chunk_bases(p, head, index)[pair] +
+                                                 (uint32_t{token_phases(p, head, warp(), last)[lane()]} << 16))
+                                    : 0);
         for (int r = 0; r < p.R; ++r) {
           const float2 key = last_key(p, chunk, head, r, pair);
-          const float2 dkey = turn.undo(read(g.dfinal.k, sequence, r, head, a), read(g.dfinal.k, sequence, r, head, b));
-          at_end += torque(dkey.x, dkey.y, key.x, key.y);
+          const float2 dkey =
+              rotation.undo(read(g.dfinal.k, sequence, r, head, a), read(g.dfinal.k, sequence, r, head, b));
+          at_end += angle_gradient(dkey.x, dkey.y, key.x, key.y);
           float* dbias = g.k_bias + (slot() * p.R + r) * p.N;
           dbias[a] = dkey.x, dbias[b] = dkey.y;
         }
@@ -72,8 +73,8 @@ struct SequenceEnds {
                                                         head_ssm(p, g.final_ssm, sequence, head), a, b)
                                              : Products{};
       level = products.level;
-      g.ends[slot()].turn_at_end[pair] = at_end;
-      g.ends[slot()].turn_inside[pair] = at_end + products.turn;
+      g.ends[slot()].dtheta_at_end[pair] = at_end;
+      g.ends[slot()].dtheta_inside[pair] = at_end + products.dtheta;
     }
     level = sum_block(level);
     if (threadIdx.x == 0) g.ends[slot()].level_at_end = level;
@@ -103,7 +104,7 @@ struct SequenceEnds {
       X[r][own] = r < p.R && own < p.P ? v * read_or(1, p.in.mimo_v, head, r, own) : 0;
       K[r][own] = r < p.R && own < p.N ? read(initial.k, sequence, r, head, own) : 0;
     }
-    __syncthreads();
+    __syncthreads();  // publishes X and K
 
     const float* dS = head_ssm(p, g.dinitial.ssm, sequence, head);
     const float* S = head_ssm(p, initial.ssm, sequence, head);
@@ -122,11 +123,11 @@ struct SequenceEnds {
         if (r >= p.R) break;
         write(owed * dK[r].x, g.dinitial.k, sequence, r, head, a);
         write(owed * dK[r].y, g.dinitial.k, sequence, r, head, b);
-        products.turn += owed * torque(dK[r].x, dK[r].y, K[r][a], K[r][b]);
+        products.dtheta += owed * angle_gradient(dK[r].x, dK[r].y, K[r][a], K[r][b]);
       }
       level = products.level;
-      const float from_end = reaches_end ? g.ends[slot()].turn_inside[own] : 0;
-      if (own < p.Na) write(from_end - products.turn, g.dinitial.angle, sequence, head, own);
+      const float from_end = reaches_end ? g.ends[slot()].dtheta_inside[own] : 0;
+      if (own < p.Na) write(from_end - products.dtheta, g.dinitial.angle, sequence, head, own);
     }
     for (int i = warp(); i < p.P; i += kStateWarps) {
       float sums[kMaxRanks] = {};
@@ -137,7 +138,7 @@ struct SequenceEnds {
       sum_and_deal<kMaxRanks, 1>(sums);
       if (lane() % 8 == 0) dX[lane() / 8][i] = sums[0];
     }
-    __syncthreads();
+    __syncthreads();  // publishes dX
 
     float dowed = 0;
     if (own < p.P) {

@@ -23,15 +23,15 @@ MAMBA3_DEVICE uint32_t initial_phase(const Problem& p, int row, int head, int pa
 
 // Replaces each chunk's own angle by the one it starts from, and returns the last. Each warp takes a run of chunks.
 MAMBA3_DEVICE uint32_t accumulate_phases(const Problem& p, int row, int head, int pair, Span span) {
-  __shared__ uint32_t totals[kMaxWarps][kBlockPairs];
+  __shared__ uint32_t totals[kMaxWarps][kPanelPairs];
   const int warps = blockDim.x / 32, run = (span.end - span.begin + warps - 1) / warps;
   const int begin = span.begin + warp() * run, end = min(begin + run, span.end);
   uint32_t own = 0;
 #pragma unroll kBatch
   for (int index = begin; index < end; ++index) own += chunk_bases(p, head, index)[pair];
-  __syncthreads();
+  __syncthreads();  // frees the last call's totals
   totals[warp()][lane()] = own;
-  __syncthreads();
+  __syncthreads();  // publishes the totals
 
   uint32_t phase = 0, last = initial_phase(p, row, head, pair);
   for (int w = 0; w < warps; ++w) {
@@ -57,21 +57,21 @@ template <class LastChunk>
 MAMBA3_DEVICE void link_sequence(const Problem& p, const State& final, int from, int to, int head, Span span,
                                  LastChunk last_chunk) {
   __shared__ float radians[kMaxPairs];
-  for (int pair = lane(); pair < turned_pairs(p); pair += kBlockPairs) {
+  for (int pair = lane(); pair < rotated_pairs(p); pair += kPanelPairs) {
     const uint32_t last = accumulate_phases(p, from, head, pair, span);
     if (warp() == 0) radians[pair] = to_radians(last);
   }
   if (!final.ssm || to == kNoRow) return;
   if (span.begin == span.end) return copy_state(p, p.in.initial, final, to, head);
   if (p.mamba2) return;
-  __syncthreads();
+  __syncthreads();  // publishes the radians
 
   const Chunk chunk = last_chunk();
   for (int pair = threadIdx.x; pair < p.Na; pair += blockDim.x) write(radians[pair], final.angle, to, head, pair);
   for (int i = threadIdx.x; i < p.R * p.N / 2; i += blockDim.x) {
     const int r = i / (p.N / 2), pair = i % (p.N / 2);
     const float2 biased = last_key(p, chunk, head, r, pair);
-    const float2 key = turn_by(pair < p.Na ? radians[pair] : 0).apply(biased.x, biased.y);
+    const float2 key = rotation_by(pair < p.Na ? radians[pair] : 0).apply(biased.x, biased.y);
     write(key.x, final.k, to, r, head, pair_column(p, pair, 0));
     write(key.y, final.k, to, r, head, pair_column(p, pair, 1));
   }
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps)
   const int batch = blockIdx.x / p.H, head = blockIdx.x % p.H, chunks = dense_chunks(p), first = batch * chunks;
   if (warp() < chunks)
     write_tables<D>(p, dense_chunk(p, batch, warp(), head == 0 && lane() == 0), first + warp(), head);
-  __syncthreads();
+  __syncthreads();  // publishes the chunks' tables
   link_sequence(p, final, batch, batch, head, {first, first + chunks},
                 [&] { return dense_chunk(p, batch, chunks - 1, false); });
 }

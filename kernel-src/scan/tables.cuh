@@ -19,10 +19,10 @@ template <Dtype D>
 struct AngleBatch {
   Element<D> raw[kTokenBatch] = {};
 
-  MAMBA3_DEVICE AngleBatch(const Problem& p, const Chunk& chunk, int head, int block, int base) {
+  MAMBA3_DEVICE AngleBatch(const Problem& p, const Chunk& chunk, int head, int panel, int base) {
     if (p.Na == 0) return;
     const Values& angles = p.in.angles;
-    const int pair = min(kBlockPairs * block + lane(), p.Na - 1);
+    const int pair = min(kPanelPairs * panel + lane(), p.Na - 1);
     load_tokens(
         raw, static_cast<const Element<D>*>(angles.data) + offset(angles, chunk.batch, chunk.start + base, head, pair),
         angles.stride[1], count(chunk) - base);
@@ -53,22 +53,22 @@ MAMBA3_DEVICE void write_tables(const Problem& p, const Chunk& chunk, int index,
   }
 
   float poison = 0;  // NaN once an angle is not finite, which an integer phase cannot express
-  for (int block = 0; block < p.turned_blocks; ++block) {
-    const int pair = kBlockPairs * block + lane();
+  for (int panel = 0; panel < p.rotated_panels; ++panel) {
+    const int pair = kPanelPairs * panel + lane();
     const float half = pair < p.Na ? 0.5f : 0.0f;
     const int row = enters_sequence<false>(chunk) ? entering_row<false>(p, chunk) : kNoRow;
     if (pair < p.Na && row != kNoRow) poison += 0 * read_or(0, p.in.initial.angle, row, head, pair);
     uint32_t phase = kHalfStep;
     for (int base = 0; base <= last; base += kTokenBatch) {
-      if (block > 0 || base > 0) angles = AngleBatch<D>(p, chunk, head, block, base);
-      uint16_t* target = token_phases(p, head, block, first_token(p, chunk) + base) + lane();
+      if (panel > 0 || base > 0) angles = AngleBatch<D>(p, chunk, head, panel, base);
+      uint16_t* target = token_phases(p, head, panel, first_token(p, chunk) + base) + lane();
       const float own_dt = base < 32 ? dt[0] : dt[1];
 #pragma unroll
       for (int i = 0; i < kTokenBatch; ++i) {
         const float step = precise_tanh(angles.raw[i].get()) * half * __shfl_sync(kAllLanes, own_dt, base + i);
         poison += 0 * step;
         phase += to_phase(step);
-        if (i <= last - base) target[i * kBlockPairs] = static_cast<uint16_t>(phase >> 16);
+        if (i <= last - base) target[i * kPanelPairs] = static_cast<uint16_t>(phase >> 16);
       }
     }
     chunk_bases(p, head, index)[pair] = phase - kHalfStep;

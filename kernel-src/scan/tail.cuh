@@ -21,8 +21,8 @@ struct TailWriter {
     clear(tail.grad.adt), clear(tail.grad.dt), clear(tail.grad.trap);
 
     // Nothing reads these checkpoints, but the operator returns them.
-    const int64_t each_stretch = p.units * unit_state_size(p) / 8, end = tail.checkpoints ? p.stretches : 0;
-    for (int64_t i = stretches_before(p, first) * each_stretch + thread; i < end * each_stretch; i += threads) {
+    const int64_t each_interval = p.units * unit_state_size(p) / 8, end = tail.checkpoints ? p.intervals : 0;
+    for (int64_t i = intervals_before(p, first) * each_interval + thread; i < end * each_interval; i += threads) {
       tail.checkpoints[i] = {};
     }
   }

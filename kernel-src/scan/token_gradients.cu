@@ -1,5 +1,5 @@
 // The gradients of angles, adt, dt and trap. Those of a step of the angle and of the level are sums over all later
-// tokens; one warp takes them backwards through one stretch of one head, starting from the products at its end.
+// tokens; one warp takes them backwards through one interval of one head, starting from the products at its end.
 #include "device/launch.cuh"
 #include "device/values.cuh"
 #include "device/warp.cuh"
@@ -14,12 +14,12 @@ constexpr int kTokenWarps = 4;
 constexpr int kTokenBlocksPerSm = 4;  // limited by registers
 constexpr int kBatch = 16;            // tokens at a time; lanes 2i and 2i + 1 take token i's numbers
 
-// The tokens that one sequence has in one stretch, for one head.
+// The tokens that one sequence has in one interval, for one head.
 template <Dtype D>
 struct Piece {
   const Problem& p;
   const TokenGradients& g;
-  const int head, stretch;
+  const int head, interval;
   const Chunk first, last;
   const Ends* const start = ends_of(entering_row<false>(p, first));  // used only if the piece opens its sequence
   const Ends* const end =
@@ -27,14 +27,15 @@ struct Piece {
   const int tokens = last.start + count(last) - first.start;
   const bool opens = enters_sequence<false>(first), closes = leaves_sequence<false>(last);
 
-  // Sums over the tokens behind; turn for pairs lane and 32 + lane.
-  float turn[2] = {}, level = 0;
+  // Sums over the tokens behind; dtheta for pairs lane and 32 + lane.
+  float dtheta[2] = {}, level = 0;
   float correction = 0;  // of the level's sum, for each unit of a term's square
 
   MAMBA3_DEVICE void run() {
-    each_block([&](int m, int pair) {
-      turn[m] = !end ? 0 : closes ? end->turn_at_end[pair] : end->turn_inside[pair];
-      if (!closes) turn[m] -= crossing(stretch + 1, [&](const Crossing& share) { return share.turn[pair]; });
+    each_panel([&](int m, int pair) {
+      dtheta[m] = !end ? 0 : closes ? end->dtheta_at_end[pair] : end->dtheta_inside[pair];
+      if (!closes)
+        dtheta[m] -= boundary(interval + 1, [&](const BoundaryProducts& share) { return share.dtheta[pair]; });
     });
     start_level();
     for (int base = (tokens - 1) / kBatch * kBatch; base >= 0; base -= kBatch) step(base);
@@ -46,16 +47,16 @@ struct Piece {
   }
 
   template <class Body>
-  MAMBA3_DEVICE void each_block(Body body) const {
+  MAMBA3_DEVICE void each_panel(Body body) const {
 #pragma unroll
     for (int m = 0; m < 2; ++m) {
-      if (kBlockPairs * m + lane() < p.Na) body(m, kBlockPairs * m + lane());
+      if (kPanelPairs * m + lane() < p.Na) body(m, kPanelPairs * m + lane());
     }
   }
 
   template <class Field>
-  MAMBA3_DEVICE float crossing(int at, Field field) const {
-    const Crossing* shares = g.sums.crossings + (int64_t{at} * p.units + head * p.head_units) * kSweepWarps;
+  MAMBA3_DEVICE float boundary(int at, Field field) const {
+    const BoundaryProducts* shares = g.sums.boundaries + (int64_t{at} * p.units + head * p.head_units) * kSweepWarps;
     float sum = 0;
 #pragma unroll kSweepWarps
     for (int i = 0; i < kSweepWarps * p.head_units; ++i) sum += field(shares[i]);
@@ -83,9 +84,9 @@ struct Piece {
   // The level's sum is known at both ends of the piece. What the terms between miss of that difference is their
   // rounding, which is given back to each in proportion to its square.
   MAMBA3_DEVICE void start_level() {
-    const auto of_level = [](const Crossing& share) { return share.level; };
-    const float at_start = !opens ? crossing(stretch, of_level) : start ? start->level_at_start : 0;
-    level = !closes ? crossing(stretch + 1, of_level) : end ? end->level_at_end : 0;
+    const auto of_level = [](const BoundaryProducts& share) { return share.level; };
+    const float at_start = !opens ? boundary(interval, of_level) : start ? start->level_at_start : 0;
+    level = !closes ? boundary(interval + 1, of_level) : end ? end->level_at_end : 0;
     float sum = 0, squares = 0;
 #pragma unroll 4
     for (int t = lane(); t < tokens; t += 32) {
@@ -96,17 +97,17 @@ struct Piece {
     if (!(fabsf(correction) < INFINITY)) correction = 0;
   }
 
-  // One batch of one block of angles, and the gradients of the tokens' own turns.
+  // One batch of one panel of angles, and the gradients of the tokens' own rotations.
   struct Angles {
     Element<D> raw[kBatch] = {};
-    float dturn[kBatch];
+    float dtheta[kBatch];
   };
 
-  MAMBA3_DEVICE Angles load_angles(int base, int block) const {
+  MAMBA3_DEVICE Angles load_angles(int base, int panel) const {
     const Values& angles = p.in.angles;
-    const int pair = min(kBlockPairs * block + lane(), p.Na - 1);
-    const auto dturn = [&](int unit) {
-      return g.sums.turn + pairs_offset(p, head * p.head_units + unit, block, first_token(p, first) + base) + lane();
+    const int pair = min(kPanelPairs * panel + lane(), p.Na - 1);
+    const auto dtheta = [&](int unit) {
+      return g.sums.dtheta + pairs_offset(p, head * p.head_units + unit, panel, first_token(p, first) + base) + lane();
     };
     Angles batch;
     if (p.Na > 0) {
@@ -115,23 +116,23 @@ struct Piece {
           static_cast<const Element<D>*>(angles.data) + offset(angles, first.batch, first.start + base, head, pair),
           angles.stride[1], tokens - base);
     }
-    load_tokens(batch.dturn, dturn(0), kBlockPairs, tokens - base);
+    load_tokens(batch.dtheta, dtheta(0), kPanelPairs, tokens - base);
     if (p.head_units > 1) {
       float more[kBatch];
-      load_tokens(more, dturn(1), kBlockPairs, tokens - base);
+      load_tokens(more, dtheta(1), kPanelPairs, tokens - base);
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) batch.dturn[i] += more[i];
+      for (int i = 0; i < kBatch; ++i) batch.dtheta[i] += more[i];
     }
     return batch;
   }
 
-  // One line a lane, of the first block.
+  // One line a lane, of the first panel.
   MAMBA3_DEVICE void prefetch_angles(int base) const {
     const Values& angles = p.in.angles;
     const int t = base + lane() % kBatch;
     const void* raw = static_cast<const Element<D>*>(angles.data) + offset(angles, first.batch, first.start + t, head);
-    const void* dturn = g.sums.turn + pairs_offset(p, head * p.head_units, 0, first_token(p, first) + t);
-    prefetch_to_l2_if(p.Na > 0, lane() < kBatch ? raw : dturn);
+    const void* dtheta = g.sums.dtheta + pairs_offset(p, head * p.head_units, 0, first_token(p, first) + t);
+    prefetch_to_l2_if(p.Na > 0, lane() < kBatch ? raw : dtheta);
   }
 
   MAMBA3_DEVICE void step(int base) {
@@ -146,8 +147,8 @@ struct Piece {
     const LevelTerm term = level_term(t);
     if (!preceded) dbefore = start ? start->later : 0;
 
-    float through_angles = step_angles(angles, base, 0, dt, turn[0]);
-    if (p.turned_blocks > 1) through_angles += step_angles(load_angles(base, 1), base, 1, dt, turn[1]);
+    float through_angles = step_angles(angles, base, 0, dt, dtheta[0]);
+    if (p.rotated_panels > 1) through_angles += step_angles(load_angles(base, 1), base, 1, dt, dtheta[1]);
 
     float dlevel = !live ? 0 : correction == 0 ? term.value : fmaf(correction, term.square, term.value);
 #pragma unroll
@@ -165,8 +166,8 @@ struct Piece {
   }
 
   // Writes the gradients of the angles, and returns what they add to that of this lane's dt.
-  MAMBA3_DEVICE float step_angles(const Angles& angles, int base, int block, float dt, float& sum) const {
-    const int pair = kBlockPairs * block + lane(), live = pair < p.Na ? tokens - base : 0;
+  MAMBA3_DEVICE float step_angles(const Angles& angles, int base, int panel, float dt, float& sum) const {
+    const int pair = kPanelPairs * panel + lane(), live = pair < p.Na ? tokens - base : 0;
     auto* target = static_cast<Element<D>*>(g.angles.data) +
                    offset(g.angles, first.batch, first.start + base + kBatch, head, pair);
     float ddt[kBatch];
@@ -175,7 +176,7 @@ struct Piece {
       // |tanh| = above - below and 1 - tanh^2 = 4 above below, which keeps its accuracy where tanh saturates.
       const float raw = angles.raw[i].get(), small = fast_exp2(-2 * kLog2e * fabsf(raw));
       const float above = fast_reciprocal(1 + small), below = small * above;
-      if (i < live) sum += angles.dturn[i];
+      if (i < live) sum += angles.dtheta[i];
       ddt[i] = sum * copysignf(above - below, raw);
       const float gradient = sum * __shfl_sync(kAllLanes, 4 * kPi * dt, 2 * i) * above * below;
       target -= g.angles.stride[1];
@@ -190,13 +191,13 @@ template <Dtype D>
 __global__ void __launch_bounds__(32 * kTokenWarps, kTokenBlocksPerSm)
     token_gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ TokenGradients g) {
   const int64_t task = int64_t{blockIdx.x} * kTokenWarps + warp();
-  const int head = static_cast<int>(task % p.H), stretch = static_cast<int>(task / p.H);
-  if (stretch >= p.stretches) return;
-  const int end = p.stretch_chunk[stretch + 1];
-  for (int index = p.stretch_chunk[stretch]; index < end;) {
+  const int head = static_cast<int>(task % p.H), interval = static_cast<int>(task / p.H);
+  if (interval >= p.intervals) return;
+  const int end = p.interval_chunk[interval + 1];
+  for (int index = p.interval_chunk[interval]; index < end;) {
     const Chunk first = p.chunks[index];
     index = min(end, p.first_chunk[first.sequence + 1]);
-    Piece<D>{p, g, head, stretch, first, p.chunks[index - 1]}.run();
+    Piece<D>{p, g, head, interval, first, p.chunks[index - 1]}.run();
   }
 }
 
@@ -204,7 +205,7 @@ __global__ void __launch_bounds__(32 * kTokenWarps, kTokenBlocksPerSm)
 
 cudaError_t token_gradients(const Problem& p, const TokenGradients& g, cudaStream_t stream) {
   const auto kernel = pick_dtype(p.in.angles.dtype, [](auto d) { return token_gradients_kernel<decltype(d)::value>; });
-  return launch(kernel, (int64_t{p.stretches} * p.H + kTokenWarps - 1) / kTokenWarps, 32 * kTokenWarps, 0, stream, p,
+  return launch(kernel, (int64_t{p.intervals} * p.H + kTokenWarps - 1) / kTokenWarps, 32 * kTokenWarps, 0, stream, p,
                 g);
 }
 

@@ -126,11 +126,11 @@ __global__ void __launch_bounds__(32 * kMostWarps, R == 1 || (Usual && D == Dtyp
     token.prepare_values(column, weights, earlier);
   }
   await_copies();
-  __syncthreads();
+  __syncthreads();  // publishes the token, and ends the reads of the backlog
   if (backlog && threadIdx.x == 0) *backlog = {weights, behind ? 0.0f : 1.0f};
 #pragma unroll 1
   for (int first = 0; first < s.N; first += 32 * kWidth) pass.update(first + kWidth * lane(), decay, earlier.decay);
-  __syncthreads();
+  __syncthreads();  // publishes the rows' sums
   if (warp() == 0) token.finish();
 }
 

@@ -3,8 +3,8 @@
 
 #include <cmath>
 
-#include "device/couples.cuh"
 #include "device/functions.cuh"
+#include "device/vec2.cuh"
 #include "device/warp.cuh"
 #include "step.h"
 
@@ -31,7 +31,7 @@ struct alignas(16) Backlog {
   Weights weights;
   float behind;
 
-  MAMBA3_DEVICE float2& couple(int element) { return *reinterpret_cast<float2*>(&behind + 1 + element); }
+  MAMBA3_DEVICE float2& vec2(int element) { return *reinterpret_cast<float2*>(&behind + 1 + element); }
 };
 
 MAMBA3_DEVICE Backlog* backlog_of(const Step& s, int64_t slot, int head) {
@@ -63,16 +63,16 @@ struct Token {
   MAMBA3_DEVICE Ranks<R>* X(int age) const { return age ? reinterpret_cast<Ranks<R>*>(K(3, 0)) : Y() + 2 * s.P; }
   MAMBA3_DEVICE Ranks<R>* last_X(int age) const { return X(age) + s.P; }
 
-  // Pairs `pair` and `pair + 1`, whose four columns are two couples. It updates the state's angle and key.
+  // Pairs `pair` and `pair + 1`, whose four columns are two vectors of two. It updates the state's angle and key.
   MAMBA3_DEVICE void prepare_keys(int pair, float dt) const {
     const int column = s.interleaved ? 2 * pair : pair, apart = s.interleaved ? 2 : s.N / 2, group = head / (s.H / s.G);
-    const Couples q = narrow(s.q, batch, 0, group), k = narrow(s.k, batch, 0, group);
-    const Couples q_bias = parameter(s.q_bias), k_bias = parameter(s.k_bias), last_k = narrow(s.pool.k, slot, 0, head);
+    const Vec2View q = narrow(s.q, batch, 0, group), k = narrow(s.k, batch, 0, group);
+    const Vec2View q_bias = parameter(s.q_bias), k_bias = parameter(s.k_bias), last_k = narrow(s.pool.k, slot, 0, head);
     const auto each = [&](auto body) {
 #pragma unroll
       for (int i = 0; i < 2 * R; ++i) body(i / 2, i % 2);
     };
-    const auto load = [&](uint2(&x)[R][2], const Couples& from, const Values& t) {
+    const auto load = [&](uint2(&x)[R][2], const Vec2View& from, const Values& t) {
       each([&](int r, int c) { x[r][c] = from.load(rank(t, r) + column + c * apart); });
     };
     const auto put = [&](float* row, int c, float2 x) { *reinterpret_cast<float2*>(row + column + c * apart) = x; };
@@ -84,15 +84,15 @@ struct Token {
     if (behind) {
       each([&](int r, int c) {
         const int at = column + c * apart;
-        copy_async_8(shared_address(K(2, r) + at), &backlog->couple(given(r) * s.N + at));
+        copy_async_8(shared_address(K(2, r) + at), &backlog->vec2(given(r) * s.N + at));
       });
     }
-    Turn turns[2] = {{1, 0}, {1, 0}};
-    if (pair < s.Na) advance_angles(pair, dt, turns);
+    Rotation rotations[2] = {{1, 0}, {1, 0}};
+    if (pair < s.Na) advance_angles(pair, dt, rotations);
     each([&](int r, int c) {
       const float2 before = last_k.numbers(raw_last_k[r][c]);
       put(K(1, r), c, before);
-      if (defers) backlog->couple(given(r) * s.N + column + c * apart) = before;
+      if (defers) backlog->vec2(given(r) * s.N + column + c * apart) = before;
     });
     if (!Usual) load(raw_q, q, s.q), load(raw_q_bias, q_bias, s.q_bias);
 #pragma unroll
@@ -100,7 +100,7 @@ struct Token {
       float2 x[2];
 #pragma unroll
       for (int c = 0; c < 2; ++c) x[c] = sum(k.numbers(raw_k[r][c]), k_bias.numbers(raw_k_bias[r][c]));
-      turn(x, turns);
+      rotate(x, rotations);
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
         put(K(0, r), c, last_k.rounded(x[c]));  // as the next token will see it
@@ -112,25 +112,25 @@ struct Token {
       float2 x[2];
 #pragma unroll
       for (int c = 0; c < 2; ++c) x[c] = sum(q.numbers(raw_q[r][c]), q_bias.numbers(raw_q_bias[r][c]));
-      turn(x, turns);
+      rotate(x, rotations);
       put(Q(r), 0, x[0]), put(Q(r), 1, x[1]);
     }
   }
 
   // Columns `column` and `column + 1`. It updates the state's value.
   MAMBA3_DEVICE void prepare_values(int column, Weights weights, Weights earlier) const {
-    const Couples v = narrow(s.v, batch, head), last_v = narrow(s.pool.v, slot, head), z = narrow(s.z, batch, head);
+    const Vec2View v = narrow(s.v, batch, head), last_v = narrow(s.pool.v, slot, head), z = narrow(s.z, batch, head);
     const uint2 loaded_v = v.load(column), loaded_last = last_v.load(column);
     const uint2 loaded_z = s.z.data ? z.load(column) : uint2{};
     const Optional<1> norm_weight(*this, s.norm_weight, {s.norm_weight, offset(s.norm_weight, head)}, column);
     const Optional<R> mimo_v(*this, s.mimo_v, parameter(s.mimo_v), column);
     const Optional<R> mimo_o(*this, s.mimo_o, parameter(s.mimo_o), column);
     const Optional<R> mimo_z(*this, s.mimo_z, parameter(s.mimo_z), column);
-    const float2 older = behind ? backlog->couple(s.R * s.N + column) : float2{};
+    const float2 older = behind ? backlog->vec2(s.R * s.N + column) : float2{};
     const float skip = read_or(0, s.D, head);
     const float2 now = v.numbers(loaded_v), before = last_v.numbers(loaded_last);
     last_v.store(now, column);
-    if (defers) backlog->couple(s.R * s.N + column) = before;
+    if (defers) backlog->vec2(s.R * s.N + column) = before;
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
       const auto own = [&](float2 x) { return e ? x.y : x.x; };
@@ -169,7 +169,7 @@ struct Token {
 #pragma unroll
       for (int r = 0; r < R; ++r) factor.x[r] = fast_rsqrt(sum_lanes(squares.x[r]) * fast_reciprocal(s.P) + s.norm_eps);
     }
-    const Couples y = narrow(s.y, batch, head);
+    const Vec2View y = narrow(s.y, batch, head);
 #pragma unroll 1
     for (int column = 2 * lane(); column < s.P; column += 64) {
       float sums[2] = {};
@@ -189,34 +189,34 @@ struct Token {
   MAMBA3_DEVICE int rank(const Values& t, int r) const { return given(r) * static_cast<int>(t.stride[1]); }
 
   template <class... Index>
-  static MAMBA3_DEVICE Couples narrow(const Values& t, Index... index) {
+  static MAMBA3_DEVICE Vec2View narrow(const Values& t, Index... index) {
     return {t, offset(t, index...), Usual ? Dtype::Bfloat16 : t.dtype};
   }
 
-  MAMBA3_DEVICE Couples parameter(const Values& t) const {
+  MAMBA3_DEVICE Vec2View parameter(const Values& t) const {
     return {t, offset(t, head), Usual ? Dtype::Float32 : t.dtype};
   }
 
-  // A couple for each rank, of a tensor that reads as ones where it is absent.
+  // A vector of two for each rank, of a tensor that reads as ones where it is absent.
   template <int Count>
   struct Optional {
-    const Couples couples;  // of an absent tensor: float32
+    const Vec2View view;  // of an absent tensor: float32
     uint2 loaded[Count];
 
-    MAMBA3_DEVICE Optional(const Token& token, const Values& t, const Couples& from, int column) : couples(from) {
+    MAMBA3_DEVICE Optional(const Token& token, const Values& t, const Vec2View& from, int column) : view(from) {
 #pragma unroll
       for (int r = 0; r < Count; ++r) loaded[r] = {__float_as_uint(1), __float_as_uint(1)};
       if (!t.data) return;
 #pragma unroll
-      for (int r = 0; r < Count; ++r) loaded[r] = couples.load(token.rank(t, r) + column);
+      for (int r = 0; r < Count; ++r) loaded[r] = view.load(token.rank(t, r) + column);
     }
 
-    MAMBA3_DEVICE float2 operator[](int r) const { return couples.numbers(loaded[r]); }
+    MAMBA3_DEVICE float2 operator[](int r) const { return view.numbers(loaded[r]); }
   };
 
   static MAMBA3_DEVICE float2 sum(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
 
-  MAMBA3_DEVICE void advance_angles(int pair, float dt, Turn (&turns)[2]) const {
+  MAMBA3_DEVICE void advance_angles(int pair, float dt, Rotation (&rotations)[2]) const {
     float angle[2], rate[2];
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
@@ -230,15 +230,15 @@ struct Token {
       theta = fmaf(-2 * kPi, floorf(theta * (0.5f / kPi)), theta);
       theta = theta < 0 || theta >= 2 * kPi ? 0 : theta;  // rounding at the seam
       static_cast<float*>(s.pool.angle.data)[offset(s.pool.angle, slot, head, pair + e)] = theta;
-      sincospif(theta * (1 / kPi), &turns[e].sin, &turns[e].cos);
+      sincospif(theta * (1 / kPi), &rotations[e].sin, &rotations[e].cos);
     }
   }
 
-  // A couple holds one pair if they are interleaved, and otherwise one side of both.
-  MAMBA3_DEVICE void turn(float2 (&x)[2], const Turn (&turns)[2]) const {
+  // A vector of two holds one pair if they are interleaved, and otherwise one side of both.
+  MAMBA3_DEVICE void rotate(float2 (&x)[2], const Rotation (&rotations)[2]) const {
     const bool paired = s.interleaved;
-    const float2 first = turns[0].apply(x[0].x, paired ? x[0].y : x[1].x);
-    const float2 second = turns[1].apply(paired ? x[1].x : x[0].y, x[1].y);
+    const float2 first = rotations[0].apply(x[0].x, paired ? x[0].y : x[1].x);
+    const float2 second = rotations[1].apply(paired ? x[1].x : x[0].y, x[1].y);
     x[0] = {first.x, paired ? first.y : second.x}, x[1] = {paired ? second.x : first.y, second.y};
   }
 };

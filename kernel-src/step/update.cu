@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kUpdateThreads) update_kernel(const __grid_con
     const float key = read(u.keys, batch, group, n), query = read(u.queries, batch, group, n);
     keys[n] = key, queries[n] = query;
   }
-  __syncthreads();
+  __syncthreads();  // publishes the keys, the queries and the rows' terms
 
 #pragma unroll 1
   for (int left = 0; left < u.N; left += 32 * kWidth) {
@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kUpdateThreads) update_kernel(const __grid_con
       }
     }
   }
-  __syncthreads();
+  __syncthreads();  // publishes the rows' sums
   for (int i = threadIdx.x; i < rows; i += kUpdateThreads) write(terms[i].y * terms[i].gate, u.y, batch, head, top + i);
 }
 

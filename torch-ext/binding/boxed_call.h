@@ -74,8 +74,8 @@ class BoxedCall {
     return {t->data_ptr(), {t->stride(0), t->dim() > 1 ? t->stride(1) : 0}, code_of(*t) == kInt64};
   }
 
-  // Values that can be moved in couples, in `dtype` if one is given, copied first if need be.
-  Values couples(const Tensor* t, std::optional<int32_t> dtype = {}) {
+  // Values that can be moved as vectors of two, in `dtype` if one is given, copied first if need be.
+  Values vec2s(const Tensor* t, std::optional<int32_t> dtype = {}) {
     if (!t) return {};
     const int32_t code = code_of(*t), wanted = dtype.value_or(code == kFloat64 ? kFloat32 : code);
     const auto sizes = t->sizes(), strides = t->strides();

@@ -13,8 +13,8 @@ constexpr char kAddNorm[] =
 
 inline void run_add_norm(BoxedCall& call) {
   const Tensor* x = call.tensor();
-  AddNorm a{x->size(0), narrow(x->size(1)), call.couples(x), call.couples(call.maybe_tensor())};
-  a.weight = call.couples(call.tensor()), a.bias = call.couples(call.maybe_tensor());
+  AddNorm a{x->size(0), narrow(x->size(1)), call.vec2s(x), call.vec2s(call.maybe_tensor())};
+  a.weight = call.vec2s(call.tensor()), a.bias = call.vec2s(call.maybe_tensor());
   a.eps = static_cast<float>(call.scalar<double>()), a.rms = call.scalar<bool>();
   a.normed = call.values(call.tensor()), a.total = call.values(call.tensor());
   launch_beside(call, *x, add_norm, a);
@@ -24,7 +24,7 @@ constexpr char kSwiglu[] = MAMBA3_SCHEMA("swiglu", "Tensor x, Tensor! result");
 
 inline void run_swiglu(BoxedCall& call) {
   const Tensor *x = call.tensor(), *result = call.tensor();
-  launch_beside(call, *x, swiglu, Swiglu{x->size(0), narrow(result->size(1)), call.couples(x), call.values(result)});
+  launch_beside(call, *x, swiglu, Swiglu{x->size(0), narrow(result->size(1)), call.vec2s(x), call.values(result)});
 }
 
 constexpr char kScanInputs[] =
@@ -35,7 +35,7 @@ constexpr char kScanInputs[] =
 inline void run_scan_inputs(BoxedCall& call) {
   const Tensor* x = call.tensor();
   ScanInputs a{x->size(0)};
-  a.x = call.couples(x), a.weights[0] = call.couples(call.tensor()), a.weights[1] = call.couples(call.tensor());
+  a.x = call.vec2s(x), a.weights[0] = call.vec2s(call.tensor()), a.weights[1] = call.vec2s(call.tensor());
   a.dt_bias = call.values(call.tensor());
   a.eps = static_cast<float>(call.scalar<double>()), a.A_floor = static_cast<float>(call.scalar<double>());
   const Tensor *keys = call.tensor(), *steps = call.tensor();

@@ -28,10 +28,10 @@ inline void run_step(BoxedCall& call) {
   s.B = narrow(q[0]), s.R = narrow(q[1]), s.G = narrow(q[2]), s.N = narrow(q[3]);
   s.H = narrow(v[1]), s.P = narrow(v[2]), s.Na = narrow(in.angles->size(2));
   const int32_t dtype = code_of(*in.v);
-  s.q = call.couples(in.q, dtype), s.k = call.couples(in.k, dtype), s.z = call.couples(in.z, dtype);
-  s.v = call.couples(in.v), s.q_bias = call.couples(in.q_bias), s.k_bias = call.couples(in.k_bias);
-  s.mimo_v = call.couples(in.mimo_v), s.mimo_o = call.couples(in.mimo_o), s.mimo_z = call.couples(in.mimo_z);
-  s.norm_weight = call.couples(in.norm_weight), s.D = call.values(in.D), s.angles = call.values(in.angles);
+  s.q = call.vec2s(in.q, dtype), s.k = call.vec2s(in.k, dtype), s.z = call.vec2s(in.z, dtype);
+  s.v = call.vec2s(in.v), s.q_bias = call.vec2s(in.q_bias), s.k_bias = call.vec2s(in.k_bias);
+  s.mimo_v = call.vec2s(in.mimo_v), s.mimo_o = call.vec2s(in.mimo_o), s.mimo_z = call.vec2s(in.mimo_z);
+  s.norm_weight = call.vec2s(in.norm_weight), s.D = call.values(in.D), s.angles = call.values(in.angles);
   s.adt = call.values(in.adt), s.dt = call.values(in.dt), s.trap = call.values(in.trap);
   s.pool = state_values(call, in.state);
   launch_beside(call, *in.v, step, s, in.v->get_device_index());

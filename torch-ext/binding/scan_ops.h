@@ -49,7 +49,9 @@ class ScanCall {
 
   void* checkpoints(const Tensor* t) const {
     if (!t) return nullptr;
-    STD_TORCH_CHECK(t->is_contiguous() && static_cast<size_t>(t->numel()) == checkpoint_bytes(shape) &&
+    const auto [interval, bytes] = checkpoint_layout(shape.R, shape.P, shape.N);
+    const int64_t intervals = (shape.B * shape.S + interval - 1) / interval;
+    STD_TORCH_CHECK(t->is_contiguous() && t->numel() == intervals * shape.H * bytes &&
                         reinterpret_cast<uintptr_t>(t->data_ptr()) % 16 == 0,
                     "mamba3: the checkpoints do not belong to this call");
     return t->data_ptr();
@@ -88,6 +90,15 @@ class ScanCall {
 
   const OnDevice device_{*inputs.v};
 };
+
+// For Python, which allocates the checkpoints and must give their size for a symbolic number of tokens.
+constexpr char kCheckpointLayout[] = "checkpoint_layout(int R, int P, int N) -> (int interval, int bytes)";
+
+inline void boxed_checkpoint_layout(StableIValue* stack, uint64_t, uint64_t) {
+  const auto size = [&](int i) { return narrow(torch::stable::detail::to<int64_t>(stack[i])); };
+  const auto [interval, bytes] = checkpoint_layout(size(0), size(1), size(2));
+  stack[0] = torch::stable::detail::from(int64_t{interval}), stack[1] = torch::stable::detail::from(int64_t{bytes});
+}
 
 constexpr char kScanForward[] =
     MAMBA3_SCHEMA("scan_forward", MAMBA3_CALL "Tensor! y, " MAMBA3_STATE("Tensor!", "final_") ", Tensor!? checkpoints");

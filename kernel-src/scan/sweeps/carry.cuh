@@ -14,7 +14,7 @@ struct CarryShared {
   Weights<C> weights[2];
   Bias<C> bias[1];
   Mimo<C> mimo;
-  Stops<Stop> stops;
+  DescriptorRing<ChunkDescriptor> descriptors;
   uint64_t arrivals;
 };
 
@@ -38,7 +38,7 @@ MAMBA3_DEVICE float span_decay(const Problem& p, Span span, int head) {
 template <class C>
 MAMBA3_DEVICE PerValue<C> scaled(PerValue<C> values, const PerToken<C>& factor) {
 #pragma unroll
-  for (int i = 0; i < 4 * C::K; ++i) values.x[i / 4][i / 2 % 2][i % 2] *= factor.x[i / 4][i % 2];
+  for (int i = 0; i < 4 * C::kTokenGroups; ++i) values.x[i / 4][i / 2 % 2][i % 2] *= factor.x[i / 4][i % 2];
   return values;
 }
 
@@ -64,89 +64,94 @@ __global__ void __launch_bounds__(kThreads, kCarryBlocksPerSm)
   }
   const Span sequence = sequence_span(p, edge.sequence);
   const Span span = {max(whole.begin, sequence.begin), min(whole.end, sequence.end)};
-  // The walk starts at the edge, so that the decay falls on each chunk's values and not on the larger state.
-  auto walk = start_walk<!Reverse>(
-      p, shared.stops, span, [&](Stop& stop, int index) { stop.fill(p, index, unit.afresh(), sweep.upstream.dy); });
+  // The sweep starts at the edge, so that the decay falls on each chunk's values and not on the larger state.
+  auto chunks = iterate_chunks<!Reverse>(p, shared.descriptors, span, [&](ChunkDescriptor& descriptor, int index) {
+    descriptor.fill(p, index, unit.afresh(), sweep.upstream.dy);
+  });
   KeyFetcher<C, 1> fetcher(shared.arrivals);
   shared.bias[0].fill(p, kKey, unit.head);
   shared.mimo.fill(p, unit);
   const Chunk far = p.chunks[Reverse ? span.end - 1 : span.begin];
   const bool fresh = enters_sequence<Reverse>(far);
-  __syncthreads();
+  __syncthreads();  // publishes the descriptors, the parameters and the fetcher's barrier
 
   const auto fetch_keys = [&](const Source& source, int parity) {
     fetcher.refill(p, source, unit.group, kKey, shared.keys[C::kMamba2 ? parity : 0], shared.phases[parity],
                    [&] { shared.weights[parity].fetch(source); });
   };
-  const auto fetch_values = [&](const Stop& stop) {
+  const auto fetch_values = [&](const ChunkDescriptor& descriptor) {
     if constexpr (Reverse) {
-      return UpstreamSlabs<C>::fetch(p, sweep.upstream, stop, unit.tokens(stop.chunk));
+      return UpstreamFragments<C>::fetch(p, sweep.upstream, descriptor, unit.tokens(descriptor.chunk));
     } else {
-      return Slab<C>::fetch(p.in.v, stop.v(), unit.tokens(stop.chunk));
+      return ValueFragment<C>::fetch(p.in.v, descriptor.v(), unit.tokens(descriptor.chunk));
     }
   };
-  fetch_keys(Source(walk.here()), 0);
-  auto slabs = fetch_values(walk.here());
-  Carried<C> state{};
+  fetch_keys(Source(chunks.here()), 0);
+  auto fragments = fetch_values(chunks.here());
+  Carried<C> rS{};
   if (fresh && (Reverse ? sweep.upstream.dssm : p.in.initial.ssm)) {
-    state.template enter<Reverse>(p, sweep.upstream.dssm, far, unit);
-    const float decay = span_decay(p, span, unit.head);
-    state.each([&](int, Sums& sums) { scale(sums, decay); });
+    rS.template enter<Reverse>(p, sweep.upstream.dssm, far, unit);
+    rS.scale(span_decay(p, span, unit.head));
   }
 
   const Forms<C> forms(p);
   const Rows* const z = Reverse && !sweep.upstream.by_rank ? &p.in.z : nullptr;
   const ValuePrefetch<C> prefetch(Reverse ? nullptr : &p.in.v, Reverse ? &sweep.upstream.dy : nullptr, z);
   float decay = 1;  // between the chunk and the edge
-  int tokens = count(walk.here().chunk);
+  int tokens = count(chunks.here().chunk);
   do {
-    const Weights<C>& weights = shared.weights[walk.parity()];
-    const Phases<C>& phases = shared.phases[walk.parity()];
+    const Weights<C>& weights = shared.weights[chunks.parity()];
+    const Phases<C>& phases = shared.phases[chunks.parity()];
+
+    // From the keys as fetched to K, or in reverse Q. The refill's barrier frees the tiles as fetched, and the last
+    // chunk's keys.
     fetcher.await();
-    Keys<C>(&keys)[1] = shared.keys[C::kMamba2 ? walk.parity() : 1];
+    Keys<C>(&keys)[1] = shared.keys[C::kMamba2 ? chunks.parity() : 1];
     const auto fetch_next = [&](const Source& next, const char* ahead) {
       await_copies();
-      fetch_keys(next, walk.parity() ^ 1);
+      fetch_keys(next, chunks.parity() ^ 1);
       tokens = count(next.chunk);
       prefetch.start(ahead, tokens);
     };
     if constexpr (C::kMamba2) {
-      settle(keys, tokens);
-      fetch_next(Source(walk.next()), prefetch.first(walk.next()));
+      zero_padding(keys, tokens);
+      fetch_next(Source(chunks.next()), prefetch.first(chunks.next()));
     } else {
       forms.with(tokens, [&](auto form) {
-        const Source next(walk.next());
-        const char* const ahead = prefetch.first(walk.next());
+        const Source next(chunks.next());
+        const char* const ahead = prefetch.first(chunks.next());
         const RawKeys<C, 1, decltype(form)::value> raw(p, shared.keys[0], phases, tokens);
         fetch_next(next, ahead);
         raw.prepare(p, shared.bias, phases, keys);
       });
     }
 
+    // X out, or in reverse dY in, decayed to the edge
     PerToken<C> factor = own_tokens<C>(weights.template writing<Reverse>());
 #pragma unroll
-    for (int i = 0; i < 2 * C::K; ++i) factor.x[i / 2][i % 2] *= decay;
+    for (int i = 0; i < 2 * C::kTokenGroups; ++i) factor.x[i / 2][i % 2] *= decay;
     decay *= weights.decay();
-    Packed written;
+    Fragment rV;
     if constexpr (Reverse) {
-      written = slabs.with_gradient(p, sweep.upstream, walk.here(), walk.next(), unit, shared.mimo,
-                                    [&](const Sums& dY) { return pack(scaled(dY, factor)); });
+      rV = fragments.with_gradient(p, sweep.upstream, chunks.here(), chunks.next(), unit, shared.mimo,
+                                   [&](const Accumulator& dY) { return pack(scaled(dY, factor)); });
     } else {
-      slabs.transpose();
-      written = pack(spread(scaled(slabs.numbers(), factor), shared.mimo.v));
+      fragments.transpose();
+      rV = pack(spread(scaled(fragments.numbers(), factor), shared.mimo.v));
     }
-    publish_tiles();
+    publish_tiles();  // publishes the keys
 
-    slabs = fetch_values(walk.next());
-    state.begin_products(written);
-    state.absorb(written, keys[0]);
+    // S += (X out)^T K, or dS += (dY in)^T Q
+    fragments = fetch_values(chunks.next());
+    rS.begin_products(rV);
+    rS.absorb(rV, keys[0]);
     end_products();
-    state.template await_products<0>(written);
-  } while (walk.advance());
-  fetcher.await();
+    rS.template await_products<0>(rV);
+  } while (chunks.advance());
+  fetcher.await();  // no copy may outlive the block
   await_copies();
 
-  state.store(p, sweep.carry, segment, unit);
+  rS.store(p, sweep.carry, segment, unit);
   if (threadIdx.x == 0) link = {fresh ? Link::kFresh : Link::kContinued, decay};
 }
 

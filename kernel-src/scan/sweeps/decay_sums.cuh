@@ -18,25 +18,25 @@ struct DecayShares {
     if (threadIdx.x < C::T) remainder[threadIdx.x] = {};
   }
 
-  // <state, (reader values reading)^T reader keys>, from the float32 state.
-  MAMBA3_DEVICE void add_whole(const Carried<C>& state, const Sums (&readers)[C::kBlocks]) {
+  // <state, (Vr reading)^T Kr>, from the float32 state.
+  MAMBA3_DEVICE void add_whole(const Carried<C>& state, const Accumulator (&readers)[C::kPanels]) {
     float sums[4] = {};
 #pragma unroll
-    for (int m = 0; m < C::kBlocks; ++m) {
+    for (int m = 0; m < C::kPanels; ++m) {
 #pragma unroll
-      for (int i = 0; i < 32; ++i) sums[i % 4] = fmaf(state.block[m].x[i], readers[m].x[i], sums[i % 4]);
+      for (int i = 0; i < 32; ++i) sums[i % 4] = fmaf(state.panel[m].x[i], readers[m].x[i], sums[i % 4]);
     }
     const float sum = sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
     if (lane() == 0) whole.x[warp()] = sum;
   }
 
-  // Turns the two matrices into A and dA. The reverse sweep also takes the sums inside the chunk, by key and by query.
+  // Masks A and dA. The reverse sweep also takes the sums inside the chunk, by key and by query.
   template <bool Reverse>
-  MAMBA3_DEVICE void mask_and_add(Sums& scores, Sums& dscores, const Weights<C>& weights, float) {
-    float by_key[2] = {}, on[2] = {}, by_query[2 * C::K] = {};
+  MAMBA3_DEVICE void mask_and_add(Accumulator& rA, Accumulator& rdA, const Weights<C>& weights, float) {
+    float by_key[2] = {}, on[2] = {}, by_query[2 * C::kTokenGroups] = {};
     for_mask<C, Reverse>(weights, [&](int k, int h, int e, const MaskEntry& entry) {
-      const float product = scores.at(k, h, e) * dscores.at(k, h, e);
-      scores.at(k, h, e) *= entry.weight, dscores.at(k, h, e) *= entry.weight;
+      const float product = rA.at(k, h, e) * rdA.at(k, h, e);
+      rA.at(k, h, e) *= entry.weight, rdA.at(k, h, e) *= entry.weight;
       by_key[h] = fmaf(product, entry.decay, by_key[h]);
       if (entry.diagonal) {
         on[h] = product;

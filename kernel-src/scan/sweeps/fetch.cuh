@@ -2,23 +2,23 @@
 // elsewhere by each thread's own asynchronous copies. Past the chunk's end the contents are undefined.
 #pragma once
 
-#include "scan/sweeps/walk.cuh"
+#include "scan/sweeps/chunk_iterator.cuh"
 
 #ifdef MAMBA3_HOPPER
-#include "device/bulk.cuh"
+#include "device/sm90/bulk.cuh"
 #endif
 
 namespace mamba3 {
 
 template <class C>
 struct Keys {
-  Tile block[C::kBlocks];
+  Tile panel[C::kPanels];
 };
 
 template <class C>
 struct alignas(16) Phases {
-  uint16_t since_start[C::kBlocks][C::T][kBlockPairs];
-  uint32_t base[C::kBlocks * kBlockPairs];
+  uint16_t since_start[C::kPanels][C::T][kPanelPairs];
+  uint32_t base[C::kPanels * kPanelPairs];
 };
 
 enum Key : int { kQ, kK };
@@ -29,8 +29,8 @@ struct Source {
   const Weight* weights;
   const void* table;  // warps 0 to 2 take one each
 
-  MAMBA3_DEVICE explicit Source(const Stop& stop)
-      : chunk(stop.chunk), weights(stop.weights), table(stop.tables[min(warp(), 2)]) {}
+  MAMBA3_DEVICE explicit Source(const ChunkDescriptor& descriptor)
+      : chunk(descriptor.chunk), weights(descriptor.weights), table(descriptor.tables[min(warp(), 2)]) {}
 };
 
 // Fetches `Count` of q and k, one chunk at a time. The last fetch too must be awaited.
@@ -64,7 +64,7 @@ class KeyFetcher {
     parity_ ^= 1;
 #else
     await_copies();
-    __syncthreads();
+    __syncthreads();  // publishes the other threads' copies
 #endif
   }
 
@@ -74,18 +74,18 @@ class KeyFetcher {
     const uint32_t table = warp_ == 0
                                ? shared_address(phases.base)
                                : shared_address(phases.since_start) + (warp_ - 1) * sizeof(phases.since_start[0]);
-    const int bytes = warp_ == 0                 ? 4 * turned_pairs(p)
-                      : warp_ <= p.turned_blocks ? count(source.chunk) * 2 * kBlockPairs
-                                                 : 0;
+    const int bytes = warp_ == 0                  ? 4 * rotated_pairs(p)
+                      : warp_ <= p.rotated_panels ? count(source.chunk) * 2 * kPanelPairs
+                                                  : 0;
 #ifdef MAMBA3_HOPPER
     // Each warp also takes one tile, from the last warp down.
     const int tile = kWarps - 1 - warp_;
-    const bool has_tile = Count * C::kBlocks == kWarps || tile < Count * C::kBlocks;
+    const bool has_tile = Count * C::kPanels == kWarps || tile < Count * C::kPanels;
     if (!bulk::elect()) return;
     bulk::expect(barrier_, bytes + (has_tile ? sizeof(Tile) : 0));
     if (has_tile) {
-      bulk::copy_box(keys[0].block[0].address() + tile * sizeof(Tile), p.key_maps[first ^ tile / unsigned{C::kBlocks}],
-                     tile % unsigned{C::kBlocks} * kTile, source.chunk.start, group, source.chunk.batch, barrier_);
+      bulk::copy_box(keys[0].panel[0].address() + tile * sizeof(Tile), p.key_maps[first ^ tile / unsigned{C::kPanels}],
+                     tile % unsigned{C::kPanels} * kTile, source.chunk.start, group, source.chunk.batch, barrier_);
     }
     if (bytes) bulk::copy(table, source.table, bytes, barrier_);
 #else
@@ -101,11 +101,11 @@ class KeyFetcher {
 
   static MAMBA3_DEVICE void copy_keys(const Problem& p, const Rows& rows, const Chunk& chunk, int group, Keys<C>& keys,
                                       int thread) {
-    constexpr int kPieces = 8 * C::kBlocks, kRows = kThreads / kPieces;
+    constexpr int kPieces = 8 * C::kPanels, kRows = kThreads / kPieces;
     const int piece = thread % kPieces, t = thread / kPieces;
     const int remaining = 8 * piece < p.N ? count(chunk) - t : 0;
     const char* source = row(rows, chunk.batch, chunk.start + t, group) + 16 * piece;
-    const uint32_t target = keys.block[piece / 8].address() + swizzle(t, piece % 8);
+    const uint32_t target = keys.panel[piece / 8].address() + swizzle(t, piece % 8);
 #pragma unroll
     for (int r = 0; r < C::R; ++r) {
 #pragma unroll

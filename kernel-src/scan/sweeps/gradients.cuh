@@ -1,13 +1,16 @@
-// The two sweeps of the backward pass, which mirror each other. A chunk's tokens read the carried state and write it:
+// The two sweeps of the backward pass, which mirror each other. A chunk's tokens read the carried state with keys Kr
+// and values Vr, and write it with Kw and Vw:
 //
-//              carries   readers (keys, values)   writers   `out` is   `dkeys` is
-//   forward    S         Q, dY                    K, X      Y          dQ
-//   reverse    dS        K, X                     Q, dY     dX         dK
+//              S    Kr  Vr   Kw  Vw   O    dKr   reading  writing
+//   forward    S    Q   dY   K   X    Y    dQ    in       out
+//   reverse    dS   K   X    Q   dY   dX   dK    out      in
 //
-//   A       = mask(reader keys * writer keys^T) + D       dA      = mask(reader values * writer values^T)
-//   out^T   = (state * reader keys^T) reading + writer values^T A^T
-//   dkeys^T = state^T (reader values reading)^T + writer keys^T dA^T
-//   state   = decay state + (writer values writing)^T writer keys
+//   A     = mask(Kr Kw^T) + D          dA = mask(Vr Vw^T)
+//   O^T   = (S Kr^T) reading + Vw^T A^T
+//   dKr^T = S^T (Vr reading)^T + Kw^T dA^T
+//   S     = decay S + (Vw writing)^T Kw
+//
+// A matrix's name gives its place: sKr is in shared memory, and rO in registers.
 #pragma once
 
 #include "scan/slices.cuh"
@@ -19,10 +22,10 @@ namespace mamba3 {
 
 constexpr int kReader = 0, kWriter = 1;
 
-struct GradientStop : Stop {
+struct GradientDescriptor : ChunkDescriptor {
   char* dvalue;
   uint2* dkeys[kWarps];
-  float* turn;              // of the first block
+  float* dtheta;            // of the first panel
   int64_t token;            // in the other token sums
   const uint4* checkpoint;  // null if it has none
 };
@@ -30,19 +33,20 @@ struct GradientStop : Stop {
 template <class C>
 struct GradientShared {
   Keys<C> keys[2];
-  Tile state[C::kBlocks];
-  Tile reader_values;  // (rank, token) x column; then dA, which each warp stores over the rows that only it has read
-  Tile reader_scaled, writer_values, scores;
+  Tile S[C::kPanels];
+  Tile Vr;  // (rank, token) x column; then dA, which each warp stores over the rows that only it has read
+  Tile Vr_reading, Vw, A;
   Phases<C> phases;
   Weights<C> weights[2];
   Bias<C> bias[2];
   Mimo<C> mimo;
-  Stops<GradientStop> stops;
+  DescriptorRing<GradientDescriptor> descriptors;
   uint64_t arrivals;
   std::conditional_t<C::kMamba2, DecayShares<C>, TokenShares<C>> shares;
 };
 
-// One unit's sweep over one segment. Without `Out` it leaves out Y, which Mamba-2 needs only for the gate's gradient.
+// One unit's sweep over one segment. Without `Out` it leaves out O = Y, which Mamba-2 needs only for the gate's
+// gradient.
 template <class C, bool Reverse, bool Out>
 struct GradientSweeper {
   const Problem& p;
@@ -53,7 +57,7 @@ struct GradientSweeper {
   const int segment, slice;
   const bool adds;  // an earlier unit has started the slice's sum
 
-  Carried<C> state{};
+  Carried<C> rS{};
   BiasSum<C> dbias;
   ValueGradients<C> dvalues;
 
@@ -63,301 +67,339 @@ struct GradientSweeper {
   static constexpr bool kRestarts = C::kMamba2 && !Reverse;
   const Forms<C> forms{p};
   const ValuePrefetch<C> prefetch{&p.in.v, &sweep.upstream.dy, sweep.upstream.by_rank ? nullptr : &p.in.z};
-  Slab<C> v;
-  UpstreamSlabs<C> up;
+  ValueFragment<C> v;
+  UpstreamFragments<C> up;
 
   // A segment in the padded tail has no chunk. Its shares of the parameters' gradients are zeros.
   MAMBA3_DEVICE void run(Span span) {
     shared.mimo.fill(p, unit);
     if constexpr (C::kMamba2) shared.shares.clear_remainder();
     if (span.begin < span.end) sweep_span(span);
-    __syncthreads();
+    __syncthreads();  // publishes mimo, also where there was no chunk
     if constexpr (!C::kMamba2) dbias.store(p, sweep.bias + (unit.part(p, segment) * p.H + unit.head) * p.R * p.N);
     dvalues.template store<Reverse>(p, sweep, segment, unit, shared.mimo);
   }
 
  private:
   MAMBA3_DEVICE void sweep_span(Span span) {
-    auto walk = start_walk<Reverse>(p, shared.stops, span, [&](GradientStop& stop, int index) { fill(stop, index); });
+    auto chunks = iterate_chunks<Reverse>(p, shared.descriptors, span,
+                                          [&](GradientDescriptor& descriptor, int index) { fill(descriptor, index); });
     shared.bias[kReader].fill(p, kReads, unit.head);
     shared.bias[kWriter].fill(p, kWrites, unit.head);
-    __syncthreads();
-    const Source first(walk.here());
+    __syncthreads();  // publishes the descriptors, the parameters and the fetcher's barrier
+    const Source first(chunks.here());
     fetcher.refill(p, first, unit.group, kReads, shared.keys, shared.phases, [&] { shared.weights[0].fetch(first); });
-    fetch_values(walk.here(), count(first.chunk));
-    if (!kRestarts && !enters_sequence<Reverse>(first.chunk)) resume(walk.here());
+    fetch_values(chunks.here(), count(first.chunk));
+    if (!kRestarts && !enters_sequence<Reverse>(first.chunk)) resume(chunks.here());
     await_copies();
-    __syncthreads();
+    __syncthreads();  // publishes the first weights
 
-    constexpr int kEvents = Reverse ? Chunk::kOpensSequence | Chunk::kOpensStretch : Chunk::kClosesSequence;
+    constexpr int kEvents = Reverse ? Chunk::kOpensSequence | Chunk::kOpensInterval : Chunk::kClosesSequence;
     do {
-      const Chunk entered = walk.here().chunk;
-      if (enters_sequence<Reverse>(entered)) state.template enter<Reverse>(p, sweep.upstream.dssm, entered, unit);
-      if (kRestarts && has_checkpoint(entered)) resume(walk.here());
-      for (int bits = entered.bits;; ++walk.step) {
+      const Chunk entered = chunks.here().chunk;
+      if (enters_sequence<Reverse>(entered)) rS.template enter<Reverse>(p, sweep.upstream.dssm, entered, unit);
+      if (kRestarts && has_checkpoint(entered)) resume(chunks.here());
+      for (int bits = entered.bits;; ++chunks.step) {
         const int events = bits & kEvents;
-        bits = sweep_chunk(walk.here(), walk.next(), walk.parity(), bits & Chunk::kCount);
-        if (MAMBA3_SELDOM(!walk.quiet(events | (kRestarts ? bits & Chunk::kOpensStretch : 0)))) break;
+        bits = sweep_chunk(chunks.here(), chunks.next(), chunks.parity(), bits & Chunk::kCount);
+        if (MAMBA3_SELDOM(!chunks.quiet(events | (kRestarts ? bits & Chunk::kOpensInterval : 0)))) break;
       }
-      const Chunk left = walk.here().chunk;
+      const Chunk left = chunks.here().chunk;
       if (Reverse && has_checkpoint(left)) {
-        const int64_t slot = int64_t{stretch_of(p, left)} * p.units + opaque(unit.index);
-        store_crossing(p, state, walk.here().checkpoint, sweep.sums.crossings[slot * kWarps + warp()]);
+        const int64_t slot = int64_t{interval_of(p, left)} * p.units + opaque(unit.index);
+        store_boundary_products(p, rS, chunks.here().checkpoint, sweep.sums.boundaries[slot * kWarps + warp()]);
       }
-      if (sweep.ssm && leaves_sequence<Reverse>(left)) state.store(p, sweep.ssm, leaving_row<Reverse>(p, left), unit);
-    } while (walk.advance());
+      if (sweep.ssm && leaves_sequence<Reverse>(left)) rS.store(p, sweep.ssm, leaving_row<Reverse>(p, left), unit);
+    } while (chunks.advance());
     fetcher.await();
   }
 
   // Returns the next chunk's bits.
-  MAMBA3_DEVICE int sweep_chunk(const GradientStop& stop, const GradientStop& next, int parity, int tokens) {
-    const Keys<C>&readers = shared.keys[kReader], &writers = shared.keys[kWriter];
+  MAMBA3_DEVICE int sweep_chunk(const GradientDescriptor& here, const GradientDescriptor& next, int parity,
+                                int tokens) {
     const Weights<C>& weights = shared.weights[parity];
 
     // The work on the values hides the wait for the keys.
     float decay;
-    Packed written = up.with_gradient(p, sweep.upstream, stop, next, unit, shared.mimo, [&](const Sums& dY) {
-      v.transpose();
-      decay = weights.decay();
-      return stage_values(spread(v.numbers(), shared.mimo.v), dY, weights);
+    Fragment rVw_writing =
+        up.with_gradient(p, sweep.upstream, here, next, unit, shared.mimo, [&](const Accumulator& dY) {
+          v.transpose();
+          decay = weights.decay();
+          return stage_values(spread(v.numbers(), shared.mimo.v), dY, weights);
+        });
+    stage_state_and_keys(here, next, parity, tokens, decay);
+    publish_tiles();  // publishes the values, the state and the keys
+
+    Accumulator rA, rdA, rO;
+    update_state_and_score(rA, rdA, rVw_writing, decay);
+    read_state_and_mask(rO, rA, rdA, weights);
+    uint2* const plane = here.dkeys[warp()];
+    float* const dtheta = here.dtheta;
+    publish_tiles();  // publishes A, dA, the tokens' shares and the next weights
+
+    // Loads from global memory take long here, so each is issued as early as the registers allow.
+    const PerToken<C> of_queries = Reverse && !C::kMamba2 ? AngleSum<C>::load(dtheta, tokens) : PerToken<C>{};
+    Accumulator rdKr[C::kPanels];
+    finish_values(rO, here, tokens, [&] { start_key_gradient(rdKr[0], 0); });
+    const Source source(next);
+    Fragment earlier[C::kPanels] = {}, own[C::kPanels];
+#pragma unroll
+    for (int m = 0; m < C::kPanels && kSums; ++m) earlier[m] = SliceSum<C>(plane, m).load(adds ? tokens : 0);
+    if constexpr (C::R > 1) fetch_values(next, count(source.chunk));
+    finish_keys(own, rdKr, dtheta, of_queries, tokens, [&] {
+      if constexpr (C::R == 1) fetch_values(next, count(source.chunk));
+      shared.shares.template store<Reverse>(sweep.sums, here.token, weights, tokens);
     });
+    // The refill's barrier frees every tile, and the tokens' shares.
+    fetcher.refill(p, source, unit.group, kReads, shared.keys, shared.phases, [] {});
+    add_to_slice(own, earlier, plane, tokens);
+    return source.chunk.bits;
+  }
+
+  // Leaves S, Kr and Kw in shared memory. Mamba-3's state is decayed here, and Mamba-2's in read_whole_and_decay.
+  MAMBA3_DEVICE void stage_state_and_keys(const GradientDescriptor& here, const GradientDescriptor& next, int parity,
+                                          int tokens, float decay) {
     if constexpr (C::kMamba2) {
       store_state(1);
       fetcher.await();
-      look_ahead(stop, next, parity, tokens);
-      settle(shared.keys, tokens);
+      look_ahead(here, next, parity, tokens);
+      zero_padding(shared.keys, tokens);
     } else {
       fetcher.await();
       forms.with(tokens, [&](auto form) {
         const RawKeys<C, 2, decltype(form)::value> raw(p, shared.keys, shared.phases, tokens);
         store_state(decay);
-        __syncthreads();
-        look_ahead(stop, next, parity, tokens);
+        __syncthreads();  // every warp holds its raw keys, so the prepared ones may overwrite them
+        look_ahead(here, next, parity, tokens);
         raw.prepare(p, shared.bias, shared.phases, shared.keys);
       });
     }
-    publish_tiles();
+  }
 
-    Sums scores, dscores, out;
-    const auto multiply_values = [&] {
-      multiply<kSet, kPlain, kPlain>(dscores, shared.reader_values, shared.writer_values);
-    };
+  // S += (Vw writing)^T Kw, A = Kr Kw^T and dA = Vr Vw^T.
+  MAMBA3_DEVICE void update_state_and_score(Accumulator& rA, Accumulator& rdA, Fragment& rVw_writing, float decay) {
+    const Keys<C>&sKr = shared.keys[kReader], &sKw = shared.keys[kWriter];
+    const auto multiply_values = [&] { multiply<kSet, kPlain, kPlain>(rdA, shared.Vr, shared.Vw); };
     if constexpr (C::kMamba2) {
       if (Reverse && MAMBA3_SELDOM(sweep.upstream.dssm != nullptr)) read_remainder();
       read_whole_and_decay(decay, [&] {
         if constexpr (!Out) multiply_values();  // only then are there registers for it
       });
     }
-    state.begin_products(written);
-    state.absorb(written, writers);
+    rS.begin_products(rVw_writing);
+    rS.absorb(rVw_writing, sKw);
     if constexpr (Out) {
-      multiply<kSet, kPlain, kTransposed>(scores, readers.block[0], writers.block[0]);
-      if constexpr (C::kBlocks > 1) multiply<kAdd, kPlain, kTransposed>(scores, readers.block[1], writers.block[1]);
+      multiply_panels(rA, sKr.panel, sKw);
+      multiply_values();
+      end_products();
+      rS.template await_products<0>(rVw_writing, rA, rdA);
     } else {
-      scores = {};
+      rA = {};
+      end_products();
+      rS.template await_products<0>(rVw_writing, rdA);
     }
-    if constexpr (Out) multiply_values();
-    end_products();
-    if constexpr (Out) {
-      state.template await_products<0>(written, scores, dscores);
-    } else {
-      state.template await_products<0>(written, dscores);
-    }
+  }
 
+  // O^T = (S Kr^T) reading, the carried state's share. Meanwhile A and dA are masked and left in shared memory.
+  MAMBA3_DEVICE void read_state_and_mask(Accumulator& rO, Accumulator& rA, Accumulator& rdA,
+                                         const Weights<C>& weights) {
     begin_products();
-    multiply<kSet, kPlain, kTransposed>(out, shared.state[0], readers.block[0]);
-    if constexpr (C::kBlocks > 1) multiply<kAdd, kPlain, kTransposed>(out, shared.state[1], readers.block[1]);
+    multiply_panels(rO, shared.S, shared.keys[kReader]);
     end_products();
-    shared.shares.template mask_and_add<Reverse>(scores, dscores, weights, shared.mimo.D);
-    if constexpr (Out) store<kPlain>(shared.scores, pack(scores));
-    store<kPlain>(shared.reader_values, pack(dscores));
-    await_products<0>(out);
+    shared.shares.template mask_and_add<Reverse>(rA, rdA, weights, shared.mimo.D);
+    if constexpr (Out) store<kPlain>(shared.A, pack(rA));
+    store<kPlain>(shared.Vr, pack(rdA));
+    await_products<0>(rO);
     await_copies();
     if constexpr (Reverse) {
-      share_carried<C>(gather<C>(out, shared.mimo.v), v.numbers(), shared.shares.carried);
+      share_carried<C>(gather<C>(rO, shared.mimo.v), v.numbers(), shared.shares.carried);
     } else {
-      share_carried<C>(out, unpack(load<kPlain>(shared.reader_scaled)), shared.shares.carried);
+      share_carried<C>(rO, unpack(load<kPlain>(shared.Vr_reading)), shared.shares.carried);
     }
-    if constexpr (Out) out = scaled<C>(out, weights.template reading<Reverse>());
-    if constexpr (Out && C::kMamba2) shared.mimo.add_skip(out, load<kPlain>(shared.writer_values));
-    uint2* const plane = stop.dkeys[warp()];
-    float* const turn = stop.turn;
-    publish_tiles();
+    if constexpr (Out) rO = scaled<C>(rO, weights.template reading<Reverse>());
+    if constexpr (Out && C::kMamba2) shared.mimo.add_skip(rO, load<kPlain>(shared.Vw));
+  }
 
-    // Loads from global memory take long here, so each is issued as early as the registers allow.
-    constexpr int kLast = C::kBlocks - 1;
-    const PerToken<C> of_queries = Reverse && !C::kMamba2 ? AngleSum<C>::load(turn, tokens) : PerToken<C>{};
-    Sums dkeys[C::kBlocks];
+  // O^T += Vw^T A^T, the chunk's own share, and from O the gradients on the values' side. `meanwhile` starts one group
+  // of products.
+  template <class Meanwhile>
+  MAMBA3_DEVICE void finish_values(Accumulator& rO, const GradientDescriptor& here, int tokens, Meanwhile meanwhile) {
     if constexpr (Out) {
-      begin_products(out);
-      multiply<kAdd, kPlain, kTransposed>(out, shared.writer_values, shared.scores);
+      begin_products(rO);
+      multiply<kAdd, kPlain, kTransposed>(rO, shared.Vw, shared.A);
       end_products();
     }
-    start_key_gradient(dkeys[0], 0);
+    meanwhile();
     if constexpr (Out) {
-      await_products<1>(out);
-      value_gradients(out, stop, tokens);
+      await_products<1>(rO);
+      value_gradients(rO, here, tokens);
     }
-    const Source source(next);
-    Packed earlier[C::kBlocks] = {};
-#pragma unroll
-    for (int m = 0; m < C::kBlocks && kSums; ++m) earlier[m] = SliceSum<C>(plane, m).load(adds ? tokens : 0);
-    if constexpr (C::R > 1) fetch_values(next, count(source.chunk));
-    await_products<0>(dkeys[0]);
+  }
 
-    Packed own[C::kBlocks];
-    own[0] = pack(through_turn(dkeys[0], 0, turn, of_queries, tokens, [&] {
-      if constexpr (kLast > 0) start_key_gradient(dkeys[kLast], kLast);
+  // This unit's dq or dk, from dKr, whose first panel has been started. `meanwhile` hides the last panel's products.
+  template <class Meanwhile>
+  MAMBA3_DEVICE void finish_keys(Fragment (&own)[C::kPanels], Accumulator (&rdKr)[C::kPanels], float* dtheta,
+                                 const PerToken<C>& of_queries, int tokens, Meanwhile meanwhile) {
+    constexpr int kLast = C::kPanels - 1;
+    await_products<0>(rdKr[0]);
+    own[0] = pack(through_rotation(rdKr[0], 0, dtheta, of_queries, tokens, [&] {
+      if constexpr (kLast > 0) start_key_gradient(rdKr[kLast], kLast);
     }));
-    if constexpr (C::R == 1) fetch_values(next, count(source.chunk));
-    shared.shares.template store<Reverse>(sweep.sums, stop.token, weights, tokens);
+    meanwhile();
     if constexpr (kLast > 0) {
-      await_products<0>(dkeys[kLast]);
-      if (MAMBA3_SELDOM(!C::kMamba2 && is_turned(p, kLast))) {
-        float* const sums = turn + int64_t{opaque(p.tokens)} * kBlockPairs;
+      await_products<0>(rdKr[kLast]);
+      if (MAMBA3_SELDOM(!C::kMamba2 && is_rotated(p, kLast))) {
+        float* const sums = dtheta + int64_t{opaque(p.tokens)} * kPanelPairs;
         const PerToken<C> more = Reverse ? AngleSum<C>::load(sums, tokens) : PerToken<C>{};
-        dkeys[kLast] = through_turn(dkeys[kLast], kLast, sums, more, tokens, [] {});
+        rdKr[kLast] = through_rotation(rdKr[kLast], kLast, sums, more, tokens, [] {});
       }
-      own[kLast] = pack(dkeys[kLast]);
+      own[kLast] = pack(rdKr[kLast]);
     }
-    fetcher.refill(p, source, unit.group, kReads, shared.keys, shared.phases, [] {});
+  }
+
+  // Adds this unit's dq or dk to the bias's gradient, and to the sum of the slice's earlier units.
+  MAMBA3_DEVICE void add_to_slice(Fragment (&own)[C::kPanels], const Fragment (&earlier)[C::kPanels], uint2* plane,
+                                  int tokens) {
 #pragma unroll
-    for (int m = 0; m < C::kBlocks; ++m) {
+    for (int m = 0; m < C::kPanels; ++m) {
       if constexpr (!C::kMamba2) dbias.add(own[m], m);
 #pragma unroll
       for (int i = 0; i < 16 && kSums; ++i) own[m].x[i] = Bf16::add(own[m].x[i], earlier[m].x[i]);
       SliceSum<C>(plane, m).store(tokens, own[m]);
     }
-    return source.chunk.bits;
   }
 
   // dv from dX, or dz from Y, and the shares of the parameters beside them.
-  MAMBA3_DEVICE void value_gradients(const Sums& out, const GradientStop& stop, int tokens) {
+  MAMBA3_DEVICE void value_gradients(const Accumulator& rO, const GradientDescriptor& descriptor, int tokens) {
     if constexpr (Reverse) {
-      store_values(sweep.dvalue, stop.dvalue, tokens & unit.moves, dvalues.add_spread(out, v.numbers(), shared.mimo));
+      store_values(sweep.dvalue, descriptor.dvalue, tokens & unit.moves,
+                   dvalues.add_spread(rO, v.numbers(), shared.mimo));
     } else if (p.in.z.data && !sweep.upstream.by_rank) {
-      const PerValue<C> dz = dvalues.add_gated(out, up.dy.numbers(), up.z.numbers(), shared.mimo);
-      store_values(sweep.dvalue, stop.dvalue, tokens & unit.moves, dz);
+      const PerValue<C> dz = dvalues.add_gated(rO, up.dy.numbers(), up.z.numbers(), shared.mimo);
+      store_values(sweep.dvalue, descriptor.dvalue, tokens & unit.moves, dz);
     } else if (!sweep.upstream.by_rank) {
-      dvalues.add_ungated(out, up.dy.numbers());
+      dvalues.add_ungated(rO, up.dy.numbers());
     }
   }
 
   // What the keys read from the part of dS that its rounding dropped. A loss on the final state reaches only a few
   // tokens of a head that forgets fast, too few for that rounding to average out.
   MAMBA3_DEVICE void read_remainder() {
-    Packed remainder[C::kBlocks];
-    state.each([&](int m, const Sums& dS) { remainder[m] = pack_remainder(dS); });
-    Sums read;
-    begin_products(remainder[0], remainder[C::kBlocks - 1]);
-    multiply<kSet, kTransposed>(read, remainder[0], shared.keys[kReader].block[0]);
-    if constexpr (C::kBlocks > 1) multiply<kAdd, kTransposed>(read, remainder[1], shared.keys[kReader].block[1]);
+    Fragment remainder[C::kPanels];
+    rS.each([&](int m, const Accumulator& dS) { remainder[m] = pack_remainder(dS); });
+    Accumulator read;
+    begin_products(remainder[0], remainder[C::kPanels - 1]);
+    multiply_panels(read, remainder, shared.keys[kReader]);
     end_products();
-    await_products<0>(read, remainder[0], remainder[C::kBlocks - 1]);
+    await_products<0>(read, remainder[0], remainder[C::kPanels - 1]);
     share_carried<C>(gather<C>(read, shared.mimo.v), v.numbers(), shared.shares.remainder);
   }
 
   // What the whole chunk reads from the state, which is then decayed. `meanwhile` issues a product.
   template <class Meanwhile>
   MAMBA3_DEVICE void read_whole_and_decay(float decay, Meanwhile meanwhile) {
-    Sums readers[C::kBlocks];  // (reader values reading)^T reader keys
+    Accumulator readers[C::kPanels];  // (Vr reading)^T Kr
     begin_products();
 #pragma unroll
-    for (int m = 0; m < C::kBlocks; ++m) {
-      multiply<kSet, kPlain, kPlain>(readers[m], shared.reader_scaled, shared.keys[kReader].block[m]);
+    for (int m = 0; m < C::kPanels; ++m) {
+      multiply<kSet, kPlain, kPlain>(readers[m], shared.Vr_reading, shared.keys[kReader].panel[m]);
     }
     end_products();
     meanwhile();
     end_products();
-    await_products<1>(readers[0], readers[C::kBlocks - 1]);
-    shared.shares.add_whole(state, readers);
-    state.each([&](int, Sums& sums) { scale(sums, decay); });
+    await_products<1>(readers[0], readers[C::kPanels - 1]);
+    shared.shares.add_whole(rS, readers);
+    rS.scale(decay);
   }
 
   // Leaves the state for the products, and decays it for the next chunk.
   MAMBA3_DEVICE void store_state(float decay) {
-    state.each([&](int m, Sums& sums) {
-      store<kPlain>(shared.state[m], pack(sums));
+    rS.each([&](int m, Accumulator& sums) {
+      store<kPlain>(shared.S[m], pack(sums));
       scale(sums, decay);
     });
   }
 
-  MAMBA3_DEVICE void fetch_values(const Stop& stop, int tokens) {
-    v = Slab<C>::fetch(p.in.v, stop.v(), tokens & unit.moves);
-    up = UpstreamSlabs<C>::fetch(p, sweep.upstream, stop, tokens & unit.moves);
+  MAMBA3_DEVICE void fetch_values(const ChunkDescriptor& descriptor, int tokens) {
+    v = ValueFragment<C>::fetch(p.in.v, descriptor.v(), tokens & unit.moves);
+    up = UpstreamFragments<C>::fetch(p, sweep.upstream, descriptor, tokens & unit.moves);
   }
 
-  MAMBA3_DEVICE void fill(GradientStop& stop, int index) const {
+  MAMBA3_DEVICE void fill(GradientDescriptor& descriptor, int index) const {
     const Unit own = unit.afresh();
-    stop.fill(p, index, own, sweep.upstream.dy);
-    const int token = first_token(p, stop.chunk);
-    stop.dvalue = stop.locate(sweep.dvalue, own);
+    descriptor.fill(p, index, own, sweep.upstream.dy);
+    const int token = first_token(p, descriptor.chunk);
+    descriptor.dvalue = descriptor.locate(sweep.dvalue, own);
 #pragma unroll
-    for (int w = 0; w < kWarps; ++w) stop.dkeys[w] = slice_plane(p, sweep.dkeys, opaque(slice), w, stop.chunk);
-    stop.turn = sweep.sums.turn + pairs_offset(p, own.index, 0, token);
-    stop.token = int64_t{own.index} * p.tokens + token;
-    stop.checkpoint =
-        has_checkpoint(stop.chunk) ? sweep.checkpoints + checkpoint_offset<C>(p, stop.chunk, own) : nullptr;
+    for (int w = 0; w < kWarps; ++w)
+      descriptor.dkeys[w] = slice_plane(p, sweep.dkeys, opaque(slice), w, descriptor.chunk);
+    descriptor.dtheta = sweep.sums.dtheta + pairs_offset(p, own.index, 0, token);
+    descriptor.token = int64_t{own.index} * p.tokens + token;
+    descriptor.checkpoint =
+        has_checkpoint(descriptor.chunk) ? sweep.checkpoints + checkpoint_offset<C>(p, descriptor.chunk, own) : nullptr;
   }
 
   // Takes up a sequence in its middle.
-  MAMBA3_DEVICE void resume(const GradientStop& stop) {
+  MAMBA3_DEVICE void resume(const GradientDescriptor& descriptor) {
     if constexpr (Reverse) {
-      state.load(p, sweep.carry, segment + 1, unit);
+      rS.load(p, sweep.carry, segment + 1, unit);
     } else {
-      state.each([&](int m, Sums& sums) { sums = unpack(load_checkpoint(stop.checkpoint, m)); });
+      rS.each([&](int m, Accumulator& sums) { sums = unpack(load_checkpoint(descriptor.checkpoint, m)); });
     }
   }
 
   // Fetches the next weights, and brings to L2 what is loaded straight into registers or just before its use.
-  MAMBA3_DEVICE void look_ahead(const GradientStop& stop, const GradientStop& next, int parity, int tokens) const {
+  MAMBA3_DEVICE void look_ahead(const GradientDescriptor& descriptor, const GradientDescriptor& next, int parity,
+                                int tokens) const {
     const Source source(next);
     const int t = threadIdx.x;
     shared.weights[parity ^ 1].fetch(source);
     prefetch.start(prefetch.first(next), count(source.chunk));
-    if constexpr (kSums) SliceSum<C>::prefetch(stop.dkeys[warp()], adds ? tokens : 0);
-    if constexpr (Reverse) prefetch_to_l2_if(stop.checkpoint && t < 64 * C::kBlocks, stop.checkpoint + 8 * t);
-    if constexpr (kRestarts) prefetch_to_l2_if(next.checkpoint && t < 64 * C::kBlocks, next.checkpoint + 8 * t);
+    if constexpr (kSums) SliceSum<C>::prefetch(descriptor.dkeys[warp()], adds ? tokens : 0);
+    if constexpr (Reverse)
+      prefetch_to_l2_if(descriptor.checkpoint && t < 64 * C::kPanels, descriptor.checkpoint + 8 * t);
+    if constexpr (kRestarts) prefetch_to_l2_if(next.checkpoint && t < 64 * C::kPanels, next.checkpoint + 8 * t);
     if constexpr (C::kMamba2) return;
-    if constexpr (Reverse) prefetch_to_l2_if(t < tokens, stop.turn + t * kBlockPairs);
+    if constexpr (Reverse) prefetch_to_l2_if(t < tokens, descriptor.dtheta + t * kPanelPairs);
     prefetch_to_l2_if(warp() == 0 ? lane() == 0 : warp() == 1 && 2 * lane() < count(source.chunk),
                       static_cast<const char*>(source.table) + 128 * lane());
   }
 
-  // Stores both values for the products, and returns what the writers add to the state.
-  MAMBA3_DEVICE Packed stage_values(const Sums& X, const Sums& dY, const Weights<C>& weights) {
+  // Leaves Vr, Vr reading and Vw in shared memory, and returns Vw writing.
+  MAMBA3_DEVICE Fragment stage_values(const Accumulator& X, const Accumulator& dY, const Weights<C>& weights) {
     if constexpr (Reverse) dvalues.add_skip(X, dY);
-    const Sums &reader = Reverse ? X : dY, &writer = Reverse ? dY : X;
-    store<kTransposed>(shared.reader_values, pack(reader));
-    store<kPlain>(shared.reader_scaled, pack(scaled<C>(reader, weights.template reading<Reverse>())));
-    store<kPlain>(shared.writer_values, pack(writer));
+    const Accumulator &reader = Reverse ? X : dY, &writer = Reverse ? dY : X;
+    store<kTransposed>(shared.Vr, pack(reader));
+    store<kPlain>(shared.Vr_reading, pack(scaled<C>(reader, weights.template reading<Reverse>())));
+    store<kPlain>(shared.Vw, pack(writer));
     return pack(scaled<C>(writer, weights.template writing<Reverse>()));
   }
 
-  MAMBA3_DEVICE void start_key_gradient(Sums& dkeys, int block) const {
+  // dKr^T = S^T (Vr reading)^T + Kw^T dA^T
+  MAMBA3_DEVICE void start_key_gradient(Accumulator& rdKr, int panel) const {
     begin_products();
-    multiply<kSet, kTransposed, kPlain>(dkeys, shared.state[block], shared.reader_scaled);
-    multiply<kAdd, kTransposed, kTransposed>(dkeys, shared.keys[kWriter].block[block], shared.reader_values);
+    multiply<kSet, kTransposed, kPlain>(rdKr, shared.S[panel], shared.Vr_reading);
+    multiply<kAdd, kTransposed, kTransposed>(rdKr, shared.keys[kWriter].panel[panel], shared.Vr);
     end_products();
   }
 
-  // The gradient of the keys before their turn. The reverse sweep adds the angle's gradient to the forward one's.
+  // The gradient of the keys before their rotation. The reverse sweep adds the angle's gradient to the forward one's.
   // `meanwhile` may start a product, once this has what it needs from shared memory.
   template <class Meanwhile>
-  MAMBA3_DEVICE Sums through_turn(Sums dkeys, int block, float* sums, const PerToken<C>& of_queries, int tokens,
-                                  Meanwhile meanwhile) const {
-    if constexpr (C::kMamba2) return meanwhile(), dkeys;
-    const Turns<C> turns(shared.phases, block);
-    const Packed keys = load<kTransposed>(shared.keys[kReader].block[block]);
+  MAMBA3_DEVICE Accumulator through_rotation(Accumulator rdKr, int panel, float* sums, const PerToken<C>& of_queries,
+                                             int tokens, Meanwhile meanwhile) const {
+    if constexpr (C::kMamba2) return meanwhile(), rdKr;
+    const Rotations<C> rotations(shared.phases, panel);
+    const Fragment keys = load<kTransposed>(shared.keys[kReader].panel[panel]);
     meanwhile();
     PerToken<C> angle{};
-    turn_back(dkeys, keys, turns, angle);
+    rotate_back(rdKr, keys, rotations, angle);
     if constexpr (Reverse) {
 #pragma unroll
-      for (int i = 0; i < 2 * C::K; ++i) angle.x[i / 2][i % 2] += of_queries.x[i / 2][i % 2];
+      for (int i = 0; i < 2 * C::kTokenGroups; ++i) angle.x[i / 2][i % 2] += of_queries.x[i / 2][i % 2];
     }
     AngleSum<C>::store(sums, tokens, angle);
-    return dkeys;
+    return rdKr;
   }
 };
 
@@ -375,7 +417,7 @@ __global__ void __launch_bounds__(kThreads, kSweepsPerSm)
   for (int unit = first; unit < end; ++unit) {
     GradientSweeper<C, Reverse, Out> sweeper{p, sweep, shared, fetcher, Unit(p, unit), segment, slice, unit > first};
     sweeper.run(span);
-    __syncthreads();
+    __syncthreads();  // frees the parameters for the next unit's
   }
 }
 

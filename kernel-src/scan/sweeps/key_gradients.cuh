@@ -6,43 +6,43 @@
 
 namespace mamba3 {
 
-// The gradient of one block of a chunk's angles, which the reverse sweep adds to the forward one's.
+// The gradient of one panel of a chunk's angles, which the reverse sweep adds to the forward one's.
 template <class C>
 struct AngleSum {
   template <class Body>
-  static MAMBA3_DEVICE void each(float* block, int tokens, Body body) {
-    float* first = block + (2 * lane_column() * kBlockPairs + threadIdx.x / 4);
+  static MAMBA3_DEVICE void each(float* panel, int tokens, Body body) {
+    float* first = panel + (2 * lane_column() * kPanelPairs + threadIdx.x / 4);
     const int remaining = tokens - 2 * lane_column();
 #pragma unroll
-    for (int i = 0; i < 2 * C::K; ++i) {
+    for (int i = 0; i < 2 * C::kTokenGroups; ++i) {
       const int t = i / 2 * 8 + i % 2;
-      body(t < remaining, first + t * kBlockPairs, i / 2, i % 2);
+      body(t < remaining, first + t * kPanelPairs, i / 2, i % 2);
     }
   }
 
-  static MAMBA3_DEVICE PerToken<C> load(float* block, int tokens) {
+  static MAMBA3_DEVICE PerToken<C> load(float* panel, int tokens) {
     PerToken<C> sum{};
-    each(block, tokens,
+    each(panel, tokens,
          [&](bool exists, const float* address, int k, int e) { sum.x[k][e] = load_if(exists, address); });
     return sum;
   }
 
-  static MAMBA3_DEVICE void store(float* block, int tokens, const PerToken<C>& sum) {
-    each(block, tokens, [&](bool exists, float* address, int k, int e) { store_if(exists, address, sum.x[k][e]); });
+  static MAMBA3_DEVICE void store(float* panel, int tokens, const PerToken<C>& sum) {
+    each(panel, tokens, [&](bool exists, float* address, int k, int e) { store_if(exists, address, sum.x[k][e]); });
   }
 };
 
 // The gradient of a bias: the sum over tokens, for each pair, side and rank. A product with a matrix of ones and zeros
-// takes the sum, and leaves each block and rank in a column of its own, so that it all fits in four registers.
+// takes the sum, and leaves each panel and rank in a column of its own, so that it all fits in four registers.
 template <class C>
 struct BiasSum {
-  float x[4] = {};  // (side, e) of column 2c + e = block * R + r
+  float x[4] = {};  // (side, e) of column 2c + e = panel * R + r
 
-  MAMBA3_DEVICE void add(const Packed& dkeys, int block) {
+  MAMBA3_DEVICE void add(const Fragment& dkeys, int panel) {
     constexpr uint32_t kOnes = 0x3f803f80;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint32_t picks = opaque(lane_row()) == block * C::R + i * C::R / 4 ? kOnes : 0, both[] = {picks, picks};
+      const uint32_t picks = opaque(lane_row()) == panel * C::R + i * C::R / 4 ? kOnes : 0, both[] = {picks, picks};
       warp_mma(x, dkeys.x + 4 * i, both);
     }
   }
@@ -52,23 +52,24 @@ struct BiasSum {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int column = 2 * lane_column() + i % 2, r = column % C::R,
-                pair = column / C::R * kBlockPairs + threadIdx.x / 4;
+                pair = column / C::R * kPanelPairs + threadIdx.x / 4;
       if (2 * pair < p.N && r < p.R) target[r * p.N + pair_column(p, pair, i / 2)] = x[i];
     }
   }
 };
 
-// Adds the angle's gradient to `angle`, and turns `gradient` back. `keys` holds the rounded values that the products
+// Adds the angle's gradient to `angle`, and rotates `gradient` back. `keys` holds the rounded values that the products
 // saw: only on those do a query's and a key's terms cancel as they should.
 template <class C>
-MAMBA3_DEVICE void turn_back(Sums& gradient, const Packed& keys, const Turns<C>& turns, PerToken<C>& angle) {
-  const Sums turned = unpack(keys);
+MAMBA3_DEVICE void rotate_back(Accumulator& gradient, const Fragment& keys, const Rotations<C>& rotations,
+                               PerToken<C>& angle) {
+  const Accumulator rotated = unpack(keys);
   for_elements<C>(gradient, [&](int r, int k, int h, int e, float& da) {
     if (h == 1) return;
-    const int j = r * C::K + k;
+    const int j = r * C::kTokenGroups + k;
     float& db = gradient.at(j, 1, e);
-    angle.x[k][e] = fmaf(db, turned.at(j, 0, e), fmaf(-da, turned.at(j, 1, e), angle.x[k][e]));
-    const float2 back = turns.at[k][e].undo(da, db);
+    angle.x[k][e] = fmaf(db, rotated.at(j, 0, e), fmaf(-da, rotated.at(j, 1, e), angle.x[k][e]));
+    const float2 back = rotations.at[k][e].undo(da, db);
     da = back.x, db = back.y;
   });
 }

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "device/launch.cuh"
+#include "scan/dispatch.h"
 #include "scan/sweeps/carry.cuh"
 #include "scan/sweeps/gradients.cuh"
-#include "scan/sweeps/launch.h"
 #include "scan/sweeps/outputs.cuh"
 
 namespace mamba3 {

@@ -105,11 +105,11 @@ MAMBA3_DEVICE void finish_rows(const PerRank<R>& sums, Put put) {
 template <class C, class Matrix, class Body>
 MAMBA3_DEVICE void for_elements(Matrix& matrix, Body body) {
 #pragma unroll
-  for (int k = 0; k < C::K; ++k) {
+  for (int k = 0; k < C::kTokenGroups; ++k) {
 #pragma unroll
     for (int r = 0; r < C::R; ++r) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) body(r, k, i / 2, i % 2, matrix.at(r * C::K + k, i / 2, i % 2));
+      for (int i = 0; i < 4; ++i) body(r, k, i / 2, i % 2, matrix.at(r * C::kTokenGroups + k, i / 2, i % 2));
     }
   }
 }

@@ -1,6 +1,7 @@
 // The state that a sweep carries in registers, and its three forms in global memory.
 #pragma once
 
+#include "scan/checkpoints.h"
 #include "scan/sequences.cuh"
 #include "scan/sweeps/keys.cuh"
 #include "scan/sweeps/values.cuh"
@@ -9,32 +10,36 @@ namespace mamba3 {
 
 template <class C>
 struct Carried {
-  Sums block[C::kBlocks];
+  Accumulator panel[C::kPanels];
 
   template <class Body>
   MAMBA3_DEVICE void each(Body body) {
 #pragma unroll
-    for (int m = 0; m < C::kBlocks; ++m) body(m, block[m]);
+    for (int m = 0; m < C::kPanels; ++m) body(m, panel[m]);
   }
 
   template <class... Others>
   MAMBA3_DEVICE void begin_products(Others&... others) {
-    mamba3::begin_products(block[0], block[C::kBlocks - 1], others...);
+    mamba3::begin_products(panel[0], panel[C::kPanels - 1], others...);
   }
   template <int Pending, class... Others>
   MAMBA3_DEVICE void await_products(Others&... others) {
-    mamba3::await_products<Pending>(block[0], block[C::kBlocks - 1], others...);
+    mamba3::await_products<Pending>(panel[0], panel[C::kPanels - 1], others...);
+  }
+
+  MAMBA3_DEVICE void scale(float factor) {
+    each([&](int, Accumulator& sums) { mamba3::scale(sums, factor); });
   }
 
   // state += values * keys
-  MAMBA3_DEVICE void absorb(const Packed& values, const Keys<C>& keys) {
-    each([&](int m, Sums& sums) { multiply<kAdd, kPlain>(sums, values, keys.block[m]); });
+  MAMBA3_DEVICE void absorb(const Fragment& values, const Keys<C>& keys) {
+    each([&](int m, Accumulator& sums) { multiply<kAdd, kPlain>(sums, values, keys.panel[m]); });
   }
 
   // ---- The caller's (n, H, P, N), float32. A null pointer, or kNoRow, stands for zeros.
 
   MAMBA3_DEVICE void load(const Problem& p, const float* ssm, int row, const Unit& unit) {
-    each([](int, Sums& sums) { sums = {}; });
+    each([](int, Accumulator& sums) { sums = {}; });
     if (!ssm || row == kNoRow) return;
     for_quads(p, head_ssm(p, ssm, row, opaque(unit.head)), unit,
               [&](float* a, float* b, const float2* first, const float2* second) {
@@ -69,8 +74,8 @@ struct Carried {
         const int i = unit.column(h, thread);
         x[h] = i < p.P ? owed * read(initial.v, row, head, i) * read_or(1, p.in.mimo_v, head, r, i) : 0;
       }
-      each([&](int m, Sums& sums) {
-        const int pair = kBlockPairs * m + thread % 32;
+      each([&](int m, Accumulator& sums) {
+        const int pair = kPanelPairs * m + thread % 32;
 #pragma unroll
         for (int side = 0; side < 2; ++side) {
           const float own = 2 * pair < p.N ? read(initial.k, row, r, head, pair_column(p, pair, side)) : 0;
@@ -98,7 +103,7 @@ struct Carried {
 
   MAMBA3_DEVICE void load(const Problem& p, const Carry& carry, int segment, const Unit& unit) {
     const float4* source = handed(p, carry, segment, unit);
-    each([&](int m, Sums& sums) {
+    each([&](int m, Accumulator& sums) {
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
         const float4 four = source[(8 * m + j) * kThreads];
@@ -109,7 +114,7 @@ struct Carried {
 
   MAMBA3_DEVICE void store(const Problem& p, const Carry& carry, int segment, const Unit& unit) {
     float4* target = handed(p, carry, segment, unit);
-    each([&](int m, Sums& sums) {
+    each([&](int m, Accumulator& sums) {
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
         target[(8 * m + j) * kThreads] = {sums.x[4 * j], sums.x[4 * j + 1], sums.x[4 * j + 2], sums.x[4 * j + 3]};
@@ -120,7 +125,7 @@ struct Carried {
  private:
   static MAMBA3_DEVICE float4* handed(const Problem& p, const Carry& carry, int segment, const Unit& unit) {
     const int64_t slot = int64_t{segment} * p.units + unit.index;
-    return reinterpret_cast<float4*>(carry.states + slot * C::kBlocks * kTile * kTile) + threadIdx.x;
+    return reinterpret_cast<float4*>(carry.states + slot * C::kPanels * kTile * kTile) + threadIdx.x;
   }
 
   // Calls body(a, b, first, second) for each two adjacent pairs of a row: their sides in registers, and the two
@@ -135,9 +140,9 @@ struct Carried {
       if (unit.column(h, thread) >= p.P) continue;
       Float* own = ssm + unit.column(h, thread) * p.N + thread % 4 * 2 * step;
 #pragma unroll
-      for (int u = 0; u < 4 * C::kBlocks; ++u) {
+      for (int u = 0; u < 4 * C::kPanels; ++u) {
         if (16 * u >= p.N) continue;
-        Sums& sums = block[u / 4];
+        Accumulator& sums = panel[u / 4];
         body(&sums.at(u % 4 * 2, h, 0), &sums.at(u % 4 * 2 + 1, h, 0), reinterpret_cast<Two*>(own + u * onward),
              reinterpret_cast<Two*>(own + u * onward + apart));
       }
@@ -145,26 +150,26 @@ struct Carried {
   }
 };
 
-// ---- Checkpoints: bfloat16, in register order
+// ---- Checkpoints: see checkpoints.h
 
 template <class C>
 MAMBA3_DEVICE int64_t checkpoint_offset(const Problem& p, const Chunk& chunk, const Unit& unit) {
-  return (int64_t{stretch_of(p, chunk)} * p.units + opaque(unit.index)) * C::kBlocks * 4 * kThreads;
+  return (int64_t{interval_of(p, chunk)} * p.units + opaque(unit.index)) * checkpoint_pieces(C::kPanels);
 }
 
-MAMBA3_DEVICE void store_checkpoint(uint4* checkpoint, int block, const Packed& state) {
+MAMBA3_DEVICE void store_checkpoint(uint4* checkpoint, int panel, const Fragment& state) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const uint32_t* x = state.x + 4 * i;
-    checkpoint[(4 * block + i) * kThreads + threadIdx.x] = {x[0], x[1], x[2], x[3]};
+    checkpoint[(4 * panel + i) * kThreads + threadIdx.x] = {x[0], x[1], x[2], x[3]};
   }
 }
 
-MAMBA3_DEVICE Packed load_checkpoint(const uint4* checkpoint, int block) {
-  Packed state;
+MAMBA3_DEVICE Fragment load_checkpoint(const uint4* checkpoint, int panel) {
+  Fragment state;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const uint4 four = checkpoint[(4 * block + i) * kThreads + threadIdx.x];
+    const uint4 four = checkpoint[(4 * panel + i) * kThreads + threadIdx.x];
     state.x[4 * i] = four.x, state.x[4 * i + 1] = four.y, state.x[4 * i + 2] = four.z, state.x[4 * i + 3] = four.w;
   }
   return state;

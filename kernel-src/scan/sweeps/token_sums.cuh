@@ -1,5 +1,6 @@
-// The sums of M = scores * dscores * mask along a token's row, from which the gradients of its weights follow.
-// In reverse they leave out the token's own weight, whose gradient is wanted and may not be found by dividing by it.
+// The sums of M = A * dA * mask, of A and dA before their mask, along a token's row, from which the gradients of its
+// weights follow. In reverse they leave out the token's own weight, whose gradient is wanted and may not be found by
+// dividing by it.
 #pragma once
 
 #include "scan/sweeps/state.cuh"
@@ -23,21 +24,22 @@ struct alignas(4 * Count) Shares {
 // Sums each of a thread's numbers for its tokens (k, e) over the warp's rows, and leaves the warp's share for each
 // token.
 template <class C>
-MAMBA3_DEVICE void share_by_warp(float (&sums)[2 * C::K], Shares<kWarps> (&shares)[C::T]) {
-  sum_and_deal<2 * C::K, 4>(sums);
+MAMBA3_DEVICE void share_by_warp(float (&sums)[2 * C::kTokenGroups], Shares<kWarps> (&shares)[C::T]) {
+  sum_and_deal<2 * C::kTokenGroups, 4>(sums);
 #pragma unroll
-  for (int i = 0; i < (C::K + 3) / 4; ++i) {
-    const int dealt = lane_row() * C::K / 4 + i, t = dealt / 2 * 8 + 2 * lane_column() + dealt % 2;
-    if (C::K >= 4 || lane_row() % 2 == 0) shares[t].x[warp()] = sums[i];
+  for (int i = 0; i < (C::kTokenGroups + 3) / 4; ++i) {
+    const int dealt = lane_row() * C::kTokenGroups / 4 + i, t = dealt / 2 * 8 + 2 * lane_column() + dealt % 2;
+    if (C::kTokenGroups >= 4 || lane_row() % 2 == 0) shares[t].x[warp()] = sums[i];
   }
 }
 
 // <S Q^T, in * dY> for each token.
 template <class C>
-MAMBA3_DEVICE void share_carried(const Sums& read, const Sums& scaled_dY, Shares<kWarps> (&shares)[C::T]) {
-  float sums[2 * C::K] = {};
+MAMBA3_DEVICE void share_carried(const Accumulator& read, const Accumulator& scaled_dY,
+                                 Shares<kWarps> (&shares)[C::T]) {
+  float sums[2 * C::kTokenGroups] = {};
   for_elements<C>(read, [&](int r, int k, int h, int e, float x) {
-    sums[2 * k + e] = fmaf(x, scaled_dY.at(r * C::K + k, h, e), sums[2 * k + e]);
+    sums[2 * k + e] = fmaf(x, scaled_dY.at(r * C::kTokenGroups + k, h, e), sums[2 * k + e]);
   });
   share_by_warp<C>(sums, shares);
 }
@@ -45,9 +47,9 @@ MAMBA3_DEVICE void share_carried(const Sums& read, const Sums& scaled_dY, Shares
 // <dS K^T, X> for each token, with the first already gathered over the ranks by mimo_v.
 template <class C>
 MAMBA3_DEVICE void share_carried(const PerValue<C>& read, const PerValue<C>& v, Shares<kWarps> (&shares)[C::T]) {
-  float sums[2 * C::K] = {};
+  float sums[2 * C::kTokenGroups] = {};
 #pragma unroll
-  for (int i = 0; i < 4 * C::K; ++i) {
+  for (int i = 0; i < 4 * C::kTokenGroups; ++i) {
     const int k = i / 4, h = i / 2 % 2, e = i % 2;
     sums[2 * k + e] = fmaf(read.x[k][h][e], v.x[k][h][e], sums[2 * k + e]);
   }
@@ -60,18 +62,18 @@ struct TokenShares {
   Shares<kWarps> carried[C::T];                // through the carried state, by warp
   Shares<C::R> earlier[C::T], diagonal[C::T];  // inside the chunk, by rank
 
-  // Takes the sums inside the chunk while it turns the two matrices into A and dA.
+  // Masks A and dA, and meanwhile takes the sums inside the chunk.
   template <bool Reverse>
-  MAMBA3_DEVICE void mask_and_add(Sums& scores, Sums& dscores, const Weights<C>& weights, float D) {
+  MAMBA3_DEVICE void mask_and_add(Accumulator& rA, Accumulator& rdA, const Weights<C>& weights, float D) {
     const Skip<C> skip(D);
     float off[2] = {}, on[2] = {};
     for_mask<C, Reverse>(weights, [&](int k, int h, int e, const MaskEntry& entry) {
-      float product = scores.at(k, h, e) * dscores.at(k, h, e);
+      float product = rA.at(k, h, e) * rdA.at(k, h, e);
 #pragma unroll
-      for (int j = k; j < 8; j += C::K) {
-        if (j > k) product = fmaf(scores.at(j, h, e), dscores.at(j, h, e), product);
-        skip.mask(scores, j, h, e, entry.weight);
-        dscores.at(j, h, e) *= entry.weight;
+      for (int j = k; j < 8; j += C::kTokenGroups) {
+        if (j > k) product = fmaf(rA.at(j, h, e), rdA.at(j, h, e), product);
+        skip.mask(rA, j, h, e, entry.weight);
+        rdA.at(j, h, e) *= entry.weight;
       }
       if constexpr (Reverse) {
         off[h] = fmaf(product, entry.decay, off[h]);
@@ -107,26 +109,27 @@ struct TokenShares {
 
 // What all tokens from a checkpoint on add to the sums of those before it: this warp's share.
 template <class C>
-MAMBA3_DEVICE void store_crossing(const Problem& p, Carried<C>& gradient, const uint4* checkpoint, Crossing& crossing) {
-  Packed kept[C::kBlocks];
-  gradient.each([&](int m, const Sums&) { kept[m] = load_checkpoint(checkpoint, m); });
+MAMBA3_DEVICE void store_boundary_products(const Problem& p, Carried<C>& gradient, const uint4* checkpoint,
+                                           BoundaryProducts& boundary) {
+  Fragment kept[C::kPanels];
+  gradient.each([&](int m, const Accumulator&) { kept[m] = load_checkpoint(checkpoint, m); });
   float level = 0;
-  gradient.each([&](int m, const Sums& dS) {
-    const Sums S = unpack(kept[m]);
+  gradient.each([&](int m, const Accumulator& dS) {
+    const Accumulator S = unpack(kept[m]);
 #pragma unroll
     for (int i = 0; i < 32; ++i) level = fmaf(dS.x[i], S.x[i], level);
-    if (C::kMamba2 || !is_turned(p, m)) return;
-    float turn[8] = {};
+    if (C::kMamba2 || !is_rotated(p, m)) return;
+    float dtheta[8] = {};
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const int a = i / 4 * 2, h = i / 2 % 2, e = i % 2;
-      turn[a + e] += torque(dS.at(a, h, e), dS.at(a + 1, h, e), S.at(a, h, e), S.at(a + 1, h, e));
+      dtheta[a + e] += angle_gradient(dS.at(a, h, e), dS.at(a + 1, h, e), S.at(a, h, e), S.at(a + 1, h, e));
     }
-    sum_and_deal<8, 4>(turn);
-    crossing.turn[kBlockPairs * m + lane_row() / 2 * 8 + 2 * lane_column() + lane_row() % 2] = turn[0];
+    sum_and_deal<8, 4>(dtheta);
+    boundary.dtheta[kPanelPairs * m + lane_row() / 2 * 8 + 2 * lane_column() + lane_row() % 2] = dtheta[0];
   });
   level = sum_lanes(level);
-  if (lane() == 0) crossing.level = level;
+  if (lane() == 0) boundary.level = level;
 }
 
 }  // namespace mamba3

@@ -10,12 +10,13 @@ class ValueGradients {
  public:
   // ---- The forward sweep
 
-  MAMBA3_DEVICE void add_ungated(const Sums& Y, const PerValue<C>& dy) {
+  MAMBA3_DEVICE void add_ungated(const Accumulator& Y, const PerValue<C>& dy) {
     if constexpr (!C::kMamba2) add_products(Y, dy);
   }
 
   // Returns dz.
-  MAMBA3_DEVICE PerValue<C> add_gated(const Sums& Y, const PerValue<C>& dy, const PerValue<C>& z, const Mimo<C>& mimo) {
+  MAMBA3_DEVICE PerValue<C> add_gated(const Accumulator& Y, const PerValue<C>& dy, const PerValue<C>& z,
+                                      const Mimo<C>& mimo) {
     const PerRank<C::R> half_z = mimo.half_z.get(), o_half_z = mimo.o_half_z.get();
     PerValue<C> dz{};
     for_elements<C>(Y, [&](int r, int k, int h, int e, float x) {
@@ -32,7 +33,7 @@ class ValueGradients {
   // ---- The reverse sweep
 
   // D's gradient may nearly cancel, so it is taken before X and dY are rounded.
-  MAMBA3_DEVICE void add_skip(const Sums& X, const Sums& dY) {
+  MAMBA3_DEVICE void add_skip(const Accumulator& X, const Accumulator& dY) {
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       float& sum = C::kMamba2 ? mimo_.x[i / 2 % 2][0] : D_;
@@ -41,7 +42,7 @@ class ValueGradients {
   }
 
   // Returns dv.
-  MAMBA3_DEVICE PerValue<C> add_spread(const Sums& dX, const PerValue<C>& v, const Mimo<C>& mimo) {
+  MAMBA3_DEVICE PerValue<C> add_spread(const Accumulator& dX, const PerValue<C>& v, const Mimo<C>& mimo) {
     if constexpr (!C::kMamba2) add_products(dX, v);
     return gather<C>(dX, mimo.v);
   }
@@ -67,7 +68,7 @@ class ValueGradients {
   }
 
  private:
-  MAMBA3_DEVICE void add_products(const Sums& matrix, const PerValue<C>& values) {
+  MAMBA3_DEVICE void add_products(const Accumulator& matrix, const PerValue<C>& values) {
     for_elements<C>(matrix, [&](int r, int k, int h, int e, float x) { mimo_.x[h][r] += x * values.x[k][h][e]; });
   }
 

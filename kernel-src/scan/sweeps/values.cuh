@@ -3,14 +3,14 @@
 
 #include "scan/block_floats.cuh"
 #include "scan/stages.h"
-#include "scan/sweeps/walk.cuh"
+#include "scan/sweeps/chunk_iterator.cuh"
 
 namespace mamba3 {
 
 // A number for each of a thread's tokens and its two columns of the values.
 template <class C>
 struct PerValue {
-  float x[C::K][2][2];  // (k, h, e)
+  float x[C::kTokenGroups][2][2];  // (k, h, e)
 };
 
 // Calls body(exists, k, address) for the 8 bytes that this lane moves of each token 8k + g.
@@ -18,26 +18,26 @@ template <class C, class Body>
 MAMBA3_DEVICE void for_rows(const Rows& t, char* first, int tokens, Body body) {
   char* own = first + (t.token * lane_row() + 32 * warp() + 8 * lane_column());
 #pragma unroll
-  for (int k = 0; k < C::K; ++k) {
+  for (int k = 0; k < C::kTokenGroups; ++k) {
     body(8 * k < tokens - lane_row(), k, reinterpret_cast<uint2*>(own + t.token * (8 * k)));
   }
 }
 
 // A thread's share of one chunk of a tensor, in 16 bits. It is fetched ahead, and transposed when first needed.
 template <class C>
-struct Slab {
-  uint2 x[C::K] = {};
+struct ValueFragment {
+  uint2 x[C::kTokenGroups] = {};
 
-  static MAMBA3_DEVICE Slab fetch(const Rows& t, char* first, int tokens) {
-    Slab slab;
+  static MAMBA3_DEVICE ValueFragment fetch(const Rows& t, char* first, int tokens) {
+    ValueFragment fragment;
     for_rows<C>(t, first, tokens,
-                [&](bool exists, int k, const uint2* address) { slab.x[k] = load_if(exists, address); });
-    return slab;
+                [&](bool exists, int k, const uint2* address) { fragment.x[k] = load_if(exists, address); });
+    return fragment;
   }
 
   MAMBA3_DEVICE void transpose() {
 #pragma unroll
-    for (int k = 0; k < C::K; ++k) x[k] = {transpose_matrix(x[k].x), transpose_matrix(x[k].y)};
+    for (int k = 0; k < C::kTokenGroups; ++k) x[k] = {transpose_matrix(x[k].x), transpose_matrix(x[k].y)};
   }
 
   MAMBA3_DEVICE void store(const Rows& t, char* first, int tokens) {
@@ -49,7 +49,7 @@ struct Slab {
   MAMBA3_DEVICE PerValue<C> numbers() const {
     PerValue<C> result;
 #pragma unroll
-    for (int k = 0; k < C::K; ++k) {
+    for (int k = 0; k < C::kTokenGroups; ++k) {
       const float2 first = Type::unpack(x[k].x), second = Type::unpack(x[k].y);
       result.x[k][0][0] = first.x, result.x[k][0][1] = first.y;
       result.x[k][1][0] = second.x, result.x[k][1][1] = second.y;
@@ -60,25 +60,25 @@ struct Slab {
 
 template <class C, class Type = typename C::Io>
 MAMBA3_DEVICE void store_values(const Rows& t, char* first, int tokens, const PerValue<C>& values) {
-  Slab<C> slab;
+  ValueFragment<C> fragment;
 #pragma unroll
-  for (int k = 0; k < C::K; ++k) {
+  for (int k = 0; k < C::kTokenGroups; ++k) {
     const auto& x = values.x[k];
-    slab.x[k] = {Type::pack(x[0][0], x[0][1]), Type::pack(x[1][0], x[1][1])};
+    fragment.x[k] = {Type::pack(x[0][0], x[0][1]), Type::pack(x[1][0], x[1][1])};
   }
-  slab.store(t, first, tokens);
+  fragment.store(t, first, tokens);
 }
 
 template <class C>
 MAMBA3_DEVICE void store_block_floats(const Rows& t, char* first, int tokens, const PerValue<C>& values) {
-  Slab<C> slab;
+  ValueFragment<C> fragment;
 #pragma unroll
-  for (int k = 0; k < C::K; ++k) {
+  for (int k = 0; k < C::kTokenGroups; ++k) {
     const auto encode = [&](int e) { return encode_block(values.x[k][0][e], values.x[k][1][e], lane_row() % 2, 4); };
     const uint2 even = encode(0), odd = encode(1);
-    slab.x[k] = {(even.x & 0xffff) | odd.x << 16, (even.y & 0xffff) | odd.y << 16};
+    fragment.x[k] = {(even.x & 0xffff) | odd.x << 16, (even.y & 0xffff) | odd.y << 16};
   }
-  slab.store(t, first, tokens);
+  fragment.store(t, first, tokens);
 }
 
 // Asks L2 for a chunk's v, dy and z, of those that are given: one warp for each, and one line a token.
@@ -92,7 +92,9 @@ class ValuePrefetch {
   }
 
   // Read ahead of a product, as a Source is.
-  static MAMBA3_DEVICE const char* first(const Stop& stop) { return stop.values[min(warp(), 2)]; }
+  static MAMBA3_DEVICE const char* first(const ChunkDescriptor& descriptor) {
+    return descriptor.values[min(warp(), 2)];
+  }
 
   MAMBA3_DEVICE void start(const char* first, int tokens) const {
 #pragma unroll
@@ -141,29 +143,29 @@ struct Mimo<C, true> {
   }
 
   // sums += D values
-  MAMBA3_DEVICE void add_skip(Sums& sums, const Packed& values) const {
+  MAMBA3_DEVICE void add_skip(Accumulator& sums, const Fragment& values) const {
     const PerRank<1> factor = skips.get();
-    const Sums numbers = unpack(values);
+    const Accumulator numbers = unpack(values);
     for_elements<C>(sums, [&](int, int k, int h, int e, float& x) { x += factor.x[h][0] * numbers.at(k, h, e); });
   }
 };
 
 // Each rank's copy of the values, times its row of the table.
 template <class C>
-MAMBA3_DEVICE Sums spread(const PerValue<C>& values, const PerRank<C::R>& factor) {
-  Sums result;
+MAMBA3_DEVICE Accumulator spread(const PerValue<C>& values, const PerRank<C::R>& factor) {
+  Accumulator result;
   for_elements<C>(result, [&](int r, int k, int h, int e, float& x) { x = values.x[k][h][e] * factor.x[h][r]; });
   return result;
 }
 
 template <class C, class Table>
-MAMBA3_DEVICE Sums spread(const PerValue<C>& values, const Table& table) {
+MAMBA3_DEVICE Accumulator spread(const PerValue<C>& values, const Table& table) {
   return spread(values, table.get());
 }
 
 // The transpose of spread.
 template <class C, class Table>
-MAMBA3_DEVICE PerValue<C> gather(const Sums& matrix, const Table& table) {
+MAMBA3_DEVICE PerValue<C> gather(const Accumulator& matrix, const Table& table) {
   const PerRank<C::R> factor = table.get();
   PerValue<C> result{};
   for_elements<C>(matrix, [&](int r, int k, int h, int e, float x) {
@@ -173,8 +175,8 @@ MAMBA3_DEVICE PerValue<C> gather(const Sums& matrix, const Table& table) {
 }
 
 template <class C>
-MAMBA3_DEVICE Sums gate(const PerValue<C>& z, const Mimo<C>& mimo) {
-  Sums gates = spread(z, mimo.half_z);
+MAMBA3_DEVICE Accumulator gate(const PerValue<C>& z, const Mimo<C>& mimo) {
+  Accumulator gates = spread(z, mimo.half_z);
 #pragma unroll
   for (float& half : gates.x) half = fmaf(half, fast_tanh(half), half);
   return gates;
@@ -182,22 +184,23 @@ MAMBA3_DEVICE Sums gate(const PerValue<C>& z, const Mimo<C>& mimo) {
 
 // One chunk of the gradient that reaches the scan from above.
 template <class C>
-struct UpstreamSlabs {
-  Slab<C> dy, z;  // by rank, dy is the first rank's
+struct UpstreamFragments {
+  ValueFragment<C> dy, z;  // by rank, dy is the first rank's
 
-  static MAMBA3_DEVICE UpstreamSlabs fetch(const Problem& p, const Upstream& up, const Stop& stop, int tokens) {
-    return {Slab<C>::fetch(up.dy, stop.y(), tokens),
-            Slab<C>::fetch(p.in.z, stop.z(), p.in.z.data && !up.by_rank ? tokens : 0)};
+  static MAMBA3_DEVICE UpstreamFragments fetch(const Problem& p, const Upstream& up, const ChunkDescriptor& descriptor,
+                                               int tokens) {
+    return {ValueFragment<C>::fetch(up.dy, descriptor.y(), tokens),
+            ValueFragment<C>::fetch(p.in.z, descriptor.z(), p.in.z.data && !up.by_rank ? tokens : 0)};
   }
 
   // Returns use(dY), and leaves dy and z transposed. Each branch has its own copy of `use`, whose arithmetic fills
   // the gaps between the gate's special-function instructions.
   template <class Use>
-  MAMBA3_DEVICE Packed with_gradient(const Problem& p, const Upstream& up, const Stop& stop, const Stop& next,
-                                     const Unit& unit, const Mimo<C>& mimo, Use use) {
+  MAMBA3_DEVICE Fragment with_gradient(const Problem& p, const Upstream& up, const ChunkDescriptor& descriptor,
+                                       const ChunkDescriptor& next, const Unit& unit, const Mimo<C>& mimo, Use use) {
     if (p.in.z.data && !up.by_rank) {
       z.transpose(), dy.transpose();
-      Sums dY = gate(z.numbers(), mimo);
+      Accumulator dY = gate(z.numbers(), mimo);
       multiply_elements(dY, spread(dy.numbers(), mimo.o));
       return use(dY);
     }
@@ -205,20 +208,21 @@ struct UpstreamSlabs {
       dy.transpose();
       return use(spread(dy.numbers(), mimo.o));
     }
-    Slab<C> slabs[C::R] = {dy};
+    ValueFragment<C> fragments[C::R] = {dy};
 #pragma unroll
     for (int r = 1; r < C::R; ++r) {
-      slabs[r] = Slab<C>::fetch(up.dy, stop.y() + r * up.dy.rank, r < p.R ? unit.tokens(stop.chunk) : 0);
+      fragments[r] =
+          ValueFragment<C>::fetch(up.dy, descriptor.y() + r * up.dy.rank, r < p.R ? unit.tokens(descriptor.chunk) : 0);
     }
     const int thread = opaque(threadIdx.x), t = thread % C::T, r = thread / C::T;
     prefetch_to_l2_if(r < p.R && t < count(next.chunk), next.y() + (t * up.dy.token + r * up.dy.rank));
     PerValue<C> ranks[C::R];
 #pragma unroll
     for (int r = 0; r < C::R; ++r) {
-      slabs[r].transpose();
-      ranks[r] = slabs[r].template numbers<Bf16>();
+      fragments[r].transpose();
+      ranks[r] = fragments[r].template numbers<Bf16>();
     }
-    Sums dY;
+    Accumulator dY;
     for_elements<C>(dY, [&](int r, int k, int h, int e, float& x) { x = ranks[r].x[k][h][e]; });
     return use(dY);
   }

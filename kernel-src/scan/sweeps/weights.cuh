@@ -8,14 +8,14 @@ namespace mamba3 {
 // A number for each of a thread's tokens.
 template <class C>
 struct PerToken {
-  float x[C::K][2];
+  float x[C::kTokenGroups][2];
 };
 
 template <class C>
 MAMBA3_DEVICE PerToken<C> own_tokens(const float* tokens) {
   PerToken<C> result;
 #pragma unroll
-  for (int k = 0; k < C::K; ++k) {
+  for (int k = 0; k < C::kTokenGroups; ++k) {
     const float2 two = *reinterpret_cast<const float2*>(tokens + 8 * k + 2 * lane_column());
     result.x[k][0] = two.x, result.x[k][1] = two.y;
   }
@@ -23,13 +23,13 @@ MAMBA3_DEVICE PerToken<C> own_tokens(const float* tokens) {
 }
 
 template <class C>
-MAMBA3_DEVICE Sums scaled(Sums matrix, const PerToken<C>& factor) {
+MAMBA3_DEVICE Accumulator scaled(Accumulator matrix, const PerToken<C>& factor) {
   for_elements<C>(matrix, [&](int, int k, int, int e, float& x) { x *= factor.x[k][e]; });
   return matrix;
 }
 
 template <class C>
-MAMBA3_DEVICE Sums scaled(const Sums& matrix, const float* tokens) {
+MAMBA3_DEVICE Accumulator scaled(const Accumulator& matrix, const float* tokens) {
   return scaled(matrix, own_tokens<C>(tokens));
 }
 
@@ -79,7 +79,7 @@ MAMBA3_DEVICE void for_mask(const Weights<C>& weights, Body body) {
     const int t = (16 * warp() + 8 * h + lane_row()) % C::T, ahead = t - 2 * lane_column();
     const float own_level = weights.level[t], own_later = weights.later[t], self = weights.self[t];
 #pragma unroll
-    for (int k = 0; k < C::K; ++k) {
+    for (int k = 0; k < C::kTokenGroups; ++k) {
 #pragma unroll
       for (int e = 0; e < 2; ++e) {
         const bool diagonal = ahead == 8 * k + e, earlier = Reverse ? ahead < 8 * k + e : ahead > 8 * k + e;
@@ -91,7 +91,7 @@ MAMBA3_DEVICE void for_mask(const Weights<C>& weights, Body body) {
   }
 }
 
-// Masks scores. D joins the diagonal, where the product with the values turns it into D X. Mamba-2's D, one
+// Masks A. D joins the diagonal, where the product with the values turns it into D X. Mamba-2's D, one
 // for each column, cannot.
 template <class C>
 class Skip {
@@ -100,8 +100,8 @@ class Skip {
       : warp_(opaque(warp())),
         D_{lane_row() == 2 * lane_column() ? D : 0, lane_row() == 2 * lane_column() + 1 ? D : 0} {}
 
-  MAMBA3_DEVICE void mask(Sums& scores, int j, int h, int e, float weight) const {
-    float& score = scores.at(j, h, e);
+  MAMBA3_DEVICE void mask(Accumulator& rA, int j, int h, int e, float weight) const {
+    float& score = rA.at(j, h, e);
     score = C::kMamba2 || j % 2 != h ? score * weight : fmaf(score, weight, j / 2 == warp_ ? D_[e] : 0);
   }
 

@@ -1,5 +1,6 @@
 """The scan on the compiled CUDA kernels: which calls they serve, and the tensors that they fill."""
 
+import functools
 from typing import cast
 
 import torch
@@ -40,11 +41,16 @@ def refusal(args: ScanArgs) -> str | None:
 
 
 def saved_size(args: ScanArgs) -> int:
-    """The bytes of the checkpoints: a padded bfloat16 state for each head and stretch. The operators check it."""
+    """The bytes of the checkpoints, in the layout that the kernels name. B, S and H may be symbolic."""
     B, S, R, _, N = args.q.shape
     _, _, H, P = args.v.shape
-    stretch = 256 if R == 1 else 128
-    return (B * S + stretch - 1) // stretch * H * ((P + 63) // 64) * ((N + 63) // 64) * 64 * 64 * 2
+    interval, size = _checkpoint_layout(int(R), int(P), int(N))
+    return (B * S + interval - 1) // interval * H * size
+
+
+@functools.cache
+def _checkpoint_layout(R: int, P: int, N: int) -> tuple[int, int]:
+    return cast("tuple[int, int]", compiled.ops.checkpoint_layout(R, P, N))
 
 
 def attempt(args: ScanArgs) -> Tensor | None:

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "device/tensor_map.h"
+#include "device/sm90/tensor_map.h"
 
 namespace mamba3 {
 

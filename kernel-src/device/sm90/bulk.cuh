@@ -5,7 +5,7 @@
 #pragma once
 
 #include "device/ptx.cuh"
-#include "device/tensor_map.h"
+#include "device/sm90/tensor_map.h"
 
 namespace mamba3::bulk {
 

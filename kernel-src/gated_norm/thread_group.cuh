@@ -11,12 +11,12 @@
 namespace mamba3 {
 
 constexpr int kShare = 16;  // elements a thread: backward needs all of its 128 registers for them
-constexpr int kLargestTeam = GatedNorm::kWidest / kShare;
+constexpr int kMaxGroupThreads = GatedNorm::kWidest / kShare;
 
-struct Teams {
+struct Grouping {
   int threads, in_block;
 
-  explicit Teams(const GatedNorm& n) : threads(1) {
+  explicit Grouping(const GatedNorm& n) : threads(1) {
     while (threads * kShare < n.size) threads += threads < 32 ? threads : 32;
     in_block = threads <= 32 ? 128 / threads : 1;
   }
@@ -24,17 +24,17 @@ struct Teams {
   int block_threads() const { return threads * in_block; }
 };
 
-// A thread's place in its team.
+// A thread's place in its thread group.
 template <Dtype D>
 class Member {
  public:
   static constexpr int V = kWidestPack<D>, kPacks = kShare / V;
 
-  MAMBA3_DEVICE Member(const GatedNorm& n, const Teams& teams) : threads_(teams.threads) {
-    const int64_t team = int64_t{blockIdx.x} * teams.in_block + threadIdx.x / threads_;
+  MAMBA3_DEVICE Member(const GatedNorm& n, const Grouping& grouping) : threads_(grouping.threads) {
+    const int64_t thread_group = int64_t{blockIdx.x} * grouping.in_block + threadIdx.x / threads_;
     const int within = V * (threadIdx.x % threads_);
-    first_row = team / n.groups;
-    first_ = (team - first_row * n.groups) * n.size + within, left_ = n.size - within;
+    first_row = thread_group / n.groups;
+    first_ = (thread_group - first_row * n.groups) * n.size + within, left_ = n.size - within;
   }
 
   MAMBA3_DEVICE bool has(int pack) const { return pack * V * threads_ < left_; }
@@ -60,9 +60,9 @@ class Member {
     read_weights<Dtype::Float16>(weight, w);
   }
 
-  // Each value's sum over the team, in all of its threads. `shares` must not be in use by the previous sum.
+  // Each value's sum over the thread group, in all of its threads. `shares` must not be in use by the previous sum.
   template <int Count>
-  MAMBA3_DEVICE void sum(float (&x)[Count], float (&shares)[Count][kLargestTeam / 32]) const {
+  MAMBA3_DEVICE void sum(float (&x)[Count], float (&shares)[Count][kMaxGroupThreads / 32]) const {
 #pragma unroll
     for (int step = 16; step > 0; step /= 2) {
 #pragma unroll
@@ -76,10 +76,11 @@ class Member {
     for (int i = 0; i < Count; ++i) {
       if (lane() == 0) shares[i][warp()] = x[i];
     }
-    __syncthreads();
-    const int source = lane() % (kLargestTeam / 32);
+    __syncthreads();  // publishes the warps' shares
+    const int source = lane() % (kMaxGroupThreads / 32);
 #pragma unroll
-    for (int i = 0; i < Count; ++i) x[i] = sum_lanes(32 * source < threads_ ? shares[i][source] : 0, kLargestTeam / 32);
+    for (int i = 0; i < Count; ++i)
+      x[i] = sum_lanes(32 * source < threads_ ? shares[i][source] : 0, kMaxGroupThreads / 32);
   }
 
   int64_t first_row;

@@ -1,0 +1,16 @@
+// The layout of the checkpoints that the forward pass leaves for the backward pass: (intervals, units, panels * 64 *
+// 64) in bfloat16, each state in the order of the registers that hold it.
+#pragma once
+
+#include "scan/problem.h"
+
+namespace mamba3 {
+
+// log2 of an interval's tokens. The gradients of angles and adt gather rounding with each chunk of an interval, and
+// shorter intervals need more checkpoints.
+constexpr int interval_shift(int R) { return R == 1 ? 8 : 7; }
+
+// The 16-byte pieces of one unit's checkpoint.
+constexpr int checkpoint_pieces(int panels) { return panels * 2 * kPanelPairs * kUnitWidth * sizeof(uint16_t) / 16; }
+
+}  // namespace mamba3
