@@ -20,6 +20,7 @@ SHAPES = checks.Shapes(
     },
     beside="x",
     where={"W - 1": lambda sizes: sizes["W"] - 1},
+    positive=["W"],
 )
 GOOD = {
     "weight": ones(5, 4),
@@ -53,6 +54,7 @@ def test_one_trace_serves_every_size(fresh_compiler):
         ({"slots": ones(5)}, TypeError, "slots must be int32 or int64, got torch.float32"),
         ({"weight": ones(5, 4, device="meta")}, ValueError, "weight must be on x's device, cpu, got meta"),
         ({"weight": ones(5)}, ValueError, "weight must have the axes (C, W), got shape (5,)"),
+        ({"weight": ones(5, 0)}, ValueError, "weight must have W ≥ 1, got (C, W) = (5, 0)"),
         ({"x": ones(())}, ValueError, "x must have the axes (..., C), got shape ()"),
         ({"x": ones(2, 6)}, ValueError, "x must have shape (..., C) = (2, 5), got (2, 6)"),
         ({"z": ones(3, 5)}, ValueError, "z must have shape (..., C) = (2, 3, 5), got (3, 5)"),

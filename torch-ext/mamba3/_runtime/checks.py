@@ -33,7 +33,8 @@ class Shapes:
     """The tensors of a call, by name: their axes and dtypes. All must be on the device of `beside`, or of the first.
 
     The first tensor that has an axis sets its size, and later ones must agree. An axis may also be a number, a leading
-    "..." for any number of axes, or a key of `where`, whose function computes it from the sizes set so far:
+    "..." for any number of axes, or a key of `where`, whose function computes it from the sizes set so far.
+    The axes in `positive` must not be empty.
 
         _SHAPES = Shapes(
             {"x": "B, C, S", "weight": "C, W", "initial": optional("B, C, W - 1")},
@@ -48,18 +49,20 @@ class Shapes:
         *,
         beside: str | None = None,
         where: Mapping[str, Callable[[Sizes], Any]] | None = None,
+        positive: Sequence[str] = (),
     ) -> None:
-        self.beside, self.where = beside or next(iter(tensors)), dict(where or {})
+        self.beside, self.where, self.positive = beside or next(iter(tensors)), dict(where or {}), tuple(positive)
         self.position = list(tensors).index(self.beside)
         self.entries = []
         known: set[str] = set()
         for name, given in tensors.items():
             spec = Spec(given) if isinstance(given, str) else given
             forms = [tuple(form.split(", ")) if form else () for form in spec.axes.split(" | ")]
-            # Where earlier tensors have set every size, one lookup gives the shape.
-            settled = len(forms) == 1 and forms[0] and known.issuperset(forms[0])
-            lookup = _shape_getter(forms[0]) if settled else None
-            self.entries.append((name, forms, tuple(spec.dtypes), spec.optional, lookup))
+            # With one form, whose axes are set already or simply read off, one lookup gives the shape.
+            unset = [(axis, i) for i, axis in enumerate(forms[0]) if axis not in known]
+            simple = len(forms) == 1 and forms[0] and all(x.isidentifier() and x not in self.where for x, _ in unset)
+            lookup = _shape_getter(forms[0]) if simple else None
+            self.entries.append((name, forms, tuple(spec.dtypes), spec.optional, unset, lookup))
             if len(forms) == 1 and not spec.optional:
                 known.update(axis for axis in forms[0] if axis != "...")
 
@@ -68,14 +71,19 @@ class Shapes:
         found, anchor = {} if sizes is None else dict(sizes), tensors[self.position]
         device = (anchor if isinstance(anchor, Tensor) else check_tensor(self.beside, anchor)).device
         eager = not torch.compiler.is_compiling()
-        for x, (name, forms, dtypes, may_be_none, lookup) in zip(tensors, self.entries, strict=True):
+        for x, (name, forms, dtypes, may_be_none, unset, lookup) in zip(tensors, self.entries, strict=True):
             if x is None and may_be_none:
                 continue
             if not (isinstance(x, Tensor) and x.dtype in dtypes and x.device == device):
                 check_tensor(name, x, dtypes)
                 raise ValueError(f"{name} must be on {self.beside}'s device, {device}, got {x.device}")
-            if not (eager and lookup is not None and x.shape == lookup(found)):
-                self._match(name, x.shape, forms, found)
+            shape = x.shape
+            if eager and lookup is not None and (not unset or (len(shape) == len(forms[0]) and 0 not in shape)):
+                for axis, i in unset:
+                    found.setdefault(axis, shape[i])
+                if shape == lookup(found):
+                    continue
+            self._match(name, shape, forms, found)
         return found
 
     def _match(self, name: str, shape: torch.Size, forms: list[tuple[str, ...]], sizes: Sizes) -> None:
@@ -94,6 +102,9 @@ class Shapes:
                     )
                 if (axis == "..." and len(sizes[axis]) != len(size)) or sizes[axis] != size:
                     agrees = False
+                elif axis in self.positive and size == 0:
+                    needs = " and ".join(f"{x} ≥ 1" for x in axes if x in self.positive)
+                    raise ValueError(f"{name} must have {needs}, got ({', '.join(axes)}) = {tuple(shape)}")
             if agrees:
                 return
         wanted = [self._describe(axes, sizes) for axes in forms]
