@@ -46,7 +46,10 @@ def agree_on_call(
             offsets = cu_seqlens.cpu()
         mixers = model.backbone.mixers()
         for index, mixer in enumerate(mixers):
-            _check_mixer(index, mixer)
+            # One that swallowed the keyword in **kwargs would silently take its piece for the whole sequence.
+            if "group" not in inspect.signature(mixer.forward).parameters:
+                name = f"layer {index}'s {type(mixer).__name__}"
+                raise TypeError(f"{name} cannot run a split sequence: its forward has no parameter `group`")
         dtype = autocast_dtype(embedding) or embedding.dtype
         checkpointing, trained = model.backbone.checkpointing, [p.requires_grad for p in model.parameters()]
         return input_ids.shape[1], {
@@ -84,11 +87,3 @@ def _describe_layers(mixers: list[Any], input_ids: Tensor, dtype: torch.dtype) -
         "the layers' settings": checksum({i: str(functional.describe_settings(layer)) for i, layer in layers.items()}),
         "what backend='cuda' cannot serve": f"{refusals[0][:160]} with {checksum(refusals)}" if refusals else "nothing",
     }
-
-
-def _check_mixer(index: int, mixer: Any) -> None:
-    """One that swallowed the keyword in **kwargs would silently take its piece for the whole sequence."""
-    if "group" not in inspect.signature(mixer.forward).parameters:
-        raise TypeError(
-            f"layer {index}'s {type(mixer).__name__} cannot run a split sequence: its forward has no parameter `group`"
-        )

@@ -10,7 +10,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,9 +33,7 @@ def reading(folder: Path) -> Iterator[Files]:
     with _locked(folder, exclusive=False):
         committed = folder / COMMITTED
         if committed.is_dir():
-            yield Files(
-                *(committed / name if (committed / name).exists() else folder / name for name in (CONFIG, PICKLE))
-            )
+            yield Files(*((committed if (committed / name).exists() else folder) / name for name in (CONFIG, PICKLE)))
             return
         if not (folder / CONFIG).is_file():
             raise FileNotFoundError(f"{folder} has no {CONFIG}")
@@ -75,9 +73,8 @@ def _stage(staged: Path, config: str, weights: dict[str, Tensor]) -> None:
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise
-        raise OSError(
-            cause.errno, f"cannot save the checkpoint: {cause.strerror or cause}", str(staged.parent)
-        ) from None
+        message = f"cannot save the checkpoint: {cause.strerror or cause}"
+        raise OSError(cause.errno, message, str(staged.parent)) from None
 
 
 def _publish(folder: Path) -> None:
@@ -95,12 +92,9 @@ def _publish(folder: Path) -> None:
 
 def _flush(path: Path) -> None:
     """Put a file's bytes, or a folder's entries, on the disk."""
-    if path.is_file():
-        with open(path, "r+b") as file:
-            os.fsync(file.fileno())
-        return
-    with suppress(OSError):  # Windows and some network file systems cannot do it for a folder
-        descriptor = os.open(path, os.O_RDONLY)
+    is_file = path.is_file()
+    with nullcontext() if is_file else suppress(OSError):  # Windows and some network file systems refuse a folder
+        descriptor = os.open(path, os.O_RDWR if is_file else os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:

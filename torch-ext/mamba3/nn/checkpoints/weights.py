@@ -43,7 +43,7 @@ def read(path: Path) -> Weights:
     except pickle.UnpicklingError as error:
         raise ValueError(f"{path} is damaged, or holds objects other than tensors, which are not loaded") from error
     except Exception as error:  # each reader has its own kinds
-        if _is_out_of_memory(error):
+        if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(text in str(error) for text in _NO_MEMORY):
             raise
         raise ValueError(f"{path} is truncated or damaged: {error or type(error).__name__}") from error
 
@@ -67,10 +67,6 @@ def _check_archive(path: Path) -> bool:
     return all(member.compress_type == zipfile.ZIP_STORED for member in members)
 
 
-def _is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(text in str(error) for text in _NO_MEMORY)
-
-
 def under_plain_names(state_dict: Mapping[str, Tensor]) -> Weights:
     """A checkpoint does not depend on which modules were wrapped, when it was saved or when it is loaded."""
     weights = {plain_name(name): x for name, x in state_dict.items()}
@@ -87,14 +83,11 @@ def count_layers(weights: Weights) -> int:
 def tie(weights: Weights) -> None:
     """Give the embedding and the head one tensor. A file may hold it under either name, or both."""
     found = [weights[name] for name in (EMBEDDING, HEAD) if name in weights]
-    if len(found) == 2 and not (found[0].is_set_to(found[1]) or _same_values(*found)):
-        raise ValueError(f"tie_embeddings is true, but {HEAD} differs from {EMBEDDING}")
     if found:
-        weights[EMBEDDING] = weights[HEAD] = found[0]
-
-
-def _same_values(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and torch.equal(a, b.to(a.dtype))
+        a, b = found[0], found[-1]
+        if a is not b and not (a.is_set_to(b) or torch.equal(a, b.to(a.dtype))):
+            raise ValueError(f"tie_embeddings is true, but {HEAD} differs from {EMBEDDING}")
+        weights[EMBEDDING] = weights[HEAD] = a
 
 
 def check(weights: Weights, expected: Mapping[str, Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""The forms that `generate` takes its prompts in, and gives its results back in."""
+"""The forms that `generate` takes its prompts in."""
 
 import operator
 from collections.abc import Sequence
@@ -55,12 +55,6 @@ class Prompts:
             return torch.empty(0, 0, dtype=torch.int64, device="cpu")
         return pad_sequence(self.rows, batch_first=True, padding_value=pad, padding_side="left")
 
-    def extend(self, new: Tensor, counts: Sequence[int], device: torch.device) -> Tensor | list[Tensor]:
-        """Each prompt and its row of `new` (B, T): all of it in a tensor, and its first `counts` tokens in a list."""
-        if self.given is not None:
-            return torch.cat((self.given, new), dim=1).to(device)
-        return [torch.cat((row, more[:n])).to(device) for row, more, n in zip(self.rows, new, counts, strict=True)]
-
 
 def _integers(name: str, x: Tensor, rank: int, shape: str) -> Tensor:
     if x.dim() != rank:
@@ -83,6 +77,6 @@ def _unpad(input_ids: Tensor, attention_mask: Tensor) -> list[Tensor]:
     if not isinstance(attention_mask, Tensor):
         raise TypeError(f"attention_mask must be a tensor, got {type(attention_mask).__name__}")
     if attention_mask.shape != input_ids.shape:
-        shapes = tuple(input_ids.shape), tuple(attention_mask.shape)
-        raise ValueError(f"attention_mask must have the shape of input_ids, {shapes[0]}, got {shapes[1]}")
+        wanted, found = tuple(input_ids.shape), tuple(attention_mask.shape)
+        raise ValueError(f"attention_mask must have the shape of input_ids, {wanted}, got {found}")
     return [row[mask] for row, mask in zip(input_ids, attention_mask.cpu() != 0, strict=True)]

@@ -52,6 +52,8 @@ class Transcript:
                 return
 
     def after(self, prompts: Prompts, device: torch.device) -> Tensor | list[Tensor]:
-        """The result of `generate`, on `device`."""
+        """Each prompt and its new tokens: padded in a tensor, and cut after the stop token in a list."""
         new = torch.tensor(self.steps, dtype=torch.int64, device="cpu").view(len(self.steps), self.rows).T
-        return prompts.extend(new, [self.stopped.get(row, len(self.steps)) for row in range(self.rows)], device)
+        if prompts.given is not None:
+            return torch.cat((prompts.given, new), dim=1).to(device)
+        return [torch.cat((row, new[i, : self.stopped.get(i)])).to(device) for i, row in enumerate(prompts.rows)]
