@@ -38,6 +38,16 @@ def test_the_sizes():
     assert (sizes["..."], sizes["C"], sizes["W"]) == ((2, 3), 5, 4)
 
 
+def test_a_call_that_passed_excuses_no_other():
+    SHAPES.check(*GOOD.values())["W"] = 9
+    assert SHAPES.check(*GOOD.values())["W"] == 4
+    with pytest.raises(ValueError, match=re.escape("weight of pair must have shape (C, W) = (5, 9)")):
+        SHAPES.check(*GOOD.values(), sizes={"W": 9}, owner="pair")
+    for error, z in ((TypeError, GOOD["z"].int()), (ValueError, GOOD["z"].to("meta")), (ValueError, GOOD["z"][:1])):
+        with pytest.raises(error, match="^z must"):
+            SHAPES.check(*(GOOD | {"z": z}).values())
+
+
 def test_one_trace_serves_every_size(fresh_compiler):
     call = torch.compile(lambda w, x: x * SHAPES.check(w, x, x, w, w[0, 1:, None], None)["W"], **TRACED)
     assert call(ones(5, 4), ones(2, 3, 5))[0, 0, 0] == 4

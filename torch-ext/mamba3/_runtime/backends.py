@@ -63,16 +63,16 @@ class TritonForms(NamedTuple):
 
     def pick(self, x: Tensor, *others: Tensor) -> ModuleType:
         """The form for a call that reads these tensors."""
-        readable = x.numel() and all(other.numel() for other in others)
+        readable = x.numel() and all(map(Tensor.numel, others))
         return self.kernels() if readable and use_triton(x.device, self.user) else self.portable
 
     def fill(self, function: str) -> Callable[..., None]:
         """An operator's `fill` that calls `function` of either form. float64 is left to PyTorch."""
 
         def fill(*operands: Any) -> None:
-            x, *others = tensors = tensors_in(*operands)
-            wide = any(tensor.dtype is torch.float64 for tensor in tensors)
-            form = self.portable if wide else self.pick(x, *(() if self.first_decides else others))
+            x, *_ = tensors = tensors_in(*operands)
+            wide = torch.float64 in [tensor.dtype for tensor in tensors]
+            form = self.portable if wide else self.pick(x) if self.first_decides else self.pick(*tensors)
             if form is not self.portable:
                 return getattr(form, function)(*operands)
             with torch.autocast(x.device.type, enabled=False):

@@ -14,6 +14,8 @@ from .precision import FLOATS
 
 INTEGERS = (torch.int32, torch.int64)
 
+_REMEMBERED = 256  # calls that passed, in each `Shapes`
+
 Sizes = dict[str, Any]  # by the name of an axis; "..." has a tuple
 
 
@@ -54,6 +56,7 @@ class Shapes:
         self.beside, self.where, self.positive = beside or next(iter(tensors)), dict(where or {}), tuple(positive)
         self.position = list(tensors).index(self.beside)
         self.entries = []
+        self._passed: dict[tuple[Any, ...], Sizes] = {}
         known: set[str] = set()
         for name, given in tensors.items():
             spec = Spec(given) if isinstance(given, str) else given
@@ -66,24 +69,42 @@ class Shapes:
             if len(forms) == 1 and not spec.optional:
                 known.update(axis for axis in forms[0] if axis != "...")
 
-    def check(self, *tensors: Any, sizes: Mapping[str, Any] | None = None) -> Sizes:
-        """Takes the tensors in the order declared, and any `sizes` that are set already. Returns all sizes."""
+    def check(self, *tensors: Any, sizes: Mapping[str, Any] | None = None, owner: str = "") -> Sizes:
+        """Takes the tensors in the order declared, and any `sizes` that are set already. Returns all sizes.
+
+        With an `owner`, an error speaks of "x of owner". An eager call like one that passed costs only a lookup.
+        """
+        if torch.compiler.is_compiling():
+            return self._check(tensors, sizes, owner)
+        try:
+            key = *[x is None or (x.shape, x.dtype, x.device) for x in tensors], sizes and tuple(sizes.items())
+            found = self._passed.get(key)
+        except (AttributeError, TypeError):  # not a tensor, or a symbolic size
+            return self._check(tensors, sizes, owner)
+        if found is None:
+            if len(self._passed) >= _REMEMBERED:
+                self._passed.clear()
+            found = self._passed[key] = self._check(tensors, sizes, owner)
+        return found.copy()
+
+    def _check(self, tensors: Sequence[Any], sizes: Mapping[str, Any] | None, owner: str) -> Sizes:
+        of = owner and f" of {owner}"
         found, anchor = {} if sizes is None else dict(sizes), tensors[self.position]
-        device = (anchor if isinstance(anchor, Tensor) else check_tensor(self.beside, anchor)).device
+        device = (anchor if isinstance(anchor, Tensor) else check_tensor(self.beside + of, anchor)).device
         eager = not torch.compiler.is_compiling()
         for x, (name, forms, dtypes, may_be_none, unset, lookup) in zip(tensors, self.entries, strict=True):
             if x is None and may_be_none:
                 continue
             if not (isinstance(x, Tensor) and x.dtype in dtypes and x.device == device):
-                check_tensor(name, x, dtypes)
-                raise ValueError(f"{name} must be on {self.beside}'s device, {device}, got {x.device}")
+                check_tensor(name + of, x, dtypes)
+                raise ValueError(f"{name}{of} must be on {self.beside}'s device, {device}, got {x.device}")
             shape = x.shape
             if eager and lookup is not None and (not unset or (len(shape) == len(forms[0]) and 0 not in shape)):
                 for axis, i in unset:
                     found.setdefault(axis, shape[i])
                 if shape == lookup(found):
                     continue
-            self._match(name, shape, forms, found)
+            self._match(name + of, shape, forms, found)
         return found
 
     def _match(self, name: str, shape: torch.Size, forms: list[tuple[str, ...]], sizes: Sizes) -> None:

@@ -41,7 +41,10 @@ def is_plain(tensors: Sequence[Any]) -> bool:
 
 def needs_gradient(values: Sequence[Any]) -> bool:
     """Whether autograd would record a call of these, which may be a whole record."""
-    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in values)
+    for x in values if torch.is_grad_enabled() else ():  # noqa: SIM110, as a generator takes twice as long
+        if isinstance(x, Tensor) and x.requires_grad:
+            return True
+    return False
 
 
 def is_direct(tensors: Sequence[Any]) -> bool:

@@ -31,9 +31,12 @@ class Signature:
             self.members[name] = list(flat)
             self.types |= flat
         self.names = list(self.types)
+        self.has_records = any(record for record, *_ in self.parts)
         self.tensors = [name for name, kind in self.types.items() if kind in (Tensor, Tensor | None)]
 
-    def flatten(self, values: Sequence[Any]) -> list[Any]:
+    def flatten(self, values: Sequence[Any]) -> Sequence[Any]:
+        if not self.has_records:
+            return values
         flat: list[Any] = []
         for value, (record, start, stop, _) in zip(values, self.parts, strict=True):
             flat += (value,) if record is None else [None] * (stop - start) if value is None else value

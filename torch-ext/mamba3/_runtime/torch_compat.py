@@ -31,6 +31,7 @@ _PRIVATE = {
     "current_raw_stream": ("_C._cuda_getCurrentRawStream", _GRAPHS),
     "end_allocate_to_pool": ("_C._cuda_endAllocateToPool", _GRAPHS),
     "release_pool": ("_C._cuda_releasePool", _GRAPHS),
+    "pytree_nodes": ("utils._pytree.SUPPORTED_NODES", "a captured call with a dataclass or a registered type"),
     "TensorGuards": ("_C._dynamo.guards.TensorGuards", _GRAPHS),
     "OpOverload": ("_ops.OpOverload", _PIECEWISE),
     "OpOverloadPacket": ("_ops.OpOverloadPacket", _PIECEWISE),
