@@ -69,7 +69,7 @@ def test_a_slot_past_the_pool(L, backend, monkeypatch):
     if DEVICE == "cpu":
         with pytest.raises(ValueError, match="^conv_state_indices"):
             update(**given)
-        monkeypatch.setattr(mamba3.ops.conv.operators, "check_slots", lambda *_, **__: None)
+        monkeypatch.setattr(mamba3.ops.conv.api, "check_slots", lambda *_, **__: None)
     check(given, backend)
 
 

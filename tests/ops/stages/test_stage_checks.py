@@ -78,7 +78,7 @@ def test_a_wrong_rank_dtype_type_or_device_is_named(name):
         ("chunk_state_varlen", "chunk_states", lambda x: x[1:], "chunk_states must have shape"),
         ("chunk_scan", "C", lambda x: x[:, :, :1], "C must have shape"),
         ("chunk_scan", "prev_states", lambda x: x[..., 1:], "prev_states must have shape"),
-        ("chunk_scan", "D", lambda x: x[0], r"D must have shape \(H,\) or \(H, P\)"),
+        ("chunk_scan", "D", lambda x: x[0], r"D must have shape \(H,\) = \(4,\) or \(H, P\)"),
         ("chunk_scan", "z", lambda x: x[:, 1:], "z must have shape"),
     ],
 )

@@ -95,7 +95,7 @@ def test_opcheck():
         with_gradients(scan, draw_scan(torch.float32, S=70))
         serve(**draw_packed(torch.float32, [5, 70]))
     calls = recorder.first_calls()
-    assert set(calls) == set(mamba3.ops.stages.operators.FAKE_OPS)
+    assert set(calls) == {name for name in mamba3.FAKE_OPS if "::ssd_" in name}
     for name, (op, args) in calls.items():
         opcheck(op, args, trained=name.endswith(("chunk_state", "state_passing", "chunk_scan")))
 

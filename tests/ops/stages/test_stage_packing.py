@@ -152,7 +152,8 @@ def test_the_kernel_stays_in_bounds_whatever_the_offsets(triton_kernels, offsets
     dA_cumsum, dt = ssd._chunk_cumsum_fwd(inputs["dt"], inputs["A"], 64)
     entering, got = torch.zeros(2, *want.shape[1:], device=DEVICE), torch.empty_like(want)
     cu_seqlens = torch.tensor(offsets, dtype=torch.int32, device=DEVICE)
-    mamba3.ops.stages.kernels.chunk_state_varlen(B[0], x[0], dt[0], dA_cumsum[0], cu_seqlens, entering, got)
+    tokens = mamba3.ops.stages.args.Tokens(B[0], x[0], dt[0], dA_cumsum[0])
+    mamba3.ops.stages.kernels.chunk_state_varlen(tokens, cu_seqlens, entering, got)
     assert got.isfinite().all() and torch.equal(got[0], want[0])
 
 

@@ -7,7 +7,7 @@ _MODULES = (
     "step.api",
     "state_update",
     "conv.api",
-    "gated_norm.api",
+    "gated_norm",
     "mamba2_mixer.api",
     "stages.api",
     "det.api",

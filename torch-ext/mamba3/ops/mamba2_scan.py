@@ -8,12 +8,31 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, softplus
 
-from . import shapes
+from .._runtime.backends import check_backend
+from .._runtime.checks import INTEGERS, Shapes, Sizes, optional
 from .scan import checks, operators
 from .scan.args import ScanArgs
 from .scan.padding import zero_tail
 
 NO_LIMIT = (0.0, math.inf)
+
+# What the scan shares with its stages and with the selective scan.
+POSITIVE = ("H", "P", "G", "N")
+TOKENS = {"x": "batch, S, H, P", "B": "batch, S, G, N"}
+READOUT: dict[str, Any] = {"C": "batch, S, G, N", "D": optional("H | H, P"), "z": optional("batch, S, H, P")}
+SEQ_IDX = {"seq_idx": optional("batch, S", INTEGERS)}
+
+_SHAPES, _PACKED_SHAPES = (
+    Shapes(
+        {**TOKENS, **READOUT, "dt": "batch, S, H", "A": "H", "dt_bias": optional("H"), **SEQ_IDX}
+        | {"cu_seqlens": optional("n + 1", INTEGERS), "initial_states": optional(states)},
+        where={"n": lambda sizes: sizes["n + 1"] - 1},
+        positive=POSITIVE,
+    )
+    for states in ("batch, H, P, N", "batch, H, P, N | n, H, P, N")
+)
+_DEFAULTS: dict[str, Any] = dict.fromkeys(ScanArgs._fields)
+_DEFAULTS |= {"interleaved": False, "norm_eps": 0.0, "by_rank": False, "batch_invariant": False, "chunk_size": 0}
 
 
 def mamba_chunk_scan_combined(
@@ -55,25 +74,16 @@ def mamba_chunk_scan_combined(
     >>> mamba3.ssd.mamba_chunk_scan_combined(x, dt, torch.zeros(1), B, B, chunk_size=64).flatten()
     tensor([2., 4., 6.])
     """
-    checks.check_backend(backend)
+    check_backend(backend)
     hint = checks.chunk_hint(chunk_size)
-    batch, S, H, P = shapes.sizes_of("x", x, "batch, S, H, P")
-    _, _, G, N = shapes.sizes_of("B", B, "batch, S, G, N")
-    device = x.device
-    check_operands(x, B, C, D, z)
-    shapes.check("dt", dt, device, {"batch, S, H": (batch, S, H)})
-    shapes.check("A", A, device, {"H,": (H,)})
-    shapes.check_optional("dt_bias", dt_bias, device, {"H,": (H,)})
-    rows = {"batch, H, P, N": (batch, H, P, N)}
+    shapes = _SHAPES if cu_seqlens is None else _PACKED_SHAPES
+    sizes = check_groups(shapes.check(x, B, C, D, z, dt, A, dt_bias, seq_idx, cu_seqlens, initial_states))
+    device, N = x.device, sizes["N"]
     if cu_seqlens is not None:
-        n = checks.count_packed(cu_seqlens, batch, S, device, "x")
-        rows["n, H, P, N"] = (n, H, P, N)
+        n = checks.count_packed(cu_seqlens, sizes["batch"], sizes["S"], device, "x")
     elif return_varlen_states:
         raise ValueError("return_varlen_states needs cu_seqlens, got cu_seqlens=None")
-    shapes.check_optional("initial_states", initial_states, device, rows)
-    if seq_idx is not None:
-        checks.check_seq_idx(seq_idx, batch, S, device, "x")
-    shapes.check_state_dtype(state_dtype)
+    check_state_dtype(state_dtype)
 
     dt = step_sizes(zero_tail(dt, cu_seqlens), dt_bias, dt_softplus, dt_limit, x.dtype)
     initial = initial_states
@@ -82,8 +92,8 @@ def mamba_chunk_scan_combined(
     elif cu_seqlens is not None and initial is not None and len(initial) != n:
         opens_row = torch.arange(n, device=device) == (cu_seqlens[1:-1] < cu_seqlens[-1].clamp(max=1)).sum()
         initial = torch.where(opens_row[:, None, None, None], initial, 0)
-    args = scan_args(x, dt, A, B, C, D, z, initial)
-    args = args._replace(cu_seqlens=cu_seqlens, seq_idx=seq_idx if cu_seqlens is None else None, chunk_size=hint)
+    seq_idx = seq_idx if cu_seqlens is None else None
+    args = scan_args(x, dt, A, B, C, D, z=z, state_ssm=initial, cu_seqlens=cu_seqlens, seq_idx=seq_idx, chunk_size=hint)
     y, state = operators.run_checked(args, backend, bool(return_final_states or return_varlen_states))
     if state is None:
         return y
@@ -115,23 +125,31 @@ def mamba_chunk_scan(
     )
 
 
-def check_operands(x: Tensor, B: Tensor, C: Tensor, D: Tensor | None, z: Tensor | None) -> None:
-    """x and B have their ranks."""
-    (batch, S, H, P), (_, _, G, N), device = x.shape, B.shape, x.device
-    values, keys = {"batch, S, H, P": (batch, S, H, P)}, {"batch, S, G, N": (batch, S, G, N)}
-    shapes.check("x", x, device, values)
-    shapes.check("B", B, device, keys)
-    shapes.check("C", C, device, keys)
-    shapes.check_optional("z", z, device, values)
-    shapes.check_optional("D", D, device, {"H,": (H,), "H, P": (H, P)})
-    shapes.check_sizes(H, P, G, N)
+def check_groups(sizes: Sizes) -> Sizes:
+    if (H := sizes["H"]) % (G := sizes["G"]) != 0:
+        raise ValueError(f"the groups of B and C must divide the heads of x, got G = {G} and H = {H}")
+    return sizes
+
+
+def check_limit(limit: Sequence[float]) -> tuple[float, float]:
+    if not (isinstance(limit, (tuple, list)) and len(limit) == 2 and all(isinstance(x, (int, float)) for x in limit)):
+        raise TypeError(f"dt_limit must be a pair of numbers, got {limit!r}")
+    low, high = limit
+    if not low <= high:
+        raise ValueError(f"dt_limit must be (lowest, highest), got {limit!r}")
+    return float(low), float(high)
+
+
+def check_state_dtype(state_dtype: torch.dtype | None) -> None:
+    if state_dtype is not None and not (isinstance(state_dtype, torch.dtype) and state_dtype.is_floating_point):
+        raise TypeError(f"state_dtype must be a floating torch.dtype or None, got {state_dtype!r}")
 
 
 def step_sizes(
     dt: Tensor, bias: Tensor | None, use_softplus: bool, limit: Sequence[float], dtype: torch.dtype
 ) -> Tensor:
     """dt after its bias, softplus and clamp, in float32 or with a float64 x in that."""
-    low, high = shapes.checked_limit(limit)
+    low, high = check_limit(limit)
     wide = torch.promote_types(dtype, torch.float32)
     dt = dt.to(wide) if bias is None else (dt + bias.to(wide)).to(wide)
     dt = softplus(dt) if use_softplus else dt
@@ -139,15 +157,13 @@ def step_sizes(
     return dt if low <= lowest and high == math.inf else dt.clamp(low, high)
 
 
-def scan_args(
-    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, z: Tensor | None, initial: Tensor | None
-) -> ScanArgs:
-    """The Mamba-3 scan's record, for a dt from `step_sizes`. An odd N gains a column of zeros."""
+def scan_args(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, **fields: Any) -> ScanArgs:
+    """The Mamba-3 scan's record, with any other `fields`, for a dt from `step_sizes`."""
     if B.shape[3] % 2 != 0:  # the scan takes its columns in pairs
-        B, C, initial = pad(B, (0, 1)), pad(C, (0, 1)), None if initial is None else pad(initial, (0, 1))
+        B, C = pad(B, (0, 1)), pad(C, (0, 1))
+        if fields.get("state_ssm") is not None:
+            fields["state_ssm"] = pad(fields["state_ssm"], (0, 1))
     if D is not None and D.dim() == 1:  # widened first, so that its gradient is summed before it is rounded
         D = D.to(dt.dtype)[:, None].expand(x.shape[2:])
-    fields = dict.fromkeys(ScanArgs._fields) | {"q": C[:, :, None], "k": B[:, :, None], "v": x, "z": z, "D": D}
-    fields |= {"adt": (dt * A.to(dt.dtype)).mT, "dt": dt.mT, "state_ssm": initial}
-    fields |= {"interleaved": False, "norm_eps": 0.0, "by_rank": False, "batch_invariant": False, "chunk_size": 0}
-    return ScanArgs._make(fields.values())
+    fields |= {"q": C.unsqueeze(2), "k": B.unsqueeze(2), "v": x, "D": D, "adt": (dt * A.to(dt.dtype)).mT, "dt": dt.mT}
+    return ScanArgs._make((_DEFAULTS | fields).values())

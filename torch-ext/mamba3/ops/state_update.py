@@ -6,19 +6,32 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._ops import ops
-from .._runtime import compiled, opaque
-from .._runtime.dispatch import is_plain
-from . import shapes
+from .._runtime import compiled
+from .._runtime.backends import check_backend, use_cuda
+from .._runtime.checks import INTEGERS, Shapes, check_unexpanded, optional
+from .._runtime.op import operator
+from .mamba2_scan import check_groups
 from .pools import portable as pools
-from .pools.checks import check_slots, check_unexpanded
-from .scan.backends import accepts
-from .scan.checks import check_backend
+from .pools.checks import check_slots
 from .step.invariant import sigmoid, softplus, sum_last
 
-_SCHEMA = (
-    "(Tensor(a!) state, Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, Tensor? dt_bias, "
-    "Tensor? indices, bool dt_softplus, str backend) -> Tensor"
+_SHAPES, _POOL_SHAPES = (
+    Shapes(
+        {
+            "x": "batch, H, P",
+            "state": f"{rows}, H, P, N",
+            "dt": "batch, H, P",
+            "A": "H, P, N",
+            "B": "batch, G, N",
+            "C": "batch, G, N",
+            "D": optional("H, P"),
+            "z": optional("batch, H, P"),
+            "dt_bias": optional("H, P"),
+            "state_batch_indices": optional("batch", INTEGERS),
+        },
+        positive=["H", "P", "G", "N"],
+    )
+    for rows in ("batch", "slots")
 )
 _MAX_WIDTH = 4096  # so that B and C fit in shared memory
 
@@ -68,50 +81,39 @@ def selective_state_update(
     """
     check_backend(backend)
     has_heads = not (isinstance(state, Tensor) and state.dim() == 3)
-    given = (state, 3, 1), (x, 2, 1), (dt, 2, 1), (A, 2, 0), (B, 2, 1), (C, 2, 1), (D, 1, 0), (z, 2, 1), (dt_bias, 1, 0)
-    with torch.no_grad():
-        tensors = [t.unsqueeze(axis) if isinstance(t, Tensor) and t.dim() == rank else t for t, rank, axis in given]
-        u = _Update._make((*tensors, state_batch_indices, bool(dt_softplus)))
-        _check(u)
-        y = _run(u, backend) if is_plain(u[:-1]) else ops.selective_state_update.default(*u, backend)
+    state = _with_heads(state, 4, 1)
+    x, dt, B, C, z = [_with_heads(t, 3, 1) for t in (x, dt, B, C, z)]
+    A, D, dt_bias = _with_heads(A, 3, 0), _with_heads(D, 2, 0), _with_heads(dt_bias, 2, 0)
+    shapes = _SHAPES if state_batch_indices is None else _POOL_SHAPES
+    check_groups(shapes.check(x, state, dt, A, B, C, D, z, dt_bias, state_batch_indices))
+    check_unexpanded("state", state)
+    y = _update(_Update(state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, bool(dt_softplus)), backend)
     return y if has_heads else y.squeeze(1)
 
 
-def _check(u: _Update) -> None:
-    slots, H, P, N = shapes.sizes_of("state", u.state, "batch, H, P, N")
-    batch, G = shapes.sizes_of("x", u.x, "batch, H, P")[0], shapes.sizes_of("B", u.B, "batch, G, N")[1]
-    device = u.x.device
-    values, keys, channels = {"batch, H, P": (batch, H, P)}, {"batch, G, N": (batch, G, N)}, {"H, P": (H, P)}
-    shapes.check("state", u.state, device, {"batch, H, P, N": (batch if u.indices is None else slots, H, P, N)})
-    for name, t, shape in (("x", u.x, values), ("dt", u.dt, values), ("B", u.B, keys), ("C", u.C, keys)):
-        shapes.check(name, t, device, shape)
-    shapes.check("A", u.A, device, {"H, P, N": (H, P, N)})
-    shapes.check_optional("D", u.D, device, channels)
-    shapes.check_optional("z", u.z, device, values)
-    shapes.check_optional("dt_bias", u.dt_bias, device, channels)
-    shapes.check_sizes(H, P, G, N)
-    check_unexpanded("state", u.state)
-    shapes.check_per_sequence("state_batch_indices", u.indices, batch, device)
+def _with_heads(x: Any, rank: int, axis: int) -> Any:
+    """x with its axis of heads or groups, if that was left out."""
+    return x.unsqueeze(axis) if isinstance(x, Tensor) and x.dim() == rank - 1 else x
 
 
-def _run(u: _Update, backend: str) -> Tensor:
-    x = u.x
-    if x.numel() == 0:
-        return x.new_empty(x.shape)
+def _fill(u: _Update, backend: str, y: Tensor) -> None:
+    if y.numel() == 0:
+        return
     if u.indices is not None and u.indices.is_cpu:
         check_slots(u.indices, len(u.state), distinct=True, name="state_batch_indices")
-    if backend == "portable" or not accepts(_refusal(u), backend, x.is_cuda and x.dtype is not torch.float64):
-        return _portable(u)
-    y = torch.empty_like(x, memory_format=torch.contiguous_format)
-    compiled.launch("cuda_update_state", y, *u, y)
-    torch.autograd.graph.increment_version(u.state)  # so that a backward which saved the old state raises
-    return y
+    if use_cuda(backend, u.x, _refusal, u):
+        compiled.launch("cuda_update_state", y, *u, y)
+    else:
+        y.copy_(_portable(u))
+
+
+@operator("selective_state_update", fill=_fill, mutates=["state"])
+def _update(u: _Update, backend: str) -> Tensor:
+    return torch.empty_like(u.x, memory_format=torch.contiguous_format)
 
 
 def _refusal(u: _Update) -> str | None:
     state, N = u.state, u.state.shape[3]
-    if reason := compiled.unavailable(state.device):
-        return reason
     if torch.float64 in (u.x.dtype, state.dtype):
         return "the CUDA state update takes neither x nor the state in float64"
     if N % 4 != 0 or N > _MAX_WIDTH:
@@ -122,28 +124,17 @@ def _refusal(u: _Update) -> str | None:
     return None
 
 
-def _portable(given: _Update) -> Tensor:
+def _portable(u: _Update) -> Tensor:
     """A sequence's bits do not depend on its batch, and no index is read on the host."""
-    pool, indices, slots = [given.state], given.indices, len(given.state)
-    (before,) = pool if indices is None else pools.take(pool, indices, slots)
-    wide = torch.promote_types(given.x.dtype, torch.float32)
-    u = _Update._make((before.to(wide), *(t if t is None else t.to(wide) for t in given[1:9]), *given[9:]))
-    dt = u.dt if u.dt_bias is None else u.dt + u.dt_bias
+    pool, slots, wide = [u.state], len(u.state), torch.promote_types(u.x.dtype, torch.float32)
+    (before,) = pool if u.indices is None else pools.take(pool, u.indices, slots)
+    x, A = u.x.to(wide), (u.A[..., :1] if u.A.stride(2) == 0 else u.A).to(wide)
+    dt = u.dt.to(wide) if u.dt_bias is None else u.dt.to(wide) + u.dt_bias.to(wide)
     dt = softplus(dt) if u.dt_softplus else dt
-    B, C = (keys.repeat_interleave(u.x.shape[1] // keys.shape[1], dim=1)[:, :, None] for keys in (u.B, u.C))
-    A = u.A[..., :1] if given.A.stride(2) == 0 else u.A
-    state = torch.exp(dt[..., None] * A) * u.state + (dt * u.x)[..., None] * B
+    B, C = (keys.to(wide).repeat_interleave(x.shape[1] // keys.shape[1], dim=1)[:, :, None] for keys in (u.B, u.C))
+    state = torch.exp(dt[..., None] * A) * before.to(wide) + (dt * x)[..., None] * B
     y = sum_last(state * C)
-    y = y if u.D is None else y + u.D * u.x
-    y = (y if u.z is None else y * (u.z * sigmoid(u.z))).to(given.x.dtype).contiguous()
-    pools.put(pool, indices, slots, [state])
-    return y if indices is None else pools.without_padding(y, indices, slots, None)
-
-
-def _fake(state: Tensor, x: Tensor, *others: Any) -> Tensor:
-    return x.new_empty(x.shape)
-
-
-UPDATE_OP = opaque.define(
-    "selective_state_update", _SCHEMA, lambda *inputs: _run(_Update._make(inputs[:-1]), inputs[-1]), _fake
-)
+    y = y if u.D is None else y + u.D.to(wide) * x
+    y = y if u.z is None else y * (u.z.to(wide) * sigmoid(u.z.to(wide)))
+    pools.put(pool, u.indices, slots, [state])
+    return y if u.indices is None else pools.without_padding(y, u.indices, slots, None)

@@ -1,7 +1,7 @@
 """Mamba-2 (state-space duality), with the functions, arguments and layouts of `mamba_ssm`."""
 
 from ..ops.conv.api import causal_conv1d_fn, causal_conv1d_update
-from ..ops.gated_norm.api import rmsnorm_fn
+from ..ops.gated_norm import rmsnorm_fn
 from ..ops.mamba2_mixer.api import mamba_split_conv1d_scan_combined
 from ..ops.mamba2_scan import mamba_chunk_scan, mamba_chunk_scan_combined
 from ..ops.stages.api import (

@@ -7,10 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from ..ops import shapes
-from ..ops.mamba2_scan import NO_LIMIT, check_operands, scan_args, step_sizes
-from ..ops.scan.backends import accepts
+from .._runtime.backends import choose
+from .._runtime.checks import Shapes, optional
+from ..ops.mamba2_scan import NO_LIMIT, POSITIVE, READOUT, TOKENS, check_groups, scan_args, step_sizes
 from ..ops.scan.operators import run_checked
+
+_SHAPES = Shapes(
+    {**TOKENS, **READOUT, "dt": "batch, S, H | batch, S, H, P", "A": "H | H·P, N", "dt_bias": optional("H | H, P")},
+    where={"H·P": lambda sizes: sizes["H"] * sizes["P"]},
+    positive=POSITIVE,
+)
 
 
 def ssd_selective_scan(
@@ -30,19 +36,15 @@ def ssd_selective_scan(
     As in `mamba_ssm`, the default `dt_limit` clamps nothing here. It also takes Mamba-1's `dt` (batch, S, H, P),
     `dt_bias` (H, P) and `A` (H·P, N), which it scans token by token.
     """
-    batch, S, H, P = shapes.sizes_of("x", x, "batch, S, H, P")
-    _, _, _, N = shapes.sizes_of("B", B, "batch, S, G, N")
-    check_operands(x, B, C, D, z)
-    shapes.check("dt", dt, x.device, {"batch, S, H": (batch, S, H), "batch, S, H, P": (batch, S, H, P)})
-    shapes.check("A", A, x.device, {"H,": (H,), "H·P, N": (H * P, N)})
-    shapes.check_optional("dt_bias", dt_bias, x.device, {"H,": (H,), "H, P": (H, P)})
+    check_groups(_SHAPES.check(x, B, C, D, z, dt, A, dt_bias))
+    (batch, _, H, P), N = x.shape, B.shape[3]
     limit = (-math.inf, math.inf) if dt_limit == NO_LIMIT else dt_limit
     if dt.dim() == 3 and A.dim() == 1 and (dt_bias is None or dt_bias.dim() == 1):
         dt = step_sizes(dt, dt_bias, dt_softplus, limit, x.dtype)
-        return run_checked(scan_args(x, dt, A, B, C, D, z, None), "auto", False)[0]
+        return run_checked(scan_args(x, dt, A, B, C, D, z=z), "auto", False)[0]
 
     if not torch.compiler.is_compiling():
-        accepts("the CUDA kernels need one dt and one A for each head", "auto", x.is_cuda)
+        choose("the CUDA kernels need one dt and one A for each head", "auto", warn=x.is_cuda)
     bias = None if dt_bias is None else dt_bias.reshape(H, -1)
     dt = step_sizes(dt[..., None] if dt.dim() == 3 else dt, bias, dt_softplus, limit, x.dtype)
     A = (A.view(H, 1, 1) if A.dim() == 1 else A.reshape(H, P, N)).to(dt.dtype)

@@ -1,18 +1,27 @@
-"""The convolution's public entries."""
+"""The convolution's public functions and its operators."""
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..._ops import ops
-from ..._runtime import opaque
-from ..._runtime.dispatch import is_plain
-from .. import shapes
-from ..pools.checks import check_unexpanded
-from ..scan.checks import check_backend, check_seq_idx
-from . import operators, portable
-from .args import Conv, Update, check_filter, is_silu
+from ..._runtime.backends import check_backend, use_cuda
+from ..._runtime.checks import INTEGERS, Shapes, check_unexpanded, optional
+from ..._runtime.op import Gradients, empty_gradients, operator
+from ..pools.checks import check_slots
+from . import cuda, portable
+from .args import Conv, Update, empty_result
+
+_INPUTS: dict[str, Any] = {"x": "batch, C, S", "weight": "C, W", "bias": optional("C")}
+_STATES = dict.fromkeys(("initial_states", "final_states_out"), optional("batch, C, W - 1"))
+_SHAPES = Shapes(
+    {**_INPUTS, **_STATES, "seq_idx": optional("batch, S", INTEGERS)},
+    where={"W - 1": lambda sizes: sizes["W"] - 1},
+    positive=["W"],
+)
+_INDICES = dict.fromkeys(("cache_seqlens", "conv_state_indices"), optional("batch", INTEGERS))
+_UPDATE_SHAPES, _POOL_SHAPES = (
+    Shapes({**_INPUTS, "conv_state": f"{rows}, C, L", **_INDICES}, positive=["W"]) for rows in ("batch", "slots")
+)
 
 
 def causal_conv1d_fn(
@@ -41,22 +50,14 @@ def causal_conv1d_fn(
     tensor([[[1., 2., 3., 3., 3.]]])
     """
     check_backend(backend)
-    batch, C, S = shapes.sizes_of("x", x, "batch, C, S")
-    device = x.device
-    shapes.check("x", x, device, {"batch, C, S": (batch, C, S)})
-    states = {"batch, C, W - 1": (batch, C, check_filter(weight, bias, C, device) - 1)}
-    shapes.check_optional("initial_states", initial_states, device, states)
-    shapes.check_optional("final_states_out", final_states_out, device, states)
+    _SHAPES.check(x, weight, bias, initial_states, final_states_out, seq_idx)
     if final_states_out is not None:
         check_unexpanded("final_states_out", final_states_out)
-    if seq_idx is not None:
-        check_seq_idx(seq_idx, batch, S, device, "x")
     channel_last = False
     if x.stride(1) == 1 or x.stride(2) != 1:  # a branch, so that symbolic strides give a plain bool
         channel_last = True
     c = Conv(x, weight, bias, initial_states, seq_idx, is_silu(activation), channel_last)
-    watched = opaque.needs_operator("causal_conv1d_fn", c[:5])
-    out = ops.conv_forward.default(*c, backend) if watched else operators.forward(c, backend)
+    out = _forward(c, backend)
     if not return_final_states:
         return out
     final = portable.final_states(c)
@@ -84,20 +85,50 @@ def causal_conv1d_update(
     """
     check_backend(backend)
     single = isinstance(x, Tensor) and x.dim() == 2
-    tokens = x[..., None] if single else x
-    batch, C, S = shapes.sizes_of("x", tokens, "batch, C, S")
-    slots, _, L = shapes.sizes_of("conv_state", conv_state, "batch, C, L")
-    device = x.device
-    shapes.check("x", tokens, device, {"batch, C, S": (batch, C, S)})
-    W = check_filter(weight, bias, C, device)
-    pool = {"batch, C, L": (batch, C, L)} if conv_state_indices is None else {"slots, C, L": (slots, C, L)}
-    shapes.check("conv_state", conv_state, device, pool)
-    if L < W - 1:
-        raise ValueError(f"conv_state must hold at least W - 1 = {W - 1} tokens, got shape {tuple(conv_state.shape)}")
+    tokens = x.unsqueeze(2) if single else x
+    shapes = _UPDATE_SHAPES if conv_state_indices is None else _POOL_SHAPES
+    sizes = shapes.check(tokens, weight, bias, conv_state, cache_seqlens, conv_state_indices)
+    if sizes["L"] < (needed := sizes["W"] - 1):
+        raise ValueError(f"conv_state must hold at least W - 1 = {needed} tokens, got shape {tuple(conv_state.shape)}")
     check_unexpanded("conv_state", conv_state)
-    shapes.check_per_sequence("cache_seqlens", cache_seqlens, batch, device)
-    shapes.check_per_sequence("conv_state_indices", conv_state_indices, batch, device)
-    u = Update(tokens, conv_state, weight, bias, cache_seqlens, conv_state_indices, is_silu(activation))
-    with torch.no_grad():
-        out = operators.update(u, backend) if is_plain(u[:6]) else ops.conv_update.default(*u, backend)
-    return out[..., 0] if single else out
+    out = _update(
+        Update(tokens, conv_state, weight, bias, cache_seqlens, conv_state_indices, is_silu(activation)), backend
+    )
+    return out.squeeze(2) if single else out
+
+
+def is_silu(activation: str | None) -> bool:
+    if activation not in (None, "silu", "swish"):
+        raise ValueError(f"activation must be None, 'silu' or 'swish', got {activation!r}")
+    return activation is not None
+
+
+def fill_forward(c: Conv, backend: str, out: Tensor) -> None:
+    (cuda if use_cuda(backend, c.x, cuda.refusal, c, c.initial) else portable).forward(c, out)
+
+
+def fill_backward(c: Conv, backend: str, dout: Tensor, *grads: Tensor | None) -> None:
+    """`grads` are those of x, the weight, the bias and the initial state. A channel-last dx may have gaps."""
+    (cuda if use_cuda(backend, c.x, cuda.refusal, c, c.initial) else portable).backward(c, dout, grads)
+
+
+def _fill_update(u: Update, backend: str, out: Tensor) -> None:
+    if u.indices is not None and u.indices.is_cpu:
+        check_slots(u.indices, len(u.state), distinct=True, name="conv_state_indices")
+    if out.numel():
+        (cuda if use_cuda(backend, u.x, cuda.refusal, u, u.state) else portable).update(u, out)
+
+
+@operator("conv_forward", fill=fill_forward, user="causal_conv1d_fn")
+def _forward(c: Conv, backend: str) -> Tensor:
+    return empty_result(c.x, c.channel_last)
+
+
+@operator("conv_backward", fill=fill_backward, backward_of=_forward)
+def _backward(c: Conv, backend: str, dout: Tensor) -> Gradients:
+    return {"x": empty_result(c.x, c.channel_last), **empty_gradients(weight=c.weight, bias=c.bias, initial=c.initial)}
+
+
+@operator("conv_update", fill=_fill_update, mutates=["state"])
+def _update(u: Update, backend: str) -> Tensor:
+    return empty_result(u.x, channel_last=True)

@@ -6,14 +6,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._runtime.backends import check_backend
+from ..._runtime.checks import Shapes, check_count, check_number, optional
+from ..._runtime.op import is_direct, tensors_in
 from ..._runtime.precision import autocast_dtype
-from .. import mamba2_scan as combined
-from .. import shapes
-from ..conv.args import check_filter, is_silu
-from ..gated_norm.args import check_eps
-from ..scan import checks
-from . import operators
+from ..conv.api import is_silu
+from ..mamba2_scan import NO_LIMIT, SEQ_IDX, check_limit, check_state_dtype
+from ..scan.checks import chunk_hint
+from . import passes
 from .args import Mixer
+
+# The first tensors give N and M, on which the shapes of the others depend.
+_FIRST = Shapes(
+    {"zxbcdt": "batch, S, columns", "A": "H", "dt_bias": "H", "D": "H | H, P", "conv1d_weight": "C, W"}, positive=["W"]
+)
+_OTHERS = Shapes(
+    {
+        "zxbcdt": "batch, S, columns",
+        "conv1d_bias": optional("C"),
+        "initial_states": optional("batch, H, P, N"),
+        "rmsnorm_weight": optional("H·P"),
+        "outproj_weight": optional("out, M + H·P"),
+        "outproj_bias": optional("out"),
+        **SEQ_IDX,
+    }
+)
 
 
 def mamba_split_conv1d_scan_combined(
@@ -26,7 +43,7 @@ def mamba_split_conv1d_scan_combined(
     chunk_size: int,
     initial_states: Tensor | None = None,
     seq_idx: Tensor | None = None,
-    dt_limit: Sequence[float] = combined.NO_LIMIT,
+    dt_limit: Sequence[float] = NO_LIMIT,
     return_final_states: bool = False,
     activation: str | None = "silu",
     rmsnorm_weight: Tensor | None = None,
@@ -56,68 +73,44 @@ def mamba_split_conv1d_scan_combined(
     Returns (batch, S, out), or without a projection (batch, S, M + H·P). `return_final_states` adds the scan's float32
     states, (batch, H, P, N).
     """
-    checks.check_backend(backend)
-    hint = checks.chunk_hint(chunk_size)
-    low, high = shapes.checked_limit(dt_limit)
-    eps = 0.0 if rmsnorm_weight is None and rmsnorm_eps is None else rmsnorm_eps
-    check_eps("rmsnorm_eps", eps)
-    shapes.check_state_dtype(state_dtype)
-    P = D.shape[1] if isinstance(D, Tensor) and D.dim() == 2 and headdim is None else headdim
+    check_backend(backend)
+    check_state_dtype(state_dtype)
+    dt_min, dt_max = check_limit(dt_limit)
+    P: Any = D.shape[1] if isinstance(D, Tensor) and D.dim() == 2 and headdim is None else headdim
     m = Mixer(
         *(zxbcdt, conv1d_weight, conv1d_bias, dt_bias, A, D, initial_states, rmsnorm_weight),
         *(outproj_weight, outproj_bias, seq_idx),
-        P=_positive("headdim", P),
-        G=_positive("ngroups", ngroups),
-        dt_min=float(low),
-        dt_max=float(high),
+        P=check_count("headdim", P),
+        G=check_count("ngroups", ngroups),
+        dt_min=dt_min,
+        dt_max=dt_max,
         silu=is_silu(activation),
-        eps=float(eps),
+        eps=0.0 if rmsnorm_weight is None and rmsnorm_eps is None else check_number("rmsnorm_eps", rmsnorm_eps, 0),
         norm_before_gate=bool(norm_before_gate),
-        chunk_size=hint,
+        chunk_size=chunk_hint(chunk_size),
         return_final=bool(return_final_states),
         backend=backend,
     )
     _check_tensors(m)
     if outproj_weight is not None:
         dtype = autocast_dtype(zxbcdt) or zxbcdt.dtype
-        m = m._replace(
-            out_weight=outproj_weight.to(dtype), out_bias=None if outproj_bias is None else outproj_bias.to(dtype)
-        )
-    out, final = operators.run(m)
+        bias = None if outproj_bias is None else outproj_bias.to(dtype)
+        m = m._replace(out_weight=outproj_weight.to(dtype), out_bias=bias)
+    # A traced call always saves, since a graph traced without gradients may still be trained.
+    out, final, _, _ = passes.forward(m, not is_direct(tensors_in(m)))
     return out if final is None else (out, final)
 
 
-def _positive(name: str, size: Any) -> Any:
-    if not isinstance(size, (int, torch.SymInt)):
-        raise TypeError(f"{name} must be an int, got {type(size).__name__}")
-    if size <= 0:
-        raise ValueError(f"{name} must be positive, got {size}")
-    return size
-
-
 def _check_tensors(m: Mixer) -> None:
-    batch, S, columns = shapes.sizes_of("zxbcdt", m.zxbcdt, "batch, S, columns")
-    device, P, G = m.zxbcdt.device, m.P, m.G
-    shapes.check("zxbcdt", m.zxbcdt, device, {"batch, S, columns": (batch, S, columns)})
-    (H,) = shapes.sizes_of("A", m.A, "H")
-    shapes.check("A", m.A, device, {"H,": (H,)})
-    shapes.check("dt_bias", m.dt_bias, device, {"H,": (H,)})
-    shapes.check("D", m.D, device, {"H,": (H,), "H, headdim": (H, P)})
+    sizes = _FIRST.check(m.zxbcdt, m.A, m.dt_bias, m.D, m.conv_weight, sizes={"P": m.P})
+    H, G, C, columns, width = m.H, m.G, sizes["C"], sizes["columns"], m.width
     if H == 0 or H % G != 0:
         raise ValueError(f"ngroups must divide the heads of A, of which there must be some, got {G} and H = {H}")
-    C, _ = shapes.sizes_of("conv1d_weight", m.conv_weight, "C, W")
-    if m.N <= 0 or C != H * P + 2 * G * m.N:
-        raise ValueError(f"conv1d_weight must have H·P + 2·G·N = {H * P} + {2 * G}·N rows for some N ≥ 1, got {C}")
-    check_filter(m.conv_weight, m.conv_bias, C, device, "conv1d_")
-    if m.M < 0 or columns != 2 * m.M + H * P + C + H:
-        raise ValueError(f"zxbcdt must have {H * P + C + H} columns, or an even number more, got {columns}")
-    shapes.check_optional("initial_states", m.initial, device, {"batch, H, P, N": (batch, H, P, m.N)})
-    shapes.check_optional("rmsnorm_weight", m.norm_weight, device, {"H·P,": (H * P,)})
-    if m.out_weight is not None:
-        out, _ = shapes.sizes_of("outproj_weight", m.out_weight, "out, M + H·P")
-        shapes.check("outproj_weight", m.out_weight, device, {"out, M + H·P": (out, m.M + H * P)})
-        shapes.check_optional("outproj_bias", m.out_bias, device, {"out,": (out,)})
-    elif m.out_bias is not None:
+    if m.N <= 0 or width + 2 * G * m.N != C:
+        raise ValueError(f"conv1d_weight must have H·P + 2·G·N = {width} + {2 * G}·N rows for some N ≥ 1, got {C}")
+    if m.M < 0 or columns != 2 * m.M + width + C + H:
+        raise ValueError(f"zxbcdt must have {width + C + H} columns, or an even number more, got {columns}")
+    if m.out_weight is None and m.out_bias is not None:
         raise ValueError("outproj_bias needs outproj_weight, got outproj_weight=None")
-    if m.seq_idx is not None:
-        checks.check_seq_idx(m.seq_idx, batch, S, device, "zxbcdt")
+    sizes |= {"N": m.N, "H·P": width, "M + H·P": m.M + width}
+    _OTHERS.check(m.zxbcdt, m.conv_bias, m.initial, m.norm_weight, m.out_weight, m.out_bias, m.seq_idx, sizes=sizes)

@@ -4,9 +4,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-DIFFERENTIABLE = 10  # the first fields
-TENSORS = DIFFERENTIABLE + 1
-
 
 class Mixer(NamedTuple):
     zxbcdt: Tensor  # (batch, S, 2·M + H·P + C + H), where C = H·P + 2·G·N

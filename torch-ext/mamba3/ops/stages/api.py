@@ -4,13 +4,34 @@ Results said to be float32 are float64 if an argument is. Only `chunk_state`, `s
 a gradient.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
-from ..._runtime.dispatch import is_plain
-from . import checks, operators
+from ..._runtime.checks import INTEGERS, Shapes, Sizes, Spec, optional
+from ..._runtime.op import is_plain
+from ..._runtime.precision import FLOATS
+from ..mamba2_scan import NO_LIMIT, POSITIVE, READOUT, SEQ_IDX, TOKENS, check_groups, check_limit
+from ..scan.checks import chunk_hint, count_packed
+from . import operators
+from .args import ChunkScan, Cumsum, Passing, Tokens
+
+_CHUNKS = {**TOKENS, "dt": "batch, H, c, L", "dA_cumsum": "batch, H, c, L"}
+_CUMSUM = Shapes({"dt": "batch, S, H", "A": "H", "dt_bias": optional("H")})
+_CHUNK_STATE = Shapes({**_CHUNKS, **SEQ_IDX, "states": optional("batch, c, H, P, N")}, positive=POSITIVE)
+_CHUNK_SCAN = Shapes({**_CHUNKS, "prev_states": "batch, c, H, P, N", **READOUT}, positive=POSITIVE)
+_PASSING = Shapes(
+    {
+        "states": "batch, c, H, dim",
+        "dA_chunk_cumsum": "batch, H, c",
+        "initial_states": optional("batch, H, dim"),
+        **SEQ_IDX,
+    }
+)
+_VARLEN = Shapes(
+    {name: axes.removeprefix("batch, ") for name, axes in _CHUNKS.items()}
+    | {"cu_seqlens": Spec("n + 1", INTEGERS), "chunk_states": "c, H, P, N"},
+    positive=POSITIVE,
+)
 
 
 def _chunk_cumsum_fwd(
@@ -19,7 +40,7 @@ def _chunk_cumsum_fwd(
     chunk_size: int,
     dt_bias: Tensor | None = None,
     dt_softplus: bool = False,
-    dt_limit: tuple[float, float] = (0.0, math.inf),
+    dt_limit: tuple[float, float] = NO_LIMIT,
 ) -> tuple[Tensor, Tensor]:
     """The running sum of dt · A within each chunk of `chunk_size` = L tokens, and dt: both (batch, H, c, L) float32.
 
@@ -27,10 +48,9 @@ def _chunk_cumsum_fwd(
     `A` (H,) is at most 0. A step that is not finite stays in dt but adds nothing to the sum, which packed sequences
     share.
     """
-    checks.cumsum(dt, A, chunk_size, dt_bias, dt_limit)
-    low, high = dt_limit
-    with torch.no_grad():
-        return operators.CUMSUM(dt, A, dt_bias, chunk_size, bool(dt_softplus), float(low), float(high))
+    _CUMSUM.check(dt, A, dt_bias)
+    chunk_hint(chunk_size)
+    return operators.chunk_cumsum(Cumsum(dt, A, dt_bias, chunk_size, bool(dt_softplus), *check_limit(dt_limit)))
 
 
 def _chunk_state_fwd(
@@ -46,14 +66,14 @@ def _chunk_state_fwd(
 
     With `seq_idx` (batch, S) only the sequence of a chunk's last token contributes, and none if its index is negative.
     """
-    checks.chunk_state(B, x, dt, dA_cumsum, seq_idx, states)
-    inputs = (B, x, dt, dA_cumsum, seq_idx)
-    with torch.no_grad():
+    _check_chunks(_CHUNK_STATE.check(x, B, dt, dA_cumsum, seq_idx, states))
+    tokens = Tokens(B, x, dt, dA_cumsum)
+    with torch.set_grad_enabled(False):  # cheaper on the host than no_grad
         if states is None:
-            return operators.CHUNK_STATE(*inputs, None if states_in_fp32 else B.dtype)
-        if not (is_plain((states, *inputs)) and states.is_contiguous()):
-            return states.copy_(operators.CHUNK_STATE(*inputs, states.dtype))
-        operators.CHUNK_STATE.fill((*inputs, states.dtype), (states,))
+            return operators.chunk_state(tokens, seq_idx, None if states_in_fp32 else B.dtype)
+        if not (is_plain((states, *tokens, seq_idx)) and states.is_contiguous()):
+            return states.copy_(operators.chunk_state(tokens, seq_idx, states.dtype))
+        operators.chunk_state.fill(tokens, seq_idx, states.dtype, states)
         torch.autograd.graph.increment_version(states)
         return states
 
@@ -71,10 +91,21 @@ def _state_passing_fwd(
     With `seq_idx` (batch, S), which needs `chunk_size`, the carry is dropped where a chunk ends in another sequence
     than the chunk before. `initial_states` belongs to the sequence of each row's first token.
     """
-    checks.state_passing(states, dA_chunk_cumsum, initial_states, seq_idx, chunk_size, out_dtype)
-    L, dtype = 0 if seq_idx is None else chunk_size, states.dtype if out_dtype is None else out_dtype
-    with torch.no_grad():
-        return operators.STATE_PASSING(states, dA_chunk_cumsum, initial_states, seq_idx, L, dtype)
+    sizes, L = _PASSING.check(states, dA_chunk_cumsum, initial_states, seq_idx), 0
+    if out_dtype is not None and out_dtype not in FLOATS:
+        raise TypeError(f"out_dtype must be bfloat16, float16, float32 or float64, got {out_dtype}")
+    if seq_idx is not None:
+        if chunk_size is None:
+            raise ValueError("seq_idx needs chunk_size, got None")
+        L, c, S = chunk_hint(chunk_size), sizes["c"], sizes["S"]
+        if c * L < S or (S == 0 and c != 0):
+            raise ValueError(
+                f"seq_idx must have {sizes['batch']} rows with the tokens of {c} chunks of chunk_size = {L}, "
+                f"got shape {tuple(seq_idx.shape)}"
+            )
+    passing = Passing(states, dA_chunk_cumsum, initial_states, seq_idx, L, out_dtype or states.dtype)
+    with torch.set_grad_enabled(False):
+        return operators.state_passing(passing)
 
 
 def chunk_state_varlen(
@@ -85,9 +116,9 @@ def chunk_state_varlen(
     Nothing has a batch axis: `B` is (S, G, N), `x` (S, H, P), `dt` and `dA_cumsum` (H, c, L), and `cu_seqlens` (n +
     1,). `chunk_states` (c, H, P, N) are the states that enter the chunks.
     """
-    checks.varlen(B, x, dt, dA_cumsum, cu_seqlens, chunk_states)
-    with torch.no_grad():
-        return operators.VARLEN(B, x, dt, dA_cumsum, cu_seqlens, chunk_states)
+    sizes = _check_chunks(_VARLEN.check(x, B, dt, dA_cumsum, cu_seqlens, chunk_states))
+    count_packed(cu_seqlens, 1, sizes["S"], x.device, "x")
+    return operators.chunk_state_varlen(Tokens(B, x, dt, dA_cumsum), cu_seqlens, chunk_states)
 
 
 def chunk_state(B: Tensor, x: Tensor, dt: Tensor, dA_cumsum: Tensor, states_in_fp32: bool = True) -> Tensor:
@@ -96,8 +127,8 @@ def chunk_state(B: Tensor, x: Tensor, dt: Tensor, dA_cumsum: Tensor, states_in_f
     `B` is (batch, S, G, N) and `x` (batch, S, H, P). `dt` and `dA_cumsum` are (batch, H, c, L), from
     `_chunk_cumsum_fwd`.
     """
-    checks.chunk_state(B, x, dt, dA_cumsum, None, None)
-    return operators.CHUNK_STATE(B, x, dt, dA_cumsum, None, None if states_in_fp32 else B.dtype)
+    _check_chunks(_CHUNK_STATE.check(x, B, dt, dA_cumsum, None, None))
+    return operators.chunk_state(Tokens(B, x, dt, dA_cumsum), None, None if states_in_fp32 else B.dtype)
 
 
 def state_passing(
@@ -108,8 +139,8 @@ def state_passing(
     `states` (batch, c, H, dim) is what each chunk adds, `dA_chunk_cumsum` (batch, H, c) is dA_cumsum[..., -1], and
     `initial_states` is (batch, H, dim).
     """
-    checks.state_passing(states, dA_chunk_cumsum, initial_states, None, None, None)
-    return operators.STATE_PASSING(states, dA_chunk_cumsum, initial_states, None, 0, states.dtype)
+    _PASSING.check(states, dA_chunk_cumsum, initial_states, None)
+    return operators.state_passing(Passing(states, dA_chunk_cumsum, initial_states, None, 0, states.dtype))
 
 
 def chunk_scan(
@@ -127,5 +158,12 @@ def chunk_scan(
     `B` and `C` are (batch, S, G, N), `x` and `z` (batch, S, H, P), `dt` and `dA_cumsum` (batch, H, c, L), and `D` is
     (H,) or (H, P).
     """
-    checks.chunk_scan(B, C, x, dt, dA_cumsum, prev_states, D, z)
-    return operators.CHUNK_SCAN(B, C, x, dt, dA_cumsum, prev_states, D, z)
+    _check_chunks(_CHUNK_SCAN.check(x, B, dt, dA_cumsum, prev_states, C, D, z))
+    return operators.chunk_scan(ChunkScan(B, C, x, dt, dA_cumsum, prev_states, D, z))
+
+
+def _check_chunks(sizes: Sizes) -> Sizes:
+    S, c, L = sizes["S"], sizes["c"], sizes["L"]
+    if L == 0 or c * L < S:
+        raise ValueError(f"dt must have chunks that hold the {S} tokens of x, got {c} chunks of {L}")
+    return check_groups(sizes)

@@ -11,50 +11,40 @@ from torch import Tensor
 
 from ..._runtime.precision import wide_dtype
 from ..scan.checks import check_offsets
+from .args import ChunkScan, Cumsum, Passing, Tokens
 
 MAX_ELEMENTS = 2**22  # elements in the largest temporary of one round, which bounds the memory whatever S is
 
 
-def chunk_cumsum(
-    dt: Tensor,
-    A: Tensor,
-    dt_bias: Tensor | None,
-    L: int,
-    softplus: bool,
-    low: float,
-    high: float,
-    dA_cumsum: Tensor,
-    steps: Tensor,
-) -> None:
-    S, dt = dt.shape[1], dt.to(steps.dtype)
-    if dt_bias is not None:
-        dt = dt + dt_bias
-    if softplus:
+def chunk_cumsum(a: Cumsum, dA_cumsum: Tensor, steps: Tensor) -> None:
+    S, dt = a.dt.shape[1], a.dt.to(steps.dtype)
+    if a.dt_bias is not None:
+        dt = dt + a.dt_bias
+    if a.softplus:
         dt = F.softplus(dt, threshold=40)  # from 40 on it is the identity in float64 too
-    steps.flatten(2)[..., :S] = dt.clamp(low, high).mT
+    steps.flatten(2)[..., :S] = dt.clamp(a.dt_min, a.dt_max).mT
     steps.flatten(2)[..., S:] = 0
-    torch.cumsum(steps.nan_to_num(0, 0, 0) * A[:, None, None], dim=-1, out=dA_cumsum)
+    torch.cumsum(steps.nan_to_num(0, 0, 0) * a.A[:, None, None], dim=-1, out=dA_cumsum)
 
 
-def chunk_state(
-    B: Tensor, x: Tensor, dt: Tensor, dA_cumsum: Tensor, seq_idx: Tensor | None, dtype: object, states: Tensor
-) -> None:
-    for part in _Chunks.cover(B, x, dt, wide_dtype(B, x, dt, dA_cumsum)):
-        keys, sums = part.tokens(B), part.scalars(dA_cumsum)
-        values = part.tokens(x) * (_decay(sums[..., -1:] - sums) * part.scalars(dt))[..., None]
+def chunk_state(a: Tokens, seq_idx: Tensor | None, dtype: object, states: Tensor) -> None:
+    for part in _Chunks.cover(a):
+        keys, sums = part.tokens(a.B), part.scalars(a.dA_cumsum)
+        values = part.tokens(a.x) * (_decay(sums[..., -1:] - sums) * part.scalars(a.dt))[..., None]
         if seq_idx is not None:
             own = part.last_sequence(seq_idx)
             keys, values = keys.where(own, 0), values.where(own, 0)
         part.store_states(states, values.mT @ keys)
 
 
-def chunk_state_backward(B: Tensor, x: Tensor, dt: Tensor, dA_cumsum: Tensor, dstates: Tensor, *grads: Tensor) -> None:
+def chunk_state_backward(a: Tokens, dstates: Tensor, *grads: Tensor) -> None:
     dB, dx, ddt, ddA_cumsum = grads
-    for part in _Chunks.cover(B, x, dt, wide_dtype(B, x, dt, dA_cumsum)):
-        values, dstate, sums, steps = part.tokens(x), part.states(dstates), part.scalars(dA_cumsum), part.scalars(dt)
+    for part in _Chunks.cover(a):
+        values, dstate = part.tokens(a.x), part.states(dstates)
+        sums, steps = part.scalars(a.dA_cumsum), part.scalars(a.dt)
         decays = _decay(sums[..., -1:] - sums)
         weights = (decays * steps)[..., None]
-        read = part.tokens(B) @ dstate.mT
+        read = part.tokens(a.B) @ dstate.mT
         part.store_tokens(dx, weights * read)
         part.store_tokens(dB, (weights * values @ dstate).sum(2, keepdim=True))
         dsteps = decays * (read * values).sum(-1)
@@ -68,25 +58,17 @@ def sums_gradient(dspans: Tensor) -> Tensor:
     return torch.cat((-dspans, dspans.sum(-1, keepdim=True)), dim=-1)
 
 
-def state_passing(
-    states: Tensor,
-    sums: Tensor,
-    initial: Tensor | None,
-    seq_idx: Tensor | None,
-    L: int,
-    dtype: object,
-    entering: Tensor,
-    final: Tensor,
-) -> None:
-    state = torch.zeros_like(final) if initial is None else initial.to(final.dtype)
-    decays = sums.to(final.dtype).exp()
-    for c in range(states.shape[1]):
+def state_passing(a: Passing, entering: Tensor, final: Tensor) -> None:
+    seq_idx, L = a.seq_idx, a.chunk_size
+    state = torch.zeros_like(final) if a.initial_states is None else a.initial_states.to(final.dtype)
+    decays = a.dA_chunk_cumsum.to(final.dtype).exp()
+    for c in range(a.states.shape[1]):
         entering[:, c] = state
         state = decays[:, :, c, None] * state
         if seq_idx is not None:
             before, last = (seq_idx[:, max(min(end, seq_idx.shape[1]) - 1, 0)] for end in (c * L, c * L + L))
             state = state.where((before == last)[:, None, None], 0)
-        state += states[:, c]
+        state += a.states[:, c]
     final.copy_(state)
 
 
@@ -101,77 +83,53 @@ def state_passing_backward(entering: Tensor, sums: Tensor, dentering: Tensor, df
     dinitial.copy_(dstate)
 
 
-def chunk_state_varlen(
-    B: Tensor, x: Tensor, dt: Tensor, dA_cumsum: Tensor, cu_seqlens: Tensor, entering: Tensor, finals: Tensor
-) -> None:
-    (S, H, P), (_, G, N), L = x.shape, B.shape, dt.shape[2]
+def chunk_state_varlen(a: Tokens, cu_seqlens: Tensor, entering: Tensor, finals: Tensor) -> None:
+    (S, H, P), (_, G, N), L = a.x.shape, a.B.shape, a.dt.shape[2]
     if cu_seqlens.is_cpu:
         check_offsets(cu_seqlens, S)
     if S == 0:
         finals.zero_()
         return
-    wide, offsets = wide_dtype(B, x, dt, dA_cumsum, entering), cu_seqlens.long().clamp(0, S)
+    wide, offsets = wide_dtype(*a, entering), cu_seqlens.long().clamp(0, S)
     for rows in _slices(len(finals), H * max(L * P, L * N, P * N)):
         begin, end = offsets[:-1][rows], offsets[1:][rows]
         last = (end - 1).clamp(min=0)
         c = last // L
-        t = c[:, None] * L + torch.arange(L, device=x.device)
+        t = c[:, None] * L + torch.arange(L, device=a.x.device)
         own = ((t >= begin[:, None]) & (t < end[:, None]))[..., None, None]  # (n, L, 1, 1)
         t = t.clamp(max=S - 1)
 
-        total = dA_cumsum[:, c, last % L].to(wide)  # (H, n)
-        weights = _decay(total[..., None] - dA_cumsum[:, c]) * dt[:, c]
-        values = (x[t] * weights.permute(1, 2, 0)[..., None]).where(own, 0).unflatten(2, (G, H // G))
-        added = torch.einsum("slgrp,slgn->sgrpn", values, B[t].to(wide).where(own, 0)).flatten(1, 2)
+        total = a.dA_cumsum[:, c, last % L].to(wide)  # (H, n)
+        weights = _decay(total[..., None] - a.dA_cumsum[:, c]) * a.dt[:, c]
+        values = (a.x[t] * weights.permute(1, 2, 0)[..., None]).where(own, 0).unflatten(2, (G, H // G))
+        added = torch.einsum("slgrp,slgn->sgrpn", values, a.B[t].to(wide).where(own, 0)).flatten(1, 2)
         continues = (begin < end) & ((begin < c * L) | (begin == 0))
         finals[rows] = added + (total.T.exp()[..., None, None] * entering[c]).where(continues[:, None, None, None], 0)
 
 
-def chunk_scan(
-    B: Tensor,
-    C: Tensor,
-    x: Tensor,
-    dt: Tensor,
-    dA_cumsum: Tensor,
-    entering: Tensor,
-    D: Tensor | None,
-    z: Tensor | None,
-    y: Tensor,
-) -> None:
-    for part in _Chunks.cover(B, x, dt, wide_dtype(B, C, x, dt, dA_cumsum, entering, D, z)):
-        queries, values, sums = part.tokens(C), part.tokens(x), part.scalars(dA_cumsum)
-        scores = (queries @ part.tokens(B).mT * _decays(sums)).tril_()
-        out = scores @ (part.scalars(dt)[..., None] * values)
-        out += sums.exp()[..., None] * (queries @ part.states(entering).mT)
-        if D is not None:
-            out += part.skip(D) * values
-        part.store_tokens(y, out if z is None else out * F.silu(part.tokens(z)))
+def chunk_scan(a: ChunkScan, y: Tensor) -> None:
+    for part in _Chunks.cover(a):
+        queries, values, sums = part.tokens(a.C), part.tokens(a.x), part.scalars(a.dA_cumsum)
+        scores = (queries @ part.tokens(a.B).mT * _decays(sums)).tril_()
+        out = scores @ (part.scalars(a.dt)[..., None] * values)
+        out += sums.exp()[..., None] * (queries @ part.states(a.prev_states).mT)
+        if a.D is not None:
+            out += part.skip(a.D) * values
+        part.store_tokens(y, out if a.z is None else out * F.silu(part.tokens(a.z)))
 
 
-def chunk_scan_backward(
-    B: Tensor,
-    C: Tensor,
-    x: Tensor,
-    dt: Tensor,
-    dA_cumsum: Tensor,
-    entering: Tensor,
-    D: Tensor | None,
-    z: Tensor | None,
-    dy: Tensor,
-    *grads: Tensor,
-) -> None:
+def chunk_scan_backward(a: ChunkScan, dy: Tensor, *grads: Tensor) -> None:
     dB, dC, dx, ddt, ddA_cumsum, dentering, dD, dz = grads
-    wide = wide_dtype(B, C, x, dt, dA_cumsum, entering, D, z)
-    dskip = x.new_zeros(x.shape[2:], dtype=wide)
-    for part in _Chunks.cover(B, x, dt, wide):
-        keys, queries, values, dout = (part.tokens(tokens) for tokens in (B, C, x, dy))
-        sums, steps = part.scalars(dA_cumsum), part.scalars(dt)
-        state, skip = part.states(entering), 0.0 if D is None else part.skip(D)
+    dskip = a.x.new_zeros(a.x.shape[2:], dtype=wide_dtype(*a))
+    for part in _Chunks.cover(a):
+        keys, queries, values, dout = (part.tokens(tokens) for tokens in (a.B, a.C, a.x, dy))
+        sums, steps = part.scalars(a.dA_cumsum), part.scalars(a.dt)
+        state, skip = part.states(a.prev_states), 0.0 if a.D is None else part.skip(a.D)
         decays, from_start = _decays(sums).tril_(), sums.exp()[..., None]
         scores, columns = queries @ keys.mT * decays, steps[..., None, :]
         carried = from_start * (queries @ state.mT)
-        if z is not None:
-            gate = part.tokens(z)
+        if a.z is not None:
+            gate = part.tokens(a.z)
             sigmoid, out = gate.sigmoid(), (scores * columns) @ values + carried + skip * values
             part.store_tokens(dz, dout * out * sigmoid * (1 + gate * (1 - sigmoid)))
             dout = dout * gate * sigmoid
@@ -188,8 +146,8 @@ def chunk_scan_backward(
         part.store_scalars(ddt, pairs.sum(-2))
         dspans = (pairs * columns).tril_(-1)  # the diagonal would only cancel, and leave its rounding behind
         part.store_scalars(ddA_cumsum, dspans.sum(-1) - dspans.sum(-2) + (dout * carried).sum(-1))
-    if D is not None:
-        dD.copy_(dskip if D.dim() == 2 else dskip.sum(-1))
+    if a.D is not None:
+        dD.copy_(dskip if a.D.dim() == 2 else dskip.sum(-1))
 
 
 def _decay(span: Tensor) -> Tensor:
@@ -215,8 +173,8 @@ class _Chunks:
         self.count, self.span = chunks.stop - chunks.start, slice(chunks.start * L, chunks.stop * L)
 
     @classmethod
-    def cover(cls, B: Tensor, x: Tensor, dt: Tensor, dtype: torch.dtype) -> Iterator["_Chunks"]:
-        (batch, H, c, L), (G, N), P = dt.shape, B.shape[2:], x.shape[3]
+    def cover(cls, a: Tokens | ChunkScan) -> Iterator["_Chunks"]:
+        (batch, H, c, L), (G, N), P, dtype = a.dt.shape, a.B.shape[2:], a.x.shape[3], wide_dtype(*a)
         return (cls(chunks, L, G, dtype) for chunks in _slices(c, batch * H * max(L, P) * max(L, N)))
 
     def tokens(self, x: Tensor) -> Tensor:

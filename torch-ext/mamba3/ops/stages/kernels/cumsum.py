@@ -5,26 +5,17 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._runtime.jit import cdiv, launch
+from ..args import Cumsum
 from .tiles import load_scalars, load_tile, tokens_in, unravel
 
 HEADS, TOKENS = 16, 64  # a tile reads whole 32-byte sectors along the heads, and writes them along the tokens
 
 
-def chunk_cumsum(
-    dt: Tensor,
-    A: Tensor,
-    dt_bias: Tensor | None,
-    L: int,
-    softplus: bool,
-    low: float,
-    high: float,
-    dA_cumsum: Tensor,
-    steps: Tensor,
-) -> None:
-    (batch, H, chunks, _), S = steps.shape, dt.shape[1]
-    tensors = (dt, A.contiguous(), None if dt_bias is None else dt_bias.contiguous(), dA_cumsum, steps)
-    programs = batch * chunks * cdiv(H, HEADS)
-    launch(_cumsum, programs, *tensors, *dt.stride(), S, H, chunks, L, low, high, softplus, HEADS, TOKENS)
+def chunk_cumsum(a: Cumsum, dA_cumsum: Tensor, steps: Tensor) -> None:
+    (batch, H, chunks, L), S = steps.shape, a.dt.shape[1]
+    tensors = (a.dt, a.A.contiguous(), None if a.dt_bias is None else a.dt_bias.contiguous(), dA_cumsum, steps)
+    options = (a.dt_min, a.dt_max, a.softplus, HEADS, TOKENS)
+    launch(_cumsum, batch * chunks * cdiv(H, HEADS), *tensors, *a.dt.stride(), S, H, chunks, L, *options)
 
 
 @triton.jit

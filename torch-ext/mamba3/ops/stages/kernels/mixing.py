@@ -19,21 +19,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._runtime.jit import cdiv, launch
+from ..args import ChunkScan
 from .tiles import Tiling, decay, dot, inner_products, load_scalars, load_tile, origin, tiling, tokens_in, unravel
 
 
-def chunk_scan(
-    B: Tensor,
-    C: Tensor,
-    x: Tensor,
-    dt: Tensor,
-    dA_cumsum: Tensor,
-    entering: Tensor,
-    D: Tensor | None,
-    z: Tensor | None,
-    y: Tensor,
-) -> None:
-    mix(y, C, B, x, entering, dt, dA_cumsum, tiling(B, C, x), D=D, z=z)
+def chunk_scan(a: ChunkScan, y: Tensor) -> None:
+    mix(y, a.C, a.B, a.x, a.prev_states, a.dt, a.dA_cumsum, tiling(a.B, a.C, a.x), D=a.D, z=a.z)
 
 
 def mix(

@@ -6,26 +6,18 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._runtime.jit import cdiv, launch
+from ..args import Passing
 from .tiles import origin, unravel
 
 BLOCK = 512  # 16 bytes a thread; larger blocks would leave too few programs at a batch of 1
 
 
-def state_passing(
-    states: Tensor,
-    sums: Tensor,
-    initial: Tensor | None,
-    seq_idx: Tensor | None,
-    L: int,
-    dtype: object,
-    entering: Tensor,
-    final: Tensor,
-) -> None:
-    batch, chunks, H, dim = states.shape
-    initial, seq_idx = (None if x is None else x.contiguous() for x in (initial, seq_idx))
+def state_passing(a: Passing, entering: Tensor, final: Tensor) -> None:
+    batch, chunks, H, dim = a.states.shape
+    initial, seq_idx = (None if x is None else x.contiguous() for x in (a.initial_states, a.seq_idx))
     S = 0 if seq_idx is None else seq_idx.shape[1]
-    inputs = (states, states.stride(), sums, *sums.stride(), initial, seq_idx)
-    launch(_forward, batch * H * cdiv(dim, BLOCK), *inputs, entering, final, S, L, chunks, H, dim, BLOCK)
+    inputs = (a.states, a.states.stride(), a.dA_chunk_cumsum, *a.dA_chunk_cumsum.stride(), initial, seq_idx)
+    launch(_forward, batch * H * cdiv(dim, BLOCK), *inputs, entering, final, S, a.chunk_size, chunks, H, dim, BLOCK)
 
 
 def state_passing_backward(entering: Tensor, sums: Tensor, dentering: Tensor, dfinal: Tensor, *grads: Tensor) -> None:

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._runtime.jit import cdiv, launch
+from ..args import ChunkScan
 from .tiles import Tiling, decay, inner_products, load_scalars, load_tile, origin, tokens_in, unravel
 
 
@@ -24,18 +25,17 @@ def state_forms(
     return forms, None if parts is None else parts.sum((0, 2))
 
 
-def pair_gradients(
-    B: Tensor, C: Tensor, x: Tensor, dy: Tensor, dt: Tensor, dA_cumsum: Tensor, ddt: Tensor, tiles: Tiling
-) -> Tensor:
+def pair_gradients(a: ChunkScan, dy: Tensor, ddt: Tensor, tiles: Tiling) -> Tensor:
     """Fill in ddt, and return what the pairs of tokens within a chunk add to the gradient of dA_cumsum.
 
     A pair adds to its later token what it takes from its earlier one. Both come from one float32 value, so they cancel
     in the sum over later tokens that makes the gradient of A.
     """
-    (batch, H, chunks, L), (_, S, G, N), P = dt.shape, B.shape, x.shape[3]
+    (batch, H, chunks, L), (_, S, G, N), P = a.dt.shape, a.B.shape, a.x.shape[3]
     t_tiles, block_n, block_p = cdiv(L, tiles.tokens), tiles.depth_for(N), tiles.depth_for(P)
-    parts = dt.new_zeros(batch, H, chunks, t_tiles + 1, L, dtype=torch.float32)
-    inputs = [value for y in (B, C, x, dy) for value in (y, y.stride())] + [dt.contiguous(), dA_cumsum.contiguous()]
+    parts = a.dt.new_zeros(batch, H, chunks, t_tiles + 1, L, dtype=torch.float32)
+    inputs = [value for y in (a.B, a.C, a.x, dy) for value in (y, y.stride())]
+    inputs += [a.dt.contiguous(), a.dA_cumsum.contiguous()]
     sizes = (S, chunks, H, H // G, L, P, cdiv(P, block_p), N, cdiv(N, block_n))
     constants = (tiles.precision, tiles.tokens, block_p, block_n)
     launch(_pairs, batch * chunks * H * t_tiles, *inputs, ddt, parts, *sizes, *constants, num_stages=2)

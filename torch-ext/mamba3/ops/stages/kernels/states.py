@@ -7,14 +7,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._runtime.jit import cdiv, launch
+from ..args import Tokens
 from .tiles import Tiling, decay, dot, load_scalars, load_tile, origin, tiling, tokens_in, unravel
 
 
-def chunk_state(
-    B: Tensor, x: Tensor, dt: Tensor, dA_cumsum: Tensor, seq_idx: Tensor | None, dtype: object, states: Tensor
-) -> None:
+def chunk_state(a: Tokens, seq_idx: Tensor | None, dtype: object, states: Tensor) -> None:
     seq_idx = None if seq_idx is None else seq_idx.contiguous()
-    _launch(_chunk_states, B, x, dt, dA_cumsum, states, tiling(B, x), seq_idx)
+    _launch(_chunk_states, a.B, a.x, a.dt, a.dA_cumsum, states, tiling(a.B, a.x), seq_idx)
 
 
 def entering_gradient(C: Tensor, dy: Tensor, dA_cumsum: Tensor, dentering: Tensor, tiles: Tiling) -> None:
@@ -22,11 +21,9 @@ def entering_gradient(C: Tensor, dy: Tensor, dA_cumsum: Tensor, dentering: Tenso
     _launch(_chunk_states, C, dy, None, dA_cumsum, dentering, tiles, None)
 
 
-def chunk_state_varlen(
-    B: Tensor, x: Tensor, dt: Tensor, dA_cumsum: Tensor, cu_seqlens: Tensor, entering: Tensor, finals: Tensor
-) -> None:
+def chunk_state_varlen(a: Tokens, cu_seqlens: Tensor, entering: Tensor, finals: Tensor) -> None:
     packing = (cu_seqlens.contiguous(), entering, entering.stride())
-    _launch(_final_states, B[None], x[None], dt, dA_cumsum, finals, tiling(B, x), *packing)
+    _launch(_final_states, a.B[None], a.x[None], a.dt, a.dA_cumsum, finals, tiling(a.B, a.x), *packing)
 
 
 def _launch(

@@ -1,1 +1,0 @@
-"""The gated RMS norm between the scan and the output projection."""
