@@ -3,12 +3,15 @@
 This covers the mma.sync path with the device's roundings. It says nothing of wgmma, of the compiler or of speed.
 """
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
-from harness import GPU, STATEFUL, Case, Target, assert_same_bits, check, draw, mamba3, run
+from harness import GPU, STATEFUL, Case, Target, assert_same_bits, check, draw, evaluate, mamba3, run
+from recording import Recorder, opcheck
 
 pytestmark = [pytest.mark.skipif(GPU, reason="the real kernels run here"), pytest.mark.usefixtures("emulator")]
 
@@ -55,3 +58,31 @@ def test_bad_offsets_divide_the_tokens(monkeypatch):
     problem = draw(replace(SMALL, lengths=(20, 0, 0, 20, 0), P=32, N=32), torch.bfloat16)
     bad = torch.tensor([7, 20, -5, 3, 2**40, 11])
     assert_same_bits(run(TARGETS[0], problem.with_options(cu_seqlens=bad)), run(TARGETS[0], problem))
+
+
+def test_the_package_lists_every_compiled_operator_and_each_has_a_fake():
+    compiled, prefix = mamba3._runtime.compiled, "_mamba3_emulated::"
+    names = [*(f"{prefix}cuda_{x}" for x in compiled.KERNELS), *(prefix + x for x in compiled.QUERIES)]
+    assert sorted(names) == sorted(x for x in torch._C._dispatch_get_all_op_names() if x.startswith(prefix))
+    assert [x for x in names if not torch._C._dispatch_has_kernel_for_dispatch_key(x, "Meta")] == []
+
+
+@pytest.mark.parametrize(("R", "P", "N", "size"), [(1, 64, 128, 2 * 16384), (4, 80, 16, 3 * 16384)])
+def test_the_fake_knows_the_size_of_the_checkpoints(R, P, N, size):
+    """A bfloat16 state, padded to tiles of 64 × 64, for every 256 tokens at R = 1, and otherwise every 128."""
+    problem = draw(Case(B=1, S=300, H=1, R=R, P=P, N=N, Na=4), torch.bfloat16)
+    for mode in (FakeTensorMode(), None):
+        mamba3.ops.scan.cuda._checkpoint_layout.cache_clear()
+        given = problem.map(lambda _, x, mode=mode: mode.from_tensor(x)) if mode else problem
+        with mode or nullcontext(), Recorder() as recorder:
+            evaluate(TARGETS[0].forward, given)
+        _, (_, arguments) = recorder.calls
+        assert [x.shape for x in arguments if getattr(x, "dtype", None) is torch.uint8] == [(size,)]
+
+
+def test_the_operators_trace_with_checkpoints():
+    with Recorder() as recorder:
+        evaluate(TARGETS[0].forward, draw(replace(SMALL, S=20, P=32, N=32), torch.bfloat16))
+    for (op, arguments), differentiable in zip(recorder.calls, (True, False), strict=True):
+        mamba3.ops.scan.cuda._checkpoint_layout.cache_clear()
+        opcheck(op, arguments, differentiable)

@@ -22,8 +22,12 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
   ops.def(kCheckpointLayout);
 }
 
-// With this key an operator also runs where tensors are fake.
+// It takes no tensor, so no device chooses its kernel, and it is its own fake.
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CompositeImplicitAutograd, ops) {
+  ops.impl("checkpoint_layout", &mamba3::boxed_checkpoint_layout);
+}
+
+STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, Meta, ops) {
   ops.impl("checkpoint_layout", &mamba3::boxed_checkpoint_layout);
 }
 

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from harness import DEVICE, GPU, error, mamba3, offsets
 from models import gradients, ids, small
 
-loss = mamba3.ops.loss
+loss, next_token_loss = mamba3.ops.loss, mamba3.nn.loss.next_token_loss
 WORDS = 2 * loss.COLUMNS + 24
 
 
@@ -34,7 +34,7 @@ def assert_matches(got, want, inputs, allowed):
 @pytest.mark.parametrize(("dtype", "allowed"), [(torch.float64, 1e-12), (torch.float32, 1e-5), (torch.bfloat16, 0.015)])
 def test_value_and_gradients(dtype, allowed):
     hidden, head, labels = problem(dtype)
-    got = loss.next_token_loss(hidden, head, labels, None)
+    got = next_token_loss(hidden, head, labels, None)
     assert got.dtype == torch.promote_types(dtype, torch.float32)
     assert_matches(got, plain(hidden.double() @ head.weight.double().T, labels), (hidden, head.weight), allowed)
 
@@ -42,7 +42,7 @@ def test_value_and_gradients(dtype, allowed):
 def test_autocast_rounds_as_the_head_would():
     hidden, head, labels = problem(torch.float32)
     with torch.autocast(DEVICE, torch.bfloat16):
-        got, want = loss.next_token_loss(hidden, head, labels, None), plain(head(hidden), labels)
+        got, want = next_token_loss(hidden, head, labels, None), plain(head(hidden), labels)
     assert error(got, want) < 1e-4
     assert_matches(got, want, (hidden, head.weight), 0.01)
 
@@ -50,12 +50,12 @@ def test_autocast_rounds_as_the_head_would():
 def test_a_frozen_head():
     hidden, head, labels = problem(torch.float32)
     head.requires_grad_(False)
-    assert_matches(loss.next_token_loss(hidden, head, labels, None), plain(head(hidden), labels), (hidden,), 1e-5)
+    assert_matches(next_token_loss(hidden, head, labels, None), plain(head(hidden), labels), (hidden,), 1e-5)
 
 
 @pytest.mark.parametrize("change", ["hook", "backward hook", "forward", "wrapper"])
 def test_a_changed_head_is_called(change):
-    hidden, linear, labels = problem(torch.float32, S=loss.ROWS)
+    hidden, linear, labels = problem(torch.float32, S=mamba3.nn.loss.ROWS)
     head = nn.Sequential(linear, nn.Tanh()) if change == "wrapper" else linear
     if change == "hook":
         head.register_forward_hook(lambda module, inputs, output: 2 * output)
@@ -63,7 +63,7 @@ def test_a_changed_head_is_called(change):
         head.register_full_backward_hook(lambda module, dinputs, doutputs: (2 * dinputs[0],))
     if change == "forward":
         head.forward = lambda x: 2 * x @ linear.weight.T
-    got = loss.next_token_loss(hidden, head, labels, None)
+    got = next_token_loss(hidden, head, labels, None)
     assert_matches(got, plain(head(hidden), labels), (hidden, linear.weight), 1e-5)
 
 
@@ -115,10 +115,10 @@ def test_a_label_outside_the_vocabulary(label):
     hidden, head, labels = problem(torch.float32)
     labels[1, 3] = label
     if GPU:
-        assert loss.next_token_loss(hidden, head, labels, None).isnan()
+        assert next_token_loss(hidden, head, labels, None).isnan()
         return
     with pytest.raises(ValueError, match=f"labels must be -100 or from 0 to {WORDS - 1}, got {label}"):
-        loss.next_token_loss(hidden, head, labels, None)
+        next_token_loss(hidden, head, labels, None)
 
 
 def test_the_operator_passes_opcheck():
@@ -132,7 +132,7 @@ def test_the_operator_passes_opcheck():
 def test_a_tangent_is_refused_and_not_dropped():
     hidden, head, labels = problem(torch.float32)
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="no forward-mode derivative"):
-        loss.next_token_loss(forward_ad.make_dual(hidden, hidden), head, labels, None)
+        next_token_loss(forward_ad.make_dual(hidden, hidden), head, labels, None)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])

@@ -215,7 +215,7 @@ def test_replays_in_a_graph_with_other_slots(step):
 @pytest.mark.parametrize(
     "change, error, message",
     [
-        (lambda a: {"q": a["q"][:, None]}, ValueError, r"q must have 4 axes \(B, R, G, N\)"),
+        (lambda a: {"q": a["q"][:, None]}, ValueError, r"q must have the axes \(B, R, G, N\)"),
         (lambda a: {"dt": a["dt"].T}, ValueError, r"dt must have shape \(B, H\) = \(3, 4\)"),
         (lambda a: {"z": None}, ValueError, "mimo_z needs z"),
         (lambda a: {"state": None}, TypeError, "state must be a State"),

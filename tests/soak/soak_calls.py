@@ -14,7 +14,7 @@ import harness
 import mamba2_problems
 from harness import DEVICE, backpropagate, keywords, mamba3, named, offsets, start, token_axis
 
-ssd, mhc, det, fused = mamba3.ssd, mamba3.mhc, mamba3.det, mamba3.ops.fused
+ssd, mhc, det, fused = mamba3.ssd, mamba3.mhc, mamba3.det, mamba3.ops.norms
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 

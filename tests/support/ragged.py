@@ -65,9 +65,9 @@ def serving():
 def fused():
     """Not through a model: racecheck itself fails on cuBLAS's kernels."""
     x, weight = torch.ones(3, 1300, device=DEVICE).bfloat16(), torch.ones(1300, device=DEVICE)
-    mamba3.ops.fused.add_norm(x, x, weight, weight, 1e-5, rms=False, wide=True)
-    mamba3.ops.fused.swiglu(x)
-    mamba3.ops.fused.scan_inputs(x, weight[:202], weight[:202], weight[:44], 1e-5, 1e-4)
+    mamba3.ops.norms.add_norm(x, x, weight, weight, 1e-5, rms=False, wide=True)
+    mamba3.ops.norms.swiglu(x)
+    mamba3.ops.norms.scan_inputs(x, weight[:202], weight[:202], weight[:44], 1e-5, 1e-4)
 
 
 def mamba2():

@@ -14,7 +14,7 @@ from .ops.scan.state import State
 from .ops.scan.upstream import mamba3_mimo, mamba3_siso_combined
 from .ops.step.api import step
 
-FAKE_OPS: tuple[str, ...] = (*op.NAMES, *compiled.OPS)
+FAKE_OPS: tuple[str, ...] = (*op.NAMES, *compiled.NAMES)
 
 __all__ = [
     "FAKE_OPS",

@@ -9,7 +9,7 @@ from typing import TextIO
 import torch
 
 from ._runtime import build, compiled, jit
-from ._runtime.counts import check_count
+from ._runtime.checks import check_count
 from ._runtime.precision import FLOATS
 from .ops.scan import cuda as scan_kernels
 from .ops.scan.checks import record
@@ -34,8 +34,9 @@ def report(
 ) -> None:
     """Print the variant, the versions, the device, and which backend a scan of this shape gets, and why.
 
-    The sizes are `forward`'s, and `dtype` is `v`'s. `step`'s answer is for a state that `State.zeros` made. Mamba-2's
-    scan chooses as R = 1 does. `device` defaults to the current GPU, or else the CPU. No scan is run.
+    `B`, `S`, `H`, `P`, `N` and `R` are `forward`'s sizes, and `dtype` is v's. `step`'s answer is for a state that
+    `State.zeros` made. Mamba-2's scan chooses as R = 1 does. `device` defaults to the current GPU, or else the CPU, and
+    `file` to standard output. No scan is run.
     """
     sizes = {"B": B, "S": S, "H": H, "P": P, "N": N, "R": R}
     for name, size in sizes.items():

@@ -47,6 +47,7 @@ class Mamba3(nn.Module):
     def forward(
         self, u: Tensor, seq_idx: Tensor | None = None, cu_seqlens: Tensor | None = None, inference_params: Any = None
     ) -> Tensor:
+        """The arguments are those of `Mamba3.forward`. Returns (B, S, d_model)."""
         return functional.mix(self, u, seq_idx, cu_seqlens, inference_params)
 
 
@@ -70,11 +71,13 @@ class Mamba3Step(nn.Module):
         return decode.step(*args, **kwargs)
 
 
-# The rest have the names and the signatures of the functions that they replace in transformers. `kwargs` is whatever
-# the model was called with.
+# The rest have the names and the signatures of the functions that they replace in transformers. They call x
+# `hidden_states`, and `kwargs` is whatever the model was called with.
 
 
 class causal_conv1d_fn(nn.Module):
+    """`ssd.causal_conv1d_fn` of `hidden_states` (batch, C, S), whose taps are `dilation` tokens apart."""
+
     has_backward = True
     can_torch_compile = True
 
@@ -94,6 +97,8 @@ class causal_conv1d_fn(nn.Module):
 
 
 class causal_conv1d_update(nn.Module):
+    """`ssd.causal_conv1d_update` of `hidden_states`, (batch, C) or (batch, C, S)."""
+
     has_backward = False
     can_torch_compile = True
 
@@ -109,6 +114,8 @@ class causal_conv1d_update(nn.Module):
 
 
 class mamba_chunk_scan_combined(nn.Module):
+    """`ssd.mamba_chunk_scan_combined` of `hidden_states` (batch, S, H, P), with `z` among the keywords."""
+
     has_backward = True
     can_torch_compile = True
 
@@ -182,6 +189,8 @@ class mamba_split_conv1d_scan_combined(nn.Module):
 
 
 class selective_state_update(nn.Module):
+    """`ssd.selective_state_update` of `hidden_states` (batch, H, P), with `state_batch_indices` among the keywords."""
+
     has_backward = False
     can_torch_compile = True
 

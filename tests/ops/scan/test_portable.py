@@ -30,7 +30,7 @@ def both_sweeps(problem):
     args = record(problem)
     y, state = portable.forward(args, True)
     dstate = [problem.cotangents[f"state.{name}"] for name in FIELDS]
-    return [y, *state, *(x for x in portable.backward(args, problem.cotangents["y"], dstate) if x is not None)]
+    return [y, *state, *portable.backward(args, problem.cotangents["y"], dstate).values()]
 
 
 @pytest.mark.parametrize(

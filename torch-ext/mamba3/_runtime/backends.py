@@ -33,16 +33,22 @@ def choose(
     return False
 
 
-def use_cuda(backend: str, x: Tensor, refusal: Callable[..., str | None], *arguments: Any, warn: bool = True) -> bool:
+def use_cuda(
+    backend: str, x: Tensor, refusal: Callable[..., str | None], *args: Any, warn: bool = True, warn_device: bool = True
+) -> bool:
     """Whether the compiled kernels take a call whose main tensor is x.
 
-    `refusal(*arguments)` is asked only on a device that they serve. Nobody expects them on a CPU, in float64 or for an
-    empty x, so those calls do not warn.
+    `refusal(*args)` is asked only on a device that they serve. Nobody expects them on a CPU, in float64 or for an empty
+    x, so those calls do not warn. What runs beside a scan and has no `backend` leaves the device's warning to that
+    scan, with `warn_device=False`: the user may have asked it for "portable".
     """
     if backend == "portable" or x.numel() == 0:
         return False
-    reason = compiled.unavailable(x.device) or refusal(*arguments)
-    return reason is None or choose(reason, backend, warn and x.is_cuda and x.dtype is not torch.float64)
+    if (reason := compiled.unavailable(x.device)) is not None:
+        warn = warn and warn_device
+    elif (reason := refusal(*args)) is None:
+        return True
+    return choose(reason, backend, warn and x.is_cuda and x.dtype is not torch.float64)
 
 
 def use_triton(device: torch.device, user: str) -> bool:

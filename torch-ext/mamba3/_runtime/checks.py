@@ -4,7 +4,6 @@ torch.compile traces them: they read metadata only, and build no message unless 
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +16,7 @@ INTEGERS = (torch.int32, torch.int64)
 _REMEMBERED = 256  # calls that passed, in each `Shapes`
 
 Sizes = dict[str, Any]  # by the name of an axis; "..." has a tuple
+Place = tuple[str, torch.device]  # a device, and whose it is
 
 
 class Spec(NamedTuple):
@@ -56,55 +56,40 @@ class Shapes:
         self.beside, self.where, self.positive = beside or next(iter(tensors)), dict(where or {}), tuple(positive)
         self.position = list(tensors).index(self.beside)
         self.entries = []
-        self._passed: dict[tuple[Any, ...], Sizes] = {}
-        known: set[str] = set()
         for name, given in tensors.items():
             spec = Spec(given) if isinstance(given, str) else given
             forms = [tuple(form.split(", ")) if form else () for form in spec.axes.split(" | ")]
-            # With one form, whose axes are set already or simply read off, one lookup gives the shape.
-            unset = [(axis, i) for i, axis in enumerate(forms[0]) if axis not in known]
-            simple = len(forms) == 1 and forms[0] and all(x.isidentifier() and x not in self.where for x, _ in unset)
-            lookup = _shape_getter(forms[0]) if simple else None
-            self.entries.append((name, forms, tuple(spec.dtypes), spec.optional, unset, lookup))
-            if len(forms) == 1 and not spec.optional:
-                known.update(axis for axis in forms[0] if axis != "...")
+            self.entries.append((name, forms, tuple(spec.dtypes), spec.optional))
+        self._passed: dict[Any, Sizes] = {}
 
-    def check(self, *tensors: Any, sizes: Mapping[str, Any] | None = None, owner: str = "") -> Sizes:
+    def check(self, *tensors: Any, sizes: Sizes | None = None, owner: str = "", beside: Place | None = None) -> Sizes:
         """Takes the tensors in the order declared, and any `sizes` that are set already. Returns all sizes.
 
-        With an `owner`, an error speaks of "x of owner". An eager call like one that passed costs only a lookup.
+        With an `owner`, an error speaks of "x of owner". `beside` names the device, if none of the tensors sets it.
+        An eager call like one that passed costs only a lookup.
         """
         if torch.compiler.is_compiling():
-            return self._check(tensors, sizes, owner)
+            return self._check(tensors, sizes, owner, beside)
         try:
-            key = *[x is None or (x.shape, x.dtype, x.device) for x in tensors], sizes and tuple(sizes.items())
+            key = *[x is None or (x.shape, x.dtype, x.device) for x in tensors], sizes and tuple(sizes.items()), beside
             found = self._passed.get(key)
         except (AttributeError, TypeError):  # not a tensor, or a symbolic size
-            return self._check(tensors, sizes, owner)
+            return self._check(tensors, sizes, owner, beside)
         if found is None:
             if len(self._passed) >= _REMEMBERED:
                 self._passed.clear()
-            found = self._passed[key] = self._check(tensors, sizes, owner)
+            found = self._passed[key] = self._check(tensors, sizes, owner, beside)
         return found.copy()
 
-    def _check(self, tensors: Sequence[Any], sizes: Mapping[str, Any] | None, owner: str) -> Sizes:
-        of = owner and f" of {owner}"
-        found, anchor = {} if sizes is None else dict(sizes), tensors[self.position]
-        device = (anchor if isinstance(anchor, Tensor) else check_tensor(self.beside + of, anchor)).device
-        eager = not torch.compiler.is_compiling()
-        for x, (name, forms, dtypes, may_be_none, unset, lookup) in zip(tensors, self.entries, strict=True):
-            if x is None and may_be_none:
-                continue
-            if not (isinstance(x, Tensor) and x.dtype in dtypes and x.device == device):
-                check_tensor(name + of, x, dtypes)
-                raise ValueError(f"{name}{of} must be on {self.beside}'s device, {device}, got {x.device}")
-            shape = x.shape
-            if eager and lookup is not None and (not unset or (len(shape) == len(forms[0]) and 0 not in shape)):
-                for axis, i in unset:
-                    found.setdefault(axis, shape[i])
-                if shape == lookup(found):
-                    continue
-            self._match(name + of, shape, forms, found)
+    def _check(self, tensors: Sequence[Any], sizes: Sizes | None, owner: str, beside: Place | None) -> Sizes:
+        found, of, anchor = {} if sizes is None else dict(sizes), owner and f" of {owner}", tensors[self.position]
+        if beside is None:
+            anchor = anchor if isinstance(anchor, Tensor) else check_tensor(self.beside + of, anchor)
+            beside = self.beside, anchor.device
+        for x, (name, forms, dtypes, may_be_none) in zip(tensors, self.entries, strict=True):
+            if x is not None or not may_be_none:
+                check_device(name + of, check_tensor(name + of, x, dtypes), *beside)
+                self._match(name + of, x.shape, forms, found)
         return found
 
     def _match(self, name: str, shape: torch.Size, forms: list[tuple[str, ...]], sizes: Sizes) -> None:
@@ -118,9 +103,7 @@ class Shapes:
             agrees = True
             for axis, size in zip(axes, given):  # noqa: B905
                 if axis not in sizes:
-                    sizes[axis] = (
-                        self.where[axis](sizes) if axis in self.where else int(axis) if axis.isdigit() else size
-                    )
+                    sizes[axis] = self._fixed(axis, sizes) if axis in self.where or axis.isdigit() else size
                 if (axis == "..." and len(sizes[axis]) != len(size)) or sizes[axis] != size:
                     agrees = False
                 elif axis in self.positive and size == 0:
@@ -133,19 +116,18 @@ class Shapes:
             raise ValueError(f"{name} must have the axes {wanted[0]}, got shape {tuple(shape)}")
         raise ValueError(f"{name} must have shape {' or '.join(wanted)}, got {tuple(shape)}")
 
+    def _fixed(self, axis: str, sizes: Sizes) -> Any:
+        return int(axis) if axis.isdigit() else self.where[axis](sizes)
+
     def _describe(self, axes: tuple[str, ...], sizes: Sizes) -> str:
         """Such as "(B, S) = (2, 9)", or without the sizes if one of them is still free."""
         text, shape = f"({', '.join(axes)}{',' * (len(axes) == 1)})", list[Any]()
         for axis in axes:
             if not (axis in sizes or axis in self.where or axis.isdigit()):
                 return text
-            size: Any = sizes[axis] if axis in sizes else int(axis) if axis.isdigit() else self.where[axis](sizes)
+            size: Any = sizes[axis] if axis in sizes else self._fixed(axis, sizes)
             shape += size if axis == "..." else [size]
         return f"{text} = {tuple(shape)}"
-
-
-def _shape_getter(axes: tuple[str, ...]) -> Callable[[Sizes], tuple[int, ...]]:
-    return itemgetter(*axes) if len(axes) > 1 else lambda sizes: (sizes[axes[0]],)
 
 
 def check_tensor(name: str, x: object, dtypes: Sequence[torch.dtype] = FLOATS) -> Tensor:
@@ -155,6 +137,11 @@ def check_tensor(name: str, x: object, dtypes: Sequence[torch.dtype] = FLOATS) -
         *others, last = [str(dtype).removeprefix("torch.") for dtype in dtypes]
         raise TypeError(f"{name} must be {', '.join(others)}{' or ' if others else ''}{last}, got {x.dtype}")
     return x
+
+
+def check_device(name: str, x: Tensor, beside: str, device: torch.device) -> None:
+    if x.device != device:
+        raise ValueError(f"{name} must be on {beside}'s device, {device}, got {x.device}")
 
 
 def check_unexpanded(name: str, x: Tensor) -> None:

@@ -8,25 +8,15 @@ import torch
 from .._ops import add_op_namespace_prefix, ops
 from . import build
 
-_NAMES = (
-    "scan_forward",
-    "scan_summary",
-    "scan_backward",
-    "step",
-    "update_state",
-    "move_states",
-    "clear_padding",
-    "add_norm",
-    "swiglu",
-    "scan_inputs",
-    "conv_forward",
-    "conv_backward",
-    "conv_update",
-    "gated_norm_forward",
-    "gated_norm_backward",
+KERNELS = (
+    *("scan_forward", "scan_summary", "scan_backward", "step", "update_state", "move_states", "clear_padding"),
+    *("add_norm", "swiglu", "scan_inputs", "conv_forward", "conv_backward", "conv_update"),
+    *("gated_norm_forward", "gated_norm_backward"),
 )
-OPS: tuple[str, ...] = tuple(add_op_namespace_prefix(f"cuda_{x}") for x in _NAMES if hasattr(ops, f"cuda_{x}"))
-# Why there are none, if so.
+QUERIES = ("checkpoint_layout",)  # these launch nothing, and are their own fakes
+OPS = tuple(add_op_namespace_prefix(f"cuda_{x}") for x in KERNELS if hasattr(ops, f"cuda_{x}"))
+NAMES = (*OPS, *(add_op_namespace_prefix(x) for x in QUERIES if hasattr(ops, x)))
+# Why there are no kernels, if so.
 if build.NOT_COMPILED:
     ABSENT = f"this build has no CUDA kernels: {build.NOT_COMPILED}"
 else:

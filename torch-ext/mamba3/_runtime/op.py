@@ -80,16 +80,8 @@ class Operator(Generic[P, R]):
     tensor is required. It returns None, a tensor, `Gradients`, or a tuple of tensors and NamedTuples of tensors, any
     of which may be None. A result is never an alias of an argument.
 
-    Args:
-        name: without the namespace.
-        fake: takes the arguments and returns the results unfilled, in the same shapes, dtypes and strides.
-        fill: instead of `fake`. The function then only allocates the results, and `fill(*arguments, *results)` writes
-            them. Code below autograd may call it with results of its own, such as columns of a larger tensor.
-        results: the names of a tuple's members, for the gradient. A single result is called `out`.
-        mutates: the parameters or fields that it writes.
-        backward_of: the operator whose gradient this is, as in `differentiate`. It refuses a second order.
-        user: what the caller called, for the errors about derivatives. Without it, tangents are dropped.
-        hint: follows those errors, and may say what has that derivative.
+    The options are in the table of docs/internals/adding-an-operator.md. It needs one of `fake`, which takes the
+    arguments and returns the results unfilled, and `fill`. Without `user`, tangents are dropped and not refused.
     """
 
     def __init__(
@@ -267,9 +259,14 @@ def _parameters(function: Callable[..., Any]) -> Signature:
     return Signature(((name, hints[name]) for name in inspect.signature(function).parameters), bare_first=True)
 
 
+def complete_compiled(name: str) -> None:
+    """Register what a compiled operator leaves to Python."""
+    # It only writes into tensors that it is given. Its fake says that it has not run: one meta tensor among real ones
+    # is enough to send a call there.
+    torch.library.register_fake(name, lambda *arguments: compiled.REFUSED)
+    # It is called below autograd only, whose generic fallback would cost the host microseconds.
+    torch.library.impl(name, "Autograd", torch.library.fallthrough_kernel)
+
+
 for _name in compiled.OPS:
-    # The compiled operators only write into tensors that they are given. Their fake says that they have not run: one
-    # meta tensor among real ones is enough to send a call there.
-    torch.library.register_fake(_name, lambda *arguments: compiled.REFUSED)
-    # They are called below autograd only, whose generic fallback would cost the host microseconds.
-    torch.library.impl(_name, "Autograd", torch.library.fallthrough_kernel)
+    complete_compiled(_name)

@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._runtime.agreement import checksum
+from .._runtime.backends import check_backend
 from .._runtime.dispatch import needs_gradient
 from .._runtime.opaque import refuse_tangents
 from ..ops.scan import checks, cuda
-from ..ops.scan.args import DIFFERENTIABLE, ScanArgs
+from ..ops.scan.args import ScanArgs
 from ..ops.scan.state import State
 from . import local_scan
 from .pieces import Pieces, agree
@@ -69,10 +70,10 @@ def forward(
             "v's dtype": v.dtype,
             "rotary": rotary,
             "norm_eps": float(norm_eps),
-            "the tensors left out": [name for name, x in zip(checks.NAMES, tensors, strict=False) if x is None],
+            "the tensors left out": [name for name, x in zip(ScanArgs._fields, tensors, strict=False) if x is None],
             "whether there is an initial_state": initial_state is not None,
             "return_state": bool(return_state),
-            "whether gradients are recorded": needs_gradient(args[:DIFFERENTIABLE]),
+            "whether gradients are recorded": needs_gradient(args),
             **describe_boundaries(None, cu_seqlens, group),
         }
 
@@ -84,9 +85,9 @@ def forward(
 
 def check(args: ScanArgs, backend: str) -> None:
     """Raises for all that the scan would refuse later, between its collectives. A rank without tokens raises too."""
-    checks.check_backend(backend)
+    check_backend(backend)
     checks.check_tensors(args)
-    refuse_tangents("mamba3.distributed.forward", args[:DIFFERENTIABLE])
+    refuse_tangents("mamba3.distributed.forward", args)
     if backend == "cuda" and (refusal := cuda.refusal(args)):
         raise ValueError(f"backend='cuda' cannot serve this call: {refusal}")
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._runtime.dispatch import needs_gradient
 from .._runtime.precision import wide_dtype
 from ..ops.scan import backends, operators
-from ..ops.scan.args import DIFFERENTIABLE, ScanArgs, starting_from, state_layout
+from ..ops.scan.args import ScanArgs, starting_from, state_layout
 from ..ops.scan.state import State
 from . import algebra, chain
 from .algebra import masked
@@ -28,7 +28,7 @@ def scan(args: ScanArgs, backend: str, return_state: bool, pieces: Pieces) -> tu
 
     main = local if rows.cu_seqlens is None else local._replace(cu_seqlens=rows.cu_seqlens, seq_idx=None)
     initial = rows.start(args.initial, handed, links)
-    trains = needs_gradient(args[:DIFFERENTIABLE])
+    trains = needs_gradient(args)
     y, state = operators.run_checked(starting_from(main, initial or (None,) * 4), backend, trains or return_state)
     if state is None:
         return y, None

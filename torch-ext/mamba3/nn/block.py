@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..mhc.modules import Mixing
-from ..ops.fused import add_norm, swiglu
+from ..ops.norms import add_norm, swiglu
 
 NORM_EPS = 1e-5
 MLP_MULTIPLE = 128

@@ -14,7 +14,7 @@ from .._runtime.op import is_plain, needs_gradient, refuse_tangents
 from .._runtime.torch_compat import disable_dynamo
 from ..distributed import api as split
 from ..distributed.pieces import agree
-from ..ops.fused import scan_inputs
+from ..ops.norms import scan_inputs
 from ..ops.scan import api as scan
 from ..ops.scan.api import Pools, ScanArgs, State
 from ..ops.step.api import step_scan

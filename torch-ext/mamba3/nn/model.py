@@ -16,7 +16,7 @@ from .._runtime.backends import check_backend
 from .._runtime.op import is_plain
 from .._runtime.precision import FLOATS, autocast_dtype
 from .._runtime.weight_decay import PartlyUndecayed
-from ..ops.loss import check_labels, next_token_loss
+from ..ops.loss import check_labels
 from . import context_parallel, fsdp
 from .backbone import Backbone
 from .base import LanguageModel
@@ -31,6 +31,7 @@ from .generation.prompts import Batch, Prompts
 from .generation.sampling import Sampler
 from .generation.transcript import Streamer, Transcript
 from .layer import Mamba3
+from .loss import next_token_loss
 from .output import Output, deferred, last_positions
 
 Mixers = Mapping[int, Callable[..., nn.Module]]

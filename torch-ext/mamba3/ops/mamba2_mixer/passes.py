@@ -17,6 +17,7 @@ from ..conv.args import Conv, empty_result
 from ..gated_norm import Norm
 from ..scan import backends, cuda
 from ..scan.args import ScanArgs
+from ..scan.state import State
 from .args import Columns, Mixer
 
 # The result, the final states if asked for, and with `save` the scan's output and its checkpoints as needed.
@@ -124,8 +125,9 @@ def _through_scan(
     args = _scan_args(m, given, _convolved(m, given))
     if dfinal is not None and m.N % 2 != 0:
         dfinal = functional.pad(dfinal, (0, 1))
-    results = backends.backward(args, m.backend, saved, dy.reshape(args.v.shape), (None, dfinal, None, None))
-    scan = {name: grad for name, grad in zip(ScanArgs._fields, results, strict=False) if grad is not None}
+    dstate = None if dfinal is None else State._make((None, dfinal, None, None))
+    results = backends.backward(args, m.backend, saved, dy.reshape(args.v.shape), dstate)
+    scan = {name: grad for name, grad in results.items() if grad is not None}
     if "z" in scan:
         d.z.copy_(scan["z"].flatten(2))
     if "state_ssm" in scan:

@@ -5,31 +5,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..scan.checks import check_integers
-from ..scan.state import State
+from ..._runtime.checks import check_unexpanded as check_unexpanded
 
 
 def check_writable(name: str, pool: Sequence[Tensor]) -> None:
-    angle, ssm = pool[:2]
+    angle, ssm, k, v = pool
     if angle.dtype not in (torch.float32, torch.float64):
         raise TypeError(f"{name}.angle must be float32 or float64 to be updated in place, got {angle.dtype}")
     if ssm.dtype is torch.float16:
         raise TypeError(f"{name}.ssm must be float32, bfloat16 or float64, got torch.float16, whose range it can pass")
-    for field, x in zip(State._fields, pool, strict=True):
-        check_unexpanded(f"{name}.{field}", x)
-
-
-def check_unexpanded(name: str, x: Tensor) -> None:
-    strides = x.stride()
-    if 0 in strides and any(size > 1 and step == 0 for size, step in zip(x.shape, strides, strict=True)):
-        raise ValueError(f"{name} is updated in place, so it must not be expanded; got strides {strides}")
-
-
-def check_indices(state_indices: Tensor, symbol: str, sequences: int, device: torch.device) -> None:
-    check_integers("state_indices", state_indices, device)
-    shape = tuple(state_indices.shape)
-    if shape != (sequences,):
-        raise ValueError(f"state_indices must have shape ({symbol},) = {(sequences,)}, got {shape}")
+    for field, x in (("angle", angle), ("ssm", ssm), ("k", k), ("v", v)):
+        if 0 in x.stride():
+            check_unexpanded(f"{name}.{field}", x)
 
 
 def check_slots(state_indices: Tensor, slots: int, *, distinct: bool, name: str = "state_indices") -> None:

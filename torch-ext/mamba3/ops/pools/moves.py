@@ -1,31 +1,28 @@
 """Moves between a pool and a batch: one compiled kernel each for plain calls without gradients, else `portable`'s."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._ops import ops
-from ..._runtime import compiled, opaque
-from ..._runtime.dispatch import is_plain, needs_gradient
+from ..._runtime import compiled
+from ..._runtime.backends import use_cuda
+from ..._runtime.op import is_direct, operator
 from ..scan.state import State
 from . import portable
 from .checks import check_slots
 
 
+@operator("checked_indices", fake=lambda indices, *others: indices.clone())
 def checked_indices(indices: Tensor, slots: int, distinct: bool) -> Tensor:
-    """The indices, whose values are checked if they are on the CPU."""
-    if not indices.is_cpu:
-        return indices
-    if not is_plain((indices,)):
-        return ops.checked_indices.default(indices, slots, distinct)
+    """Checks the values of indices on the CPU. What follows reads this copy, so a compiler cannot drop the check."""
     check_slots(indices, slots, distinct=distinct)
-    return indices
+    return indices.clone()
 
 
-def take(pool: Sequence[Tensor], indices: Tensor, slots: int) -> State:
-    if not _compiled_serves(*pool, indices):
+def take(pool: State, indices: Tensor, slots: int) -> State:
+    """Each sequence's row, and zeros for padding."""
+    if not (is_direct((*pool, indices)) and _use_cuda(pool.ssm, pool)):
         return State(*portable.take(pool, indices, slots))
     dtypes = (None, torch.float32, None, None)  # the scan would convert any other ssm
     state = State(*(x.new_empty(len(indices), *x.shape[1:], dtype=d) for x, d in zip(pool, dtypes, strict=True)))
@@ -33,55 +30,25 @@ def take(pool: Sequence[Tensor], indices: Tensor, slots: int) -> State:
     return state
 
 
-def put(pool: Sequence[Tensor], indices: Tensor | None, slots: int, state: Sequence[Tensor]) -> None:
-    with torch.no_grad():
-        (_put if is_plain((*pool, *state, indices)) else ops.put_states.default)(*pool, *state, indices, slots)
+@operator("put_states", fake=lambda *arguments: None, mutates=("pool",))
+def put(pool: State, state: State, indices: Tensor | None, slots: int) -> None:
+    if _use_cuda(state.ssm, (*pool, *state)):
+        compiled.launch("cuda_move_states", state.ssm, *state, *pool, indices, slots, True)
+    else:
+        portable.put(pool, indices, slots, state)
 
 
 def without_padding(y: Tensor, indices: Tensor, slots: int, cu_seqlens: Tensor | None) -> Tensor:
     """It may write to y, which is contiguous."""
-    if y.numel() == 0:
+    if is_direct((y, indices)) and _use_cuda(y, (y,)):
+        compiled.launch("cuda_clear_padding", y, y, indices, slots, cu_seqlens)
         return y
-    if not _compiled_serves(y, indices):
-        return portable.without_padding(y, indices, slots, cu_seqlens)
-    compiled.launch("cuda_clear_padding", y, y, indices, slots, cu_seqlens)
-    return y
+    return portable.without_padding(y, indices, slots, cu_seqlens) if y.numel() else y
 
 
-def _compiled_serves(*tensors: Tensor) -> bool:
-    return (
-        is_plain(tensors)
-        and not needs_gradient(tensors)
-        and compiled.unavailable(tensors[0].device) is None
-        and all(x.dtype is not torch.float64 for x in tensors)
-    )
+def _use_cuda(x: Tensor, tensors: Sequence[Tensor]) -> bool:
+    return use_cuda("auto", x, _refusal, tensors, warn_device=False)
 
 
-def _put(*inputs: Any) -> None:
-    pool, state, (indices, slots) = inputs[:4], State(*inputs[4:8]), inputs[8:]
-    with torch.no_grad():
-        if not _compiled_serves(*pool, *state):
-            return portable.put(pool, indices, slots, state)
-    compiled.launch("cuda_move_states", state.ssm, *state, *pool, indices, slots, True)
-    torch.autograd.graph.increment_version(pool)  # so that a backward which saved the old state raises
-
-
-def _checked_copy(indices: Tensor, slots: int, distinct: bool) -> Tensor:
-    check_slots(indices, slots, distinct=distinct)
-    return indices.clone()
-
-
-_CHECKED_INDICES = opaque.define(
-    "checked_indices",
-    "(Tensor indices, SymInt slots, bool distinct) -> Tensor",
-    _checked_copy,
-    lambda indices, *_: indices.clone(),
-)
-_PUT = opaque.define(
-    "put_states",
-    "(Tensor(a!) pool_angle, Tensor(b!) pool_ssm, Tensor(c!) pool_k, Tensor(d!) pool_v, "
-    "Tensor angle, Tensor ssm, Tensor k, Tensor v, Tensor? indices, SymInt slots) -> ()",
-    _put,
-    lambda *_: None,
-)
-FAKE_OPS = (_CHECKED_INDICES, _PUT)
+def _refusal(tensors: Sequence[Tensor]) -> str | None:
+    return "the CUDA moves take no state in float64" if any(x.dtype is torch.float64 for x in tensors) else None

@@ -9,12 +9,16 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..._runtime.dispatch import needs_gradient
-from ..scan import checks
-from ..scan.args import DIFFERENTIABLE, ScanArgs, starting_from, state_layout
+from ..._runtime.checks import INTEGERS, Shapes, Spec
+from ..._runtime.op import needs_gradient
+from ..scan.args import ScanArgs, starting_from
+from ..scan.checks import check_tensors, state_fields, state_specs
 from ..scan.state import State
 from . import moves
-from .checks import check_indices, check_writable
+from .checks import check_writable
+
+_POOLS = {name: Shapes(state_specs(name)) for name in ("initial_state", "out_state")}
+_INDICES = Shapes({"state_indices": Spec("n", INTEGERS)})
 
 
 class Pools(NamedTuple):
@@ -30,22 +34,21 @@ def refuse_gradients(args: ScanArgs, pools: Pools) -> None:
     """No gradient flows back through `out_state`, which a caller who trains would not notice."""
     if pools.out is None:
         return
-    initial = () if pools.initial is None else checks.state_fields("initial_state", pools.initial)
-    if needs_gradient((*args[:DIFFERENTIABLE], *initial, *checks.state_fields("out_state", pools.out))):
+    initial = () if pools.initial is None else state_fields("initial_state", pools.initial)
+    if needs_gradient((*args.operands, *initial, *state_fields("out_state", pools.out))):
         raise ValueError("out_state is for calls without gradients: use torch.no_grad(), or return_state=True")
 
 
 def load(args: ScanArgs, pools: Pools) -> tuple[ScanArgs, Pools]:
     """Checks the whole call. Returns `args` with its initial state from the pool, and the pools for `store`."""
-    checks.check_tensors(args)
     initial, out, indices = pools.initial, pools.out, pools.indices
     slots = _check(args, pools)
-    if indices is not None:
+    if indices is not None and indices.is_cpu:
         indices = moves.checked_indices(indices, slots, out is not None)
     if initial is not None:
         if indices is not None:
-            initial = moves.take(initial, indices, slots)
-        elif out is not None and needs_gradient(args[:DIFFERENTIABLE]):
+            initial = moves.take(State(*initial), indices, slots)
+        elif out is not None and needs_gradient(args.operands):
             initial = [x.clone() for x in initial]  # backward needs it as it was
         args = starting_from(args, initial)
     return args, Pools(pools.initial, out, indices, slots)
@@ -56,26 +59,22 @@ def store(pools: Pools, y: Tensor, state: State | None, cu_seqlens: Tensor | Non
     if pools.indices is not None:
         y = moves.without_padding(y, pools.indices, pools.slots, cu_seqlens)
     if pools.out is not None and state is not None:
-        moves.put(pools.out, pools.indices, pools.slots, state)
+        moves.put(State(*pools.out), state, pools.indices, pools.slots)
     return y
 
 
 def _check(args: ScanArgs, pools: Pools) -> int:
     """Returns the number of slots that every pool has."""
-    rows = [shape for shape, _ in state_layout(args)]
-    sequences, device, sizes = rows[0][0], args.v.device, []
+    sizes, beside, slots = check_tensors(args), ("v", args.v.device), []
+    # With indices a pool has any number of rows.
+    rows = sizes if pools.indices is None else {axis: size for axis, size in sizes.items() if axis != "n"}
     for name, given in (("initial_state", pools.initial), ("out_state", pools.out)):
         if given is not None:
-            fields = checks.state_fields(name, given)
-            checks.check_rank(f"{name}.ssm", fields[1], 4)
-            n = sequences if pools.indices is None else fields[1].shape[0]
-            names = [f"{name}.{field}" for field in State._fields]
-            checks.check_each(fields, [(n, *shape[1:]) for shape in rows], names, device)
-            sizes.append(n)
+            slots.append(_POOLS[name].check(*state_fields(name, given), sizes=rows, beside=beside)["n"])
     if pools.out is not None:
         check_writable("out_state", pools.out)
     if pools.indices is not None:
-        if not sizes:
+        if not slots:
             raise ValueError("state_indices needs initial_state or out_state, got neither")
-        check_indices(pools.indices, "n", sequences, device)
-    return min(sizes) if sizes else sequences
+        _INDICES.check(pools.indices, sizes=sizes, beside=beside)
+    return min(slots) if slots else sizes["n"]

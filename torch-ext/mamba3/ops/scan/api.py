@@ -2,10 +2,11 @@
 
 from torch import Tensor
 
+from ..._runtime.backends import check_backend
 from ..pools import prefill
 from ..pools.prefill import Pools
 from .args import ScanArgs
-from .checks import check_backend, check_integers, check_seq_idx, count_packed, record
+from .checks import check_integers, check_seq_idx, count_packed, record
 from .cuda import refusal
 from .operators import run
 from .padding import zero_tail
@@ -45,38 +46,34 @@ def forward(
 ) -> Tensor | tuple[Tensor, State]:
     """The Mamba-3 scan, differentiable in every floating input. `reference.forward` spells out the recurrence.
 
-    B is the batch, S tokens, H heads, G query/key groups (G divides H), P the head width, N the state width,
-    R the MIMO rank (1 is SISO) and Na ≤ N/2 the number of rotary angles. `v` sets the precision: `q`, `k` and `z`
-    are cast to its dtype, and the rest is read as float32 (float64 with a float64 `v`).
+    B is the batch, S tokens, H heads, G query/key groups (G divides H), P the head width, N the state width, R the MIMO
+    rank (1 is SISO) and Na ≤ N/2 the number of rotary angles.
 
-    Args:
-        q, k: (B, S, R, G, N).
-        v: (B, S, H, P).
-        q_bias, k_bias: (H, R, N), added before the rotation.
-        mimo_v, mimo_o: (H, R, P), from a value to its R ranks and back. None means ones.
-        angles: (B, S, H, Na), raw: a token turns by π · tanh(angles) · dt.
-        adt: (B, H, S), A · dt ≤ 0.
-        dt: (B, H, S).
-        trap: (B, H, S), the trapezoid's weight before the sigmoid.
-        z: (B, S, H, P), the gate.
-        mimo_z: (H, R, P), the gate's weight for each rank. None means ones.
-        D: (H,), the skip connection.
-        chunk_size: a hint. Every positive value gives the same result, to rounding.
-        rotary: "half" pairs elements (i, i + N/2), "interleaved" pairs (2i, 2i + 1).
-        norm_weight: (H, P). With it, each rank's output gets an RMS norm before the gate.
-        norm_eps: that norm's epsilon.
-        cu_seqlens: (n + 1,) int32 or int64 offsets from 0 to at most S, which pack n sequences into B = 1. The tokens
-            past the last offset are padding: their y and their gradients are zero, and they touch no state.
-        initial_state: one row a sequence, or with `state_indices` a pool of any size. None means zeros.
-        return_state: also return the state after each sequence's last token, one row a sequence.
-        out_state: receives that state, and may be `initial_state` itself. It is for calls without gradients.
-        state_indices: (n,) int32 or int64, each sequence's slot in `initial_state` and `out_state`. A negative one
-            is padding: no slot changes, and that sequence's y is zero.
-        batch_invariant: the bits of a sequence's y and state do not depend on what shares its batch.
-        backend: "auto", "portable", or "cuda", which raises where the compiled kernels cannot serve.
+    `q` and `k` (B, S, R, G, N) get `q_bias` and `k_bias` (H, R, N), and then each token turns them by
+    π · tanh(`angles`) · dt, with angles (B, S, H, Na). `rotary` "half" pairs elements (i, i + N/2), and "interleaved"
+    (2i, 2i + 1). `adt` (A · dt ≤ 0), `dt` and `trap` (the trapezoid's weight before the sigmoid) are (B, H, S).
+    `mimo_v`, `mimo_z` and `mimo_o` (H, R, P) take the values `v` and the gate `z` (B, S, H, P) to the R ranks, and the
+    result back; None means ones. `D` (H,) is the skip connection. With `norm_weight` (H, P), each rank's output gets an
+    RMS norm with `norm_eps` before the gate. v sets the precision: q, k and z are cast to its dtype, and the rest is
+    read as float32 (float64 with a float64 v).
 
-    Returns:
-        y, (B, S, H, P) in `v`'s dtype, or (y, State) with `return_state`.
+    `cu_seqlens` (n + 1,), int32 or int64 offsets from 0 to at most S, packs n sequences into B = 1. The tokens past the
+    last offset are padding: their y and their gradients are zero, and they touch no state. `initial_state` has a row
+    for each sequence, and None means zeros. `out_state` receives the final states in a call without gradients, and may
+    be initial_state itself. With `state_indices` (n,), int32 or int64, both are pools of any size in which each
+    sequence has that slot. A negative index is padding: no slot changes, and that sequence's y is zero.
+
+    With `batch_invariant`, the bits of a sequence's y and state do not depend on what shares its batch. `chunk_size` is
+    a hint: every positive value gives the same result, to rounding. `backend` is "auto", "portable", or "cuda", which
+    raises where the compiled kernels cannot serve.
+
+    Returns y (B, S, H, P) in v's dtype, or with `return_state` (y, the State after each sequence's last token).
+
+    >>> qk, v, bias = torch.randn(2, 9, 1, 1, 16), torch.randn(2, 9, 4, 8), torch.ones(4, 1, 16)
+    >>> angles, dt = torch.randn(2, 9, 4, 8), torch.rand(2, 4, 9)
+    >>> y, state = mamba3.forward(qk, qk, v, bias, bias, None, None, angles, -dt, dt, dt, return_state=True)
+    >>> y.shape, state.ssm.shape
+    (torch.Size([2, 9, 4, 8]), torch.Size([2, 4, 8, 16]))
     """
     check_backend(backend)
     tensors = (q, k, v, q_bias, k_bias, mimo_v, mimo_o, angles, adt, dt, trap, z, mimo_z, D, norm_weight)

@@ -1,15 +1,19 @@
 """The checked record in which the scan's arguments travel."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .state import State
 
-# The first DIFFERENTIABLE fields of ScanArgs are the floating tensors. Lists of gradients follow their order.
-DIFFERENTIABLE = 19
+if TYPE_CHECKING:  # what reads these serves Mamba-3 only
+    Mamba3Only = Tensor
+else:
+    Mamba3Only = Tensor | None
+
+NO_STATE = (None, None, None, None)
 
 
 class ScanArgs(NamedTuple):
@@ -24,14 +28,14 @@ class ScanArgs(NamedTuple):
     q: Tensor  # (B, S, R, G, N)
     k: Tensor  # (B, S, R, G, N)
     v: Tensor  # (B, S, H, P)
-    q_bias: Tensor  # (H, R, N)
-    k_bias: Tensor  # (H, R, N)
+    q_bias: Mamba3Only  # (H, R, N)
+    k_bias: Mamba3Only  # (H, R, N)
     mimo_v: Tensor | None  # (H, R, P)
     mimo_o: Tensor | None  # (H, R, P)
-    angles: Tensor  # (B, S, H, Na)
+    angles: Mamba3Only  # (B, S, H, Na)
     adt: Tensor  # (B, H, S)
     dt: Tensor  # (B, H, S)
-    trap: Tensor  # (B, H, S)
+    trap: Mamba3Only  # (B, H, S)
     z: Tensor | None  # (B, S, H, P)
     mimo_z: Tensor | None  # (H, R, P)
     D: Tensor | None  # (H,)
@@ -54,11 +58,30 @@ class ScanArgs(NamedTuple):
 
     @property
     def initial(self) -> State | None:
-        return None if self.state_ssm is None else State._make(self[DIFFERENTIABLE - 4 : DIFFERENTIABLE])
+        return None if self.state_ssm is None else State._make(self[_STATE])
+
+    @property
+    def operands(self) -> tuple[Any, ...]:
+        """The tensors before the state."""
+        return self[: _STATE.start]
+
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        return self[_TENSORS]
+
+    @property
+    def floating(self) -> dict[str, Any]:
+        """The tensors that have a gradient, by name: the operands and the state."""
+        return dict(zip(self._fields[: _STATE.stop], self, strict=False))
+
+
+_STATE = slice(ScanArgs._fields.index("state_angle"), ScanArgs._fields.index("cu_seqlens"))
+_TENSORS = slice(ScanArgs._fields.index("interleaved"))
+STATE_FIELDS = ScanArgs._fields[_STATE]
 
 
 def starting_from(args: ScanArgs, state: Sequence[Tensor | None]) -> ScanArgs:
-    return ScanArgs._make((*args[: DIFFERENTIABLE - 4], *state, *args[DIFFERENTIABLE:]))
+    return ScanArgs._make((*args.operands, *state, *args[_STATE.stop :]))
 
 
 def output_shape(args: ScanArgs) -> tuple[int, ...]:
@@ -76,3 +99,7 @@ def state_layout(args: ScanArgs) -> list[tuple[tuple[int, ...], torch.dtype]]:
     if args.is_mamba2:
         return [((0,), wide), ((n, H, P, N), wide), ((0,), narrow), ((0,), narrow)]
     return [((n, H, args.angles.shape[3]), wide), ((n, H, P, N), wide), ((n, R, H, N), narrow), ((n, H, P), narrow)]
+
+
+def empty_state(args: ScanArgs) -> State:
+    return State(*[args.v.new_empty(shape, dtype=dtype) for shape, dtype in state_layout(args)])

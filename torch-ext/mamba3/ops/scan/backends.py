@@ -1,31 +1,27 @@
 """The choice of backend, and all else that must stay out of a traced graph: warnings and checks of values."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from ..._runtime.backends import choose as accepts
+from ..._runtime.backends import choose, use_cuda
+from ..._runtime.op import Gradients
 from . import cuda, portable
-from .args import ScanArgs
+from .args import NO_STATE, ScanArgs
 from .checks import check_offsets
 from .state import State
+
+Results = tuple[Tensor, State | None, Tensor | None]
+accepts = choose  # its former name
 
 
 def uses_cuda(args: ScanArgs, backend: str, warn: bool = False) -> bool:
     """Whether the compiled kernels take this call. It reads metadata only, so it works on fake tensors."""
-    v = args.v
-    if backend == "portable" or v.numel() == 0:
-        return False
-    reason = cuda.refusal(args)
-    if reason is None:
-        return True
-    # Those who come from mamba_ssm have had kernels for Mamba-2 in float32.
-    expected = v.dtype in (torch.bfloat16, torch.float16) or (args.is_mamba2 and v.dtype is torch.float32)
-    return accepts(reason, backend, warn and v.is_cuda and expected)
+    # Those who come from mamba_ssm have had kernels in float32 for Mamba-2, and none for Mamba-3.
+    expected = args.v.dtype is not torch.float32 or args.is_mamba2
+    return use_cuda(backend, args.v, cuda.refusal, args, warn=warn and expected)
 
 
-def forward(args: ScanArgs, backend: str, return_state: bool, save: bool) -> tuple[Tensor, State | None, Tensor | None]:
+def forward(args: ScanArgs, backend: str, return_state: bool, save: bool) -> Results:
     """y, the state if asked for, and with `save` whatever the backend keeps for backward."""
     if args.cu_seqlens is not None and args.cu_seqlens.is_cpu:
         check_offsets(args.cu_seqlens, args.v.shape[1])
@@ -34,16 +30,14 @@ def forward(args: ScanArgs, backend: str, return_state: bool, save: bool) -> tup
     return *portable.forward(args, return_state), None
 
 
-def backward(
-    args: ScanArgs, backend: str, saved: Tensor | None, dy: Tensor, dstate: Sequence[Tensor | None]
-) -> list[Tensor | None]:
-    """A gradient for each floating field of `args`, None for an absent one."""
+def backward(args: ScanArgs, backend: str, saved: Tensor | None, dy: Tensor, dfinal: State | None) -> Gradients:
+    """The gradient of each floating tensor: contiguous, and in its dtype. Any field of `dfinal` may be None."""
+    dstate = NO_STATE if dfinal is None else (None, dfinal.ssm, None, None) if args.is_mamba2 else dfinal
     if not uses_cuda(args, backend):
         return portable.backward(args, dy, dstate)
     if saved is None:  # a graph that was traced without gradients, and is now trained
-        saved = cuda.forward(args, False, True)[2]
-        assert saved is not None
-    return cuda.backward(args, saved, dy, tuple(dstate))
+        _, _, saved = cuda.forward(args, False, True)
+    return cuda.backward(args, saved, dy, dstate)
 
 
 def final_state(args: ScanArgs, backend: str) -> State:
@@ -57,6 +51,6 @@ def initial_gradient(args: ScanArgs, backend: str, dy: Tensor) -> Tensor:
     """The gradient of the initial state's `ssm` through y."""
     if uses_cuda(args, backend):
         return cuda.summary(args, dy).ssm
-    grad = portable.backward(args, dy, (None,) * 4)[ScanArgs._fields.index("state_ssm")]
+    grad = portable.backward(args, dy, NO_STATE)["state_ssm"]
     assert grad is not None
     return grad

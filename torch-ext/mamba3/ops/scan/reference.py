@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu
 
+from ..._runtime.precision import wide_dtype
 from ..pools import prefill
 from .args import ScanArgs, state_layout
 from .checks import check_offsets, check_tensors, record
@@ -44,8 +45,8 @@ def forward(
 ) -> Tensor | tuple[Tensor, State]:
     """`mamba3.forward` as a loop over tokens, in float32 (float64 with a float64 `v`).
 
-    It is differentiable to any order. It is slow, keeps a state a token for backward, and reads `cu_seqlens`
-    on the host. `chunk_size` and `batch_invariant` have no effect.
+    The arguments are those of `forward`. So are the results, but `chunk_size` and `batch_invariant` have no effect.
+    It has derivatives of any order. It is slow, keeps a state a token for backward, and reads `cu_seqlens` on the host.
     """
     tensors = (q, k, v, q_bias, k_bias, mimo_v, mimo_o, angles, adt, dt, trap, z, mimo_z, D, norm_weight)
     args = record(tensors, None, cu_seqlens, rotary, norm_eps, chunk_size)
@@ -61,7 +62,7 @@ def _scan(args: ScanArgs, return_state: bool) -> tuple[Tensor, State | None]:
     check_tensors(args)
     q, k, v, z, cu_seqlens = args.q, args.k, args.v, args.z, args.cu_seqlens
     layout = state_layout(args)
-    wide = layout[0][1]
+    wide = wide_dtype(v)
     start = args.initial or [v.new_zeros(shape) for shape, _ in layout]
     state = State(*(x.to(wide) for x in start))
     args = args._replace(q=q.to(v.dtype), k=k.to(v.dtype), z=None if z is None else z.to(v.dtype))

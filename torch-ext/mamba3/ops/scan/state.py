@@ -32,7 +32,10 @@ class State(NamedTuple):
         ssm_dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> "State":
-        """A pool of n states from which sequences start. `dtype` is `v`'s; `ssm_dtype` may be bfloat16 for `step`."""
+        """A pool of `n` states on `device`, from which sequences start.
+
+        `H`, `P`, `N`, `R` and `Na` are `forward`'s sizes, and `dtype` is v's. `ssm_dtype` may be bfloat16 for `step`.
+        """
         wide = torch.float64 if dtype == torch.float64 else torch.float32
         return cls(
             torch.zeros(n, H, Na, dtype=wide, device=device),

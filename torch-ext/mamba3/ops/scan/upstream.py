@@ -6,9 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from .checks import check_tensors, record
+from ..._runtime.checks import Shapes, optional
+from .checks import check_tensors, record, state_fields
 from .operators import run
 from .padding import zero_tail
+from .state import State
+
+_WITHOUT_RANKS = Shapes(
+    {"Q": "B, S, G, N", "K": "B, S, G, N", "Q_bias": "H, N", "K_bias": "H, N", "Input_States[2]": optional("n, H, N")}
+)
 
 
 def mamba3_mimo(
@@ -37,15 +43,12 @@ def mamba3_mimo(
 ) -> Tensor | tuple[Tensor, ...]:
     """`forward` with `rotary="half"`, in `dtype`. Errors name `forward`'s arguments.
 
-    Args:
-        MIMO_Z: ignored without Z.
-        MIMO_Out: None returns the ranks unsummed, as (B, S, R, H, P).
-        Angles: (B, S, H, N // rotary_dim_divisor).
-        fuse_pregate_headwise_rms_norm: the output norm, with `outproj_norm_weight` as (H, P), (H · P,) or None for
-            ones. It needs MIMO_Out.
+    `Q`, `K`, `V`, `ADT`, `DT`, `Trap`, `Q_bias`, `K_bias`, `MIMO_V`, `D`, `Z`, `chunk_size` and `cu_seqlens` are as
+    there. `Angles` is (B, S, H, N // `rotary_dim_divisor`). `MIMO_Z` is ignored without Z. `MIMO_Out` is `mimo_o`,
+    except that None leaves the ranks unsummed, as (B, S, R, H, P). `fuse_pregate_headwise_rms_norm` needs MIMO_Out, and
+    adds the output norm with `outproj_norm_eps` and `outproj_norm_weight`: (H, P), (H · P,) or None for ones.
 
-    Returns:
-        y, or with `return_state` (y, angle, ssm, k, v). Each packed sequence gets its own last value.
+    Returns y, or with `return_state` (y, angle, ssm, k, v). Each packed sequence gets its own last value.
     """
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise TypeError(f"dtype must be a floating torch.dtype, got {dtype!r}")
@@ -89,19 +92,16 @@ def mamba3_siso_combined(
 ) -> Tensor | tuple[Tensor, ...]:
     """`forward` with `rotary="interleaved"` and no R axis. Like upstream it runs in bfloat16, whatever it is given.
 
-    Args:
-        Q, K: (B, S, G, N).
-        Q_bias, K_bias: (H, N).
-        Input_States: (angle, ssm, k, v), with k as (n, H, N).
-
-    Returns:
-        y, or with `return_final_states` (y, angle, ssm, k, v).
+    `Q` and `K` are (B, S, G, N), `Q_bias` and `K_bias` (H, N), and `Input_States` (angle, ssm, k, v) with k as
+    (n, H, N). `V`, `ADT`, `DT`, `Trap`, `Angles`, `D`, `Z`, `chunk_size` and `cu_seqlens` are as in `forward`.
+    Returns y (B, S, H, P), or with `return_final_states` (y, angle, ssm, k, v).
     """
-    q, k = _with_rank("Q", Q, "B, S, G, N", 2), _with_rank("K", K, "B, S, G, N", 2)
-    q_bias, k_bias = _with_rank("Q_bias", Q_bias, "H, N", 1), _with_rank("K_bias", K_bias, "H, N", 1)
     initial = None
     if Input_States is not None and any(x is not None for x in Input_States):
-        initial = [_with_rank("Input_States[2]", x, "n, H, N", 1) if i == 2 else x for i, x in enumerate(Input_States)]
+        initial = State(*state_fields("initial_state", list(Input_States)))
+    _WITHOUT_RANKS.check(Q, K, Q_bias, K_bias, None if initial is None else initial.k)
+    q, k, q_bias, k_bias = Q.unsqueeze(2), K.unsqueeze(2), Q_bias.unsqueeze(1), K_bias.unsqueeze(1)
+    initial = None if initial is None else initial._replace(k=initial.k.unsqueeze(1))
     tensors = (q, k, _cast(V, torch.bfloat16), q_bias, k_bias, None, None, Angles, ADT, DT, Trap, Z, None, D, None)
     args = record(tensors, initial, cu_seqlens, "interleaved", 0.0, chunk_size)
     y, state = run(args, "auto", bool(return_final_states))
@@ -111,14 +111,6 @@ def mamba3_siso_combined(
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Anything but a floating tensor is left for the checks to refuse."""
     return x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x
-
-
-def _with_rank(name: str, x: Tensor, axes: str, position: int) -> Tensor:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
-    if x.dim() != axes.count(",") + 1:
-        raise ValueError(f"{name} must have the axes ({axes}), got shape {tuple(x.shape)}")
-    return x.unsqueeze(position)
 
 
 def _by_head(weight: Tensor | None, v: Tensor) -> Tensor:

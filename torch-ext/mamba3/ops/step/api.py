@@ -1,32 +1,19 @@
-"""The step's public entry, and the opaque operator through which tracers see it."""
+"""The step's public entry, and its operator."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..._ops import ops
-from ..._runtime import opaque
-from ..._runtime.dispatch import is_plain
+from ..._runtime.backends import check_backend, use_cuda
+from ..._runtime.op import operator
 from ..pools.checks import check_slots
-from ..scan.args import ScanArgs
-from ..scan.backends import accepts
-from ..scan.checks import check_backend
+from ..scan.args import STATE_FIELDS, ScanArgs
 from ..scan.state import State
 from . import cuda, portable
 from .args import StepArgs, checked
 from .cuda import empty_backlog
 
 __all__ = ["empty_backlog", "step", "step_scan"]
-
-_TENSORS = StepArgs._fields.index("interleaved")
-_SCHEMA = (
-    "(Tensor q, Tensor k, Tensor v, Tensor q_bias, Tensor k_bias, Tensor? mimo_v, Tensor? mimo_o, Tensor angles, "
-    "Tensor adt, Tensor dt, Tensor trap, Tensor? z, Tensor? mimo_z, Tensor? D, Tensor? norm_weight, "
-    "Tensor(a!) state_angle, Tensor(b!) state_ssm, Tensor(c!) state_k, Tensor(d!) state_v, Tensor? state_indices, "
-    "Tensor(e!)? backlog, bool interleaved, float norm_eps, str backend) -> Tensor"
-)
 
 
 def step(
@@ -54,16 +41,16 @@ def step(
 ) -> Tensor:
     """One token of `forward`, which updates `state` in place. It is not differentiable.
 
-    The arguments are `forward`'s without their S axis: `q` and `k` are (B, R, G, N), `v` and `z` (B, H, P), `angles`
-    (B, H, Na), and `adt`, `dt` and `trap` (B, H).
+    The arguments are those of `forward`. They have no S axis: `q` and `k` are (B, R, G, N), `v` and `z` (B, H, P),
+    `angles` (B, H, Na), and `adt`, `dt` and `trap` (B, H). `state` has B rows, and its `ssm` may be bfloat16. With
+    `state_indices` (B,), int32 or int64, it is a pool of any size in which each sequence has its own slot. A negative
+    index is padding: no slot changes, and that sequence's y is zero. Returns y (B, H, P) in v's dtype.
 
-    Args:
-        state: B rows, or with `state_indices` a pool of any size. Its `ssm` may be bfloat16.
-        state_indices: (B,) int32 or int64, each sequence's own slot. A negative one is padding: no slot changes,
-            and that sequence's y is zero.
-
-    Returns:
-        y, (B, H, P) in `v`'s dtype.
+    >>> state = mamba3.State.zeros(2, H=4, P=8, N=16, R=1, Na=8, dtype=torch.float32)
+    >>> qk, v, bias, dt = torch.randn(2, 1, 1, 16), torch.randn(2, 4, 8), torch.ones(4, 1, 16), torch.rand(2, 4)
+    >>> y = mamba3.step(qk, qk, v, bias, bias, None, None, torch.randn(2, 4, 8), -dt, dt, dt, state)
+    >>> y.shape, torch.equal(state.v, v)
+    (torch.Size([2, 4, 8]), True)
     """
     check_backend(backend)
     tensors = (q, k, v, q_bias, k_bias, mimo_v, mimo_o, angles, adt, dt, trap, z, mimo_z, D, norm_weight)
@@ -81,25 +68,11 @@ def step_scan(
     return run(args if backlog is None else args._replace(backlog=backlog), backend)
 
 
+@operator("step", fake=lambda args, backend: args.v.new_empty(args.v.shape), mutates=(*STATE_FIELDS, "backlog"))
 def run(args: StepArgs, backend: str) -> Tensor:
-    with torch.no_grad():
-        return _run(args, backend) if is_plain(args[:_TENSORS]) else ops.step.default(*args, backend)
-
-
-def _run(args: StepArgs, backend: str) -> Tensor:
     v, indices = args.v, args.state_indices
     if v.numel() == 0:
         return v.new_empty(v.shape)
     if indices is not None and indices.is_cpu:
         check_slots(indices, args.state_ssm.shape[0], distinct=True)
-    warn = v.is_cuda and v.dtype is not torch.float64
-    if backend != "portable" and accepts(cuda.refusal(args), backend, warn):
-        return cuda.step(args)
-    return portable.step(args)
-
-
-def _fake(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Tensor:
-    return v.new_empty(v.shape)
-
-
-STEP_OP = opaque.define("step", _SCHEMA, lambda *inputs: _run(StepArgs._make(inputs[:-1]), inputs[-1]), _fake)
+    return cuda.step(args) if use_cuda(backend, v, cuda.refusal, args) else portable.step(args)

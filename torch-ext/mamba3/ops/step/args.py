@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..pools.checks import check_indices, check_writable
+from ..._runtime.checks import INTEGERS, Shapes, check_number, optional
+from ..pools.checks import check_writable
 from ..scan import checks
 from ..scan.state import State
 
-_NAMES = tuple(name.replace("initial_state", "state") for name in checks.NAMES)
+_SPECS = {**checks.operand_specs(S=""), **checks.state_specs("state"), "state_indices": optional("B", INTEGERS)}
+_IN_POOL = Shapes(_SPECS, beside="v")
+_IN_ROWS = Shapes(_SPECS, beside="v", where={"n": lambda sizes: sizes["B"]})
 
 
 class StepArgs(NamedTuple):
@@ -48,22 +51,9 @@ def checked(
     tensors: tuple[Any, ...], state: Sequence[Tensor], state_indices: Tensor | None, rotary: str, norm_eps: float
 ) -> StepArgs:
     """Make the record of a call, or raise ValueError or TypeError. `tensors` are StepArgs' fields up to the state."""
-    checks.check_options(rotary, norm_eps)
-    fields = checks.state_fields("state", state)
-    args = StepArgs(*tensors, *fields, state_indices, None, rotary == "interleaved", float(norm_eps))  # type: ignore[call-arg]
-    for name, x, rank in (("q", args.q, 4), ("v", args.v, 3), ("angles", args.angles, 3), ("state.ssm", fields[1], 4)):
-        checks.check_rank(name, x, rank, tokens=False)
-    (B, R, G, N), (_, H, P), Na, device = args.q.shape, args.v.shape, args.angles.shape[2], args.v.device
-    n = B if state_indices is None else args.state_ssm.shape[0]
-
-    qk, vz, bias, mimo, scalar = (B, R, G, N), (B, H, P), (H, R, N), (H, R, P), (B, H)
-    shapes: tuple[tuple[int, ...], ...]
-    shapes = qk, qk, vz, bias, bias, mimo, mimo, (B, H, Na), scalar, scalar, scalar, vz, mimo, (H,), (H, P)
-    shapes += (n, H, Na), (n, H, P, N), (n, R, H, N), (n, H, P)
-    checks.check_each(args, shapes, _NAMES, device, tokens=False)
-    checks.check_sizes(qk, vz, Na, args.z, args.mimo_z)
-
-    check_writable("state", fields)
-    if state_indices is not None:
-        check_indices(state_indices, "B", B, device)
+    interleaved, eps = checks.is_interleaved(rotary), check_number("norm_eps", norm_eps, 0)
+    tensors = (*tensors, *checks.state_fields("state", state), state_indices)
+    args = StepArgs._make((*tensors, None, interleaved, eps))
+    checks.check_sizes((_IN_ROWS if state_indices is None else _IN_POOL).check(*tensors), args.z, args.mimo_z)
+    check_writable("state", state)
     return args

@@ -16,8 +16,6 @@ _MAX_STRIDE = 2**28  # so that offsets over the ranks fit in 32 bits
 def refusal(args: StepArgs) -> str | None:
     """Why the kernel cannot serve this call, or None."""
     v, ssm = args.v, args.state_ssm
-    if reason := compiled.unavailable(v.device):
-        return reason
     if torch.float64 in (v.dtype, args.state_angle.dtype, ssm.dtype, args.state_k.dtype, args.state_v.dtype):
         return "the CUDA step takes neither v nor the state in float64"
     _, R, _, N = args.q.shape
@@ -50,5 +48,4 @@ def empty_backlog(pool: State) -> Tensor:
 def step(args: StepArgs) -> Tensor:
     y = torch.empty_like(args.v, memory_format=torch.contiguous_format)
     compiled.launch("cuda_step", y, *args, y)
-    torch.autograd.graph.increment_version(args.pool)  # so that a backward which saved the old state raises
     return y

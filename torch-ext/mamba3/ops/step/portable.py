@@ -1,7 +1,6 @@
 """A step in PyTorch, in which a sequence's bits do not depend on its batch."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -16,16 +15,17 @@ from .invariant import sigmoid, sum_last
 
 def step(args: StepArgs) -> Tensor:
     indices, slots = args.state_indices, args.state_ssm.shape[0]
-    y, after = _advance(args, args.pool if indices is None else pools.take(args.pool, indices, slots))
+    y, after = _advance(args, args.pool if indices is None else State(*pools.take(args.pool, indices, slots)))
     pools.put(args.pool, indices, slots, after)
     return y if indices is None else pools.without_padding(y, indices, slots, None)
 
 
-def _advance(args: StepArgs, before: Sequence[Tensor]) -> tuple[Tensor, State]:
+def _advance(args: StepArgs, before: State) -> tuple[Tensor, State]:
     narrow = args.v.dtype
     wide = torch.promote_types(narrow, torch.float32)
     a = args._replace(q=args.q.to(narrow), k=args.k.to(narrow), z=None if args.z is None else args.z.to(narrow))
-    a = StepArgs._make(x.to(wide) if isinstance(x, Tensor) else x for x in (*a[:15], *before, *a[19:]))
+    a = a._replace(state_angle=before.angle, state_ssm=before.ssm, state_k=before.k, state_v=before.v)
+    a = StepArgs._make(x.to(wide) if isinstance(x, Tensor) and x.is_floating_point() else x for x in a)
     H, R, _ = a.q_bias.shape
 
     def by_rank(x: Tensor, mimo: Tensor | None) -> Tensor:  # (B, H, P) -> (B, H, R, P)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ...._runtime.op import Gradients
 from ..args import ScanArgs, starting_from, state_layout
 from ..state import State
 from . import sequences
@@ -20,10 +21,10 @@ def forward(args: ScanArgs, return_state: bool) -> tuple[Tensor, State | None]:
     return y, State(state.angle.new_empty(0), state.ssm, y.new_empty(0), y.new_empty(0))
 
 
-def backward(args: ScanArgs, dy: Tensor, dstate: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """The gradient of each floating field of `args`: contiguous, in its input's dtype, None for an absent one."""
+def backward(args: ScanArgs, dy: Tensor, dstate: Sequence[Tensor | None]) -> Gradients:
+    """The gradient of each floating tensor of `args`: contiguous, and in its dtype."""
     grads = sequences.backward(_as_mamba3(args) if args.is_mamba2 else args, dy, dstate)
-    return [None if x is None else grad for x, grad in zip(args, grads, strict=False)]
+    return {name: grad for name, grad in grads.items() if getattr(args, name) is not None}
 
 
 def _as_mamba3(args: ScanArgs) -> ScanArgs:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..args import DIFFERENTIABLE, ScanArgs, output_shape, starting_from, state_layout
+from ...._runtime.op import Gradients
+from ..args import STATE_FIELDS, ScanArgs, empty_state, output_shape, starting_from
 from ..state import State
 from . import sweeps
 from .sweeps import PER_TOKEN, SCALARS
@@ -24,14 +25,14 @@ def forward(args: ScanArgs, return_state: bool) -> tuple[Tensor, State | None]:
     return (_each_alone if args.batch_invariant else sweeps.forward)(args, return_state)
 
 
-def backward(args: ScanArgs, dy: Tensor, dstate: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """The gradient of each floating field of `args`: contiguous, in its input's dtype, None for an absent one."""
+def backward(args: ScanArgs, dy: Tensor, dstate: Sequence[Tensor | None]) -> Gradients:
+    """The gradient of each floating tensor of `args`: contiguous, and in its dtype."""
     if args.seq_idx is None or args.v.numel() == 0:
         return sweeps.backward(args._replace(seq_idx=None), dy, dstate)
     packed = _Packed(args, args.seq_idx)
     dends = [None if x is None else packed.spread(x, packed.last) for x in dstate]
     grads = sweeps.backward(packed.args, dy.flatten(0, 1)[None], dends)
-    return [None if grad is None else packed.restore(i, grad) for i, grad in enumerate(grads)]
+    return {name: packed.restore(name, grad) for name, grad in grads.items() if grad is not None}
 
 
 class _Packed:
@@ -56,13 +57,12 @@ class _Packed:
         """From a row for each batch row to one for each sequence."""
         return field.new_zeros(self.count, *field.shape[1:]).index_copy_(0, sequences, field)
 
-    def restore(self, field: int, grad: Tensor) -> Tensor:
-        name = ScanArgs._fields[field]
+    def restore(self, name: str, grad: Tensor) -> Tensor:
         if name in SCALARS:
             return grad[0].unflatten(1, self.rows).transpose(0, 1).contiguous()
         if name in PER_TOKEN:
             return grad[0].unflatten(0, self.rows)
-        return grad[self.first] if field >= DIFFERENTIABLE - 4 else grad
+        return grad[self.first] if name in STATE_FIELDS else grad
 
 
 def _each_alone(args: ScanArgs, return_state: bool) -> tuple[Tensor, State | None]:
@@ -74,8 +74,7 @@ def _each_alone(args: ScanArgs, return_state: bool) -> tuple[Tensor, State | Non
         offsets = args.cu_seqlens.clamp(0, S).cummax(0).values.tolist()
         spans = [(slice(0, 1), slice(start, stop)) for start, stop in pairwise(offsets)]
     y, initial = args.v.new_zeros(output_shape(args)), args.initial
-    layout = state_layout(args)
-    final = State(*(y.new_empty(shape, dtype=dtype) for shape, dtype in layout)) if return_state else None
+    final = empty_state(args) if return_state else None
     for i, (row, span) in enumerate(spans):
         own: dict[str, Any] = {
             name: (x[row, :, span] if name in SCALARS else x[row, span]).clone(memory_format=torch.contiguous_format)

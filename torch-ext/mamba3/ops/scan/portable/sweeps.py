@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..args import DIFFERENTIABLE, ScanArgs, output_shape, state_layout
+from ...._runtime.op import Gradients
+from ..args import STATE_FIELDS, ScanArgs, output_shape, state_layout
 from ..state import State
 from .blocks import Block, plan
 from .chunks import scan
@@ -22,7 +23,6 @@ _AS_V = ("q", "k", "v", "z")  # rounded to v's dtype
 SCALARS = ("adt", "dt", "trap")  # (B, H, S)
 PER_TOKEN = (*_AS_V, "angles", *SCALARS)
 _PARAMETERS = ("q_bias", "k_bias", "mimo_v", "mimo_o", "mimo_z", "D", "norm_weight")
-_STATE = ScanArgs._fields[DIFFERENTIABLE - 4 : DIFFERENTIABLE]
 
 
 def forward(args: ScanArgs, return_state: bool) -> tuple[Tensor, State | None]:
@@ -44,8 +44,8 @@ def forward(args: ScanArgs, return_state: bool) -> tuple[Tensor, State | None]:
         return call.finish(y), call.outward(state, [dtype for _, dtype in state_layout(args)])
 
 
-def backward(args: ScanArgs, dy: Tensor, dstate: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """The gradient of each floating field of `args`: contiguous, in its input's dtype, None for an absent one."""
+def backward(args: ScanArgs, dy: Tensor, dstate: Sequence[Tensor | None]) -> Gradients:
+    """The gradient of each floating tensor of `args`: contiguous, and in its dtype."""
     # Inside an operator the dispatcher has autograd switched off. Leaving inference mode switches it on again.
     with torch.inference_mode(False), torch.no_grad(), _no_autocast(args.v):
         call = _Call(args)
@@ -77,8 +77,9 @@ def backward(args: ScanArgs, dy: Tensor, dstate: Sequence[Tensor | None]) -> lis
             grads[name] = (grad.mT if name in SCALARS else grad).contiguous()
         if args.state_ssm is not None:
             dstart = dcarry if dinitial is None else [x[:-1] for x in dinitial]
-            grads |= zip(_STATE, call.outward(dstart, [getattr(args, name).dtype for name in _STATE]), strict=True)
-        return [grads.get(name) for name in ScanArgs._fields[:DIFFERENTIABLE]]
+            dtypes = [getattr(args, name).dtype for name in STATE_FIELDS]
+            grads |= zip(STATE_FIELDS, call.outward(dstart, dtypes), strict=True)
+        return dict(grads)
 
 
 class _Call:
@@ -93,7 +94,7 @@ class _Call:
         # Every tensor with a token axis, as (B, S, ...).
         self.tokens = {name: x.mT if name in SCALARS else x for name, x in given.items() if name in PER_TOKEN}
         self.parameters = {name: x.to(self.dtype).contiguous() for name, x in given.items() if name in _PARAMETERS}
-        self.initial = self.inward([given.get(name) for name in _STATE])
+        self.initial = self.inward([given.get(name) for name in STATE_FIELDS])
 
     def inputs(self, block: Block) -> dict[str, Tensor]:
         """A block's tokens and the parameters, in the working dtype."""

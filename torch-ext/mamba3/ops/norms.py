@@ -1,4 +1,4 @@
-"""The small operations around the scan and the projections.
+"""The norms around the scan and the projections, and the gate of the MLP.
 
 Each is one compiled kernel in a plain call without gradients, where launches are most of a decoding step's overhead.
 Otherwise, and for odd widths and float64, it is PyTorch, which torch.compile fuses with its neighbours. Both compute in
@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from .._runtime import compiled
-from .._runtime.dispatch import is_plain, needs_gradient
+from .._runtime.backends import use_cuda
+from .._runtime.op import is_direct
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _WIDEST = 8192  # row that add_norm's kernel keeps in registers
@@ -22,7 +23,8 @@ def add_norm(
     """The RMS or layer norm of x + residual, in `weight`'s dtype, and that sum, in float32 or more if `wide`."""
     width = x.shape[-1:]
     fits = weight.shape == width and (bias is None or bias.shape == width) and width[0] % 2 == 0 and width[0] <= _WIDEST
-    if fits and (residual is None or residual.shape == x.shape) and _compiled_serves(x, residual, weight, bias):
+    fits = fits and (residual is None or residual.shape == x.shape)
+    if _use_cuda(fits, f"norm needs an even width up to {_WIDEST}, and no broadcasting", x, residual, weight, bias):
         normed = x.new_empty(x.shape, dtype=weight.dtype)
         total = x.new_empty(x.shape, dtype=torch.float32 if wide else weight.dtype)
         earlier = None if residual is None else _rows(residual)
@@ -35,7 +37,7 @@ def add_norm(
 
 def swiglu(x: Tensor) -> Tensor:
     """a ⊙ silu(b), where a and b are the halves of x's last axis."""
-    if x.shape[-1] % 4 == 0 and _compiled_serves(x):
+    if _use_cuda(x.shape[-1] % 4 == 0, "SwiGLU needs halves of an even width", x):
         result = x.new_empty(*x.shape[:-1], x.shape[-1] // 2)
         compiled.launch("cuda_swiglu", x, _rows(x), _rows(result))
         return result
@@ -53,7 +55,7 @@ def scan_inputs(
     lead, N, H = x.shape[:-1], k_weight.shape[0], dt_bias.shape[0]
     width = x.shape[-1] // 2 - H
     fits = q_weight.shape == k_weight.shape and width % N == 0 and N % 2 == 0
-    if fits and _compiled_serves(x, k_weight, q_weight, dt_bias):
+    if _use_cuda(fits, "norm of q and k needs weights of one even N", x, k_weight, q_weight, dt_bias):
         keys, steps = x.new_empty(2, *lead, width // N, N), x.new_empty(2, *lead, H, dtype=torch.float32)
         results = keys.view(2, -1, width // N, N), steps.view(2, -1, H)
         compiled.launch("cuda_scan_inputs", x, _rows(x), k_weight, q_weight, dt_bias, eps, A_floor, *results)
@@ -67,13 +69,17 @@ def scan_inputs(
     return k, q, dt, -rate.clamp(min=A_floor) * dt
 
 
-def _compiled_serves(x: Tensor, *others: Tensor | None) -> bool:
-    tensors = (x, *others)
-    if not is_plain(tensors) or needs_gradient(tensors) or x.numel() == 0:
-        return False
+def _use_cuda(fits: bool, limit: str, x: Tensor, *others: Tensor | None) -> bool:
+    """`fits` says whether the shapes are within the kernel's `limit`."""
+    return is_direct((x, *others)) and use_cuda("auto", x, _refusal, fits, limit, x, *others, warn_device=False)
+
+
+def _refusal(fits: bool, limit: str, x: Tensor, *others: Tensor | None) -> str | None:
     device = x.device
-    fit = all(t is None or (t.dtype in _DTYPES and t.device == device) for t in tensors)
-    return fit and compiled.unavailable(device) is None
+    for tensor in (x, *others):
+        if tensor is not None and (tensor.dtype not in _DTYPES or tensor.device != device):
+            return "the CUDA norms and SwiGLU need floats of 16 or 32 bits on one device"
+    return None if fits else f"the CUDA {limit}"
 
 
 def _rows(x: Tensor) -> Tensor:

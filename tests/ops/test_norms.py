@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from harness import DEVICE, assert_close, mamba3
 
-fused = mamba3.ops.fused
+norms = mamba3.ops.norms
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 
 
@@ -41,7 +41,7 @@ def test_add_norm(rms, wide, added, dtype):
         x = 3 + normal(2, 2, width + 1, dtype=dtype)[..., 1:]
         residual = normal(2, 2, width, dtype=torch.float32 if wide else dtype) if added else None
         weight, bias = normal(width, dtype=dtype), None if rms else normal(width + 2, dtype=dtype)[2:]
-        got = fused.add_norm(x, residual, weight, bias, 0.5, rms=rms, wide=wide)
+        got = norms.add_norm(x, residual, weight, bias, 0.5, rms=rms, wide=wide)
         assert [x.dtype for x in got] == [dtype, torch.float32 if wide else dtype]
         total = x.double() + (residual.double() if added else 0)
         if rms:
@@ -55,7 +55,7 @@ def test_swiglu(dtype):
     for width in (2, 3, 1024, 3842):
         x = normal(3, 1, 2 * width + 1, dtype=dtype)[..., :-1]
         x[0, 0, -2:] = torch.tensor([-200.0, 200.0])
-        close([fused.swiglu(x)], [x[..., :width].double() * functional.silu(x[..., width:].double())])
+        close([norms.swiglu(x)], [x[..., :width].double() * functional.silu(x[..., width:].double())])
 
 
 @dtypes
@@ -64,7 +64,7 @@ def test_scan_inputs(vectors, N, H, dtype):
     x = normal(2, 3, 2 * (vectors * N + H) + 5, dtype=dtype)[..., 2:-3]
     x[0, 0, -2 * H :], x[0, 1, -2 * H :] = 30, -30
     weights, dt_bias = normal(2, N, dtype=dtype), normal(H)
-    got = fused.scan_inputs(x, *weights, dt_bias, 0.1, 0.25)
+    got = norms.scan_inputs(x, *weights, dt_bias, 0.1, 0.25)
     assert [x.dtype for x in got] == [dtype, dtype, torch.float32, torch.float32]
     k, q, dt, a = x.double().split([vectors * N, vectors * N, H, H], dim=-1)
     k, q = (
@@ -79,7 +79,7 @@ def test_scan_inputs(vectors, N, H, dtype):
 
 def test_tangents_take_the_pytorch_form():
     x, tangent = normal(2, 8), normal(2, 8)
-    fused.swiglu(x)
+    norms.swiglu(x)
     with forward_ad.dual_level():
-        got = forward_ad.unpack_dual(fused.swiglu(forward_ad.make_dual(x, tangent))).tangent
+        got = forward_ad.unpack_dual(norms.swiglu(forward_ad.make_dual(x, tangent))).tangent
     close([got], [torch.func.jvp(lambda x: x[:, :4] * functional.silu(x[:, 4:]), (x,), (tangent,))[1]])
