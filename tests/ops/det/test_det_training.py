@@ -76,15 +76,15 @@ def test_opcheck():
     x, w, bias = (draw(*shape).requires_grad_() for shape in ((16, 32), (32, 32), (32,)))
     state, operators = det.det_gemm_partial(x, w), mamba3.ops.det.operators
     calls = {
-        operators.GEMM: (x, w, bias, torch.float64),
-        operators.PARTIAL: (x.detach(), w.detach()),
-        operators.MERGE: (*state, *det.det_gemm_partial(-x, w)),
-        operators.FINALIZE: state,
-        operators.SUM: (x, 1),
+        operators.gemm: (x, w, bias, torch.float64),
+        operators.partial: (x.detach(), w.detach()),
+        operators.merge: (*state, *det.det_gemm_partial(-x, w)),
+        operators.finalize: state,
+        operators.total: (x, 1),
     }
     assert {operator.name for operator in calls} == set(operators.FAKE_OPS) < set(mamba3.FAKE_OPS)
     for operator, arguments in calls.items():
-        torch.library.opcheck(operator.operator, arguments)
+        torch.library.opcheck(operator.overload, arguments)
 
 
 def everything(x, w):

@@ -165,7 +165,7 @@ def test_a_gpu_without_triton_warns_once(unwarned, monkeypatch):
     inputs = draw_packed(torch.float32, [5, 70])
     with pytest.warns(UserWarning, match="mamba3.ssd falls back.*triton cannot be imported") as caught:
         serve(**inputs)
-        assert not jit.serves(device, "mamba3.ssd") and not jit.serves(device, "mamba3.ssd")
+        assert not any(mamba3._runtime.backends.use_triton(device, "mamba3.ssd") for _ in range(2))
     assert len(caught) == 1
 
 

@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 
-from .notices import warn_once
-
 
 @functools.cache
 def unavailable(device: torch.device) -> str | None:
@@ -22,14 +20,6 @@ def unavailable(device: torch.device) -> str | None:
     except ImportError as error:
         return f"triton cannot be imported ({error})"
     return None
-
-
-def serves(device: torch.device, user: str) -> bool:
-    """Whether Triton kernels run on this device. On a GPU where they do not, each `user` warns once."""
-    reason = unavailable(device)
-    if reason is not None and device.type != "cpu":
-        warn_once(f"{user} falls back to its slower PyTorch form: {reason}")
-    return reason is None
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, fuse: bool = True, **options: Any) -> None:

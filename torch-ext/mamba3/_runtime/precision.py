@@ -6,14 +6,6 @@ from torch import Tensor
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
-def check_floating(name: str, x: object) -> Tensor:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
-    if x.dtype not in FLOATS:
-        raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {x.dtype}")
-    return x
-
-
 def wide_dtype(*tensors: Tensor | None) -> torch.dtype:
     """float64 if any tensor is, and float32 otherwise."""
     return torch.float64 if any(x is not None and x.dtype == torch.float64 for x in tensors) else torch.float32

@@ -5,9 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from .._runtime.precision import FLOATS, check_floating
-from ..ops.det import checks
-from ..ops.det.operators import GEMM
+from .._runtime.checks import Shapes
+from .._runtime.precision import FLOATS
+from ..ops.det.api import check_depth
+from ..ops.det.operators import gemm
+
+_SHAPES = Shapes({"x": "..., in_features", "weight": "out_features, in_features"})
 
 
 class DetLinear(torch.nn.Linear):
@@ -31,9 +34,7 @@ class DetLinear(torch.nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         """Maps `x` (..., in_features) to (..., out_features) float64."""
-        check_floating("x", x)
-        if x.dim() == 0 or x.shape[-1] != self.in_features:
-            raise ValueError(f"x must have shape (…, in_features = {self.in_features}), got {tuple(x.shape)}")
-        rows = x.reshape(math.prod(x.shape[:-1]), self.in_features)
-        checks.check_factors(rows, self.weight, "weight")
-        return GEMM(rows, self.weight, self.bias, torch.float64).view(*x.shape[:-1], self.weight.shape[0])
+        sizes = _SHAPES.check(x, self.weight, sizes={"in_features": self.in_features})
+        check_depth(self.in_features)
+        rows = x.reshape(math.prod(sizes["..."]), self.in_features)
+        return gemm(rows, self.weight, self.bias, torch.float64).view(*sizes["..."], sizes["out_features"])

@@ -8,8 +8,8 @@ from torch.nn.functional import pad
 
 from .._runtime.agreement import checksum
 from .._runtime.backends import check_backend
-from .._runtime.dispatch import needs_gradient
-from .._runtime.opaque import refuse_tangents
+from .._runtime.op import needs_gradient, refuse_tangents
+from .._runtime.torch_compat import disable_dynamo
 from ..ops.scan import checks, cuda
 from ..ops.scan.args import ScanArgs
 from ..ops.scan.state import State
@@ -19,7 +19,7 @@ from .pieces import Pieces, agree
 _TOKEN_AXES = {"q": 1, "k": 1, "v": 1, "z": 1, "angles": 1, "adt": 2, "dt": 2, "trap": 2}
 
 
-@torch._disable_dynamo  # the ranks exchange their lengths on the host
+@disable_dynamo  # the ranks exchange their lengths on the host
 def forward(
     q: Tensor,
     k: Tensor,

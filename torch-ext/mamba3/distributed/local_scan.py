@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.dispatch import needs_gradient
+from .._runtime.op import needs_gradient
 from .._runtime.precision import wide_dtype
 from ..ops.scan import backends, operators
 from ..ops.scan.args import ScanArgs, starting_from, state_layout

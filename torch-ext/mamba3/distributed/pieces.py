@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._runtime import agreement
+from .._runtime.torch_compat import disable_dynamo
 from ..ops.scan.checks import check_offsets
 
 
@@ -51,12 +52,12 @@ class Pieces(NamedTuple):
         edges = [min(edge, self.end) for edge in accumulate(self.lengths, initial=0)]
         return self._replace(lengths=tuple(stop - start for start, stop in pairwise(edges)))
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def gather(self, x: Tensor) -> Tensor:
         """Every rank's x, along a new first axis. It is not differentiable."""
         return agreement.gather(x, self.group)
 
-    @torch._disable_dynamo  # traced by torch 2.11, its gradient is wrong
+    @disable_dynamo  # traced by torch 2.11, its gradient is wrong
     def add_up(self, x: Tensor) -> Tensor:
         """The sum of every rank's x. Its gradient is the sum of every rank's."""
         return _AddUp.apply(x, self.group)

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime.notices import warn
+from .._runtime import torch_compat
+from .._runtime.warnings import warn
 from . import cuda
-from .layout import overlaps, storage_id
+from .layout import overlaps
 from .trees import Tree
 
 
@@ -32,7 +33,7 @@ class Call(NamedTuple):
 
 def describe(tree: Tree, tensors: list[Tensor], resident: Container[int], device: torch.device) -> Call:
     """`resident` has the storages that the function also reaches without its arguments. A copy would split them."""
-    copied = [i for i, x in enumerate(tensors) if type(x) is Tensor and storage_id(x) not in resident]
+    copied = [i for i, x in enumerate(tensors) if type(x) is Tensor and torch_compat.storage_address(x) not in resident]
     return Call(tree, tensors, copied, device, cuda.claim_stream(device))
 
 
@@ -44,8 +45,8 @@ def settings(device: torch.device) -> tuple[Any, ...]:
         torch.is_inference_mode_enabled(),
         torch.get_default_dtype(),
         torch.are_deterministic_algorithms_enabled(),
-        torch._C._get_fp32_precision_getter("cuda", "matmul"),
-        torch._C._get_fp32_precision_getter("cuda", "conv"),
+        torch_compat.fp32_precision("cuda", "matmul"),
+        torch_compat.fp32_precision("cuda", "conv"),
         backends.flash_sdp_enabled(),
         backends.mem_efficient_sdp_enabled(),
         backends.cudnn_sdp_enabled(),

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from .._runtime import torch_compat
+
 
 class _Arena:
     """A device's capture stream and the memory pool of its graphs, which hold nothing there between replays.
@@ -43,7 +45,7 @@ def is_capturing() -> bool:
 
 def claim_stream(device: torch.device) -> int:
     """Order the current stream after earlier replays, whose pool it is about to use, and return its handle."""
-    handle = torch._C._cuda_getCurrentRawStream(device.index)
+    handle = torch_compat.current_raw_stream(device.index)
     last_handle, last = _last_streams.get(device.index, (None, None))
     if last_handle != handle:
         stream = torch.cuda.current_stream(device)
@@ -122,8 +124,8 @@ def _recover(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device) -> No
     _aborted.append(graph)
     del _arenas[device.index]  # no other capture may use that pool
     with suppress(RuntimeError):  # later versions have done this themselves
-        torch._C._cuda_endAllocateToPool(device.index, pool)
-        torch._C._cuda_releasePool(device.index, pool)
+        torch_compat.end_allocate_to_pool(device.index, pool)
+        torch_compat.release_pool(device.index, pool)
     # Only the end of a sound capture resets the generator.
     empty = torch.cuda.CUDAGraph()
     _begin(empty, torch.cuda.graph_pool_handle())

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from .._runtime import torch_compat
+
 
 def check_registered(names: Collection[str]) -> None:
     for name in sorted(names):
@@ -24,9 +26,9 @@ def check_registered(names: Collection[str]) -> None:
 
 def is_named(node: fx.Node, names: Collection[str]) -> bool:
     target: Any = node.target
-    if isinstance(target, torch._ops.OpOverload):
+    if isinstance(target, torch_compat.OpOverload):
         return target._schema.name in names or f"{target._schema.name}.{target._overloadname}" in names
-    if isinstance(target, torch._ops.OpOverloadPacket):  # the overload is chosen when it runs
+    if isinstance(target, torch_compat.OpOverloadPacket):  # the overload is chosen when it runs
         name = target._qualified_op_name
     elif node.op in ("call_function", "call_method"):  # the trace has torch.relu or x.relu(), and not aten::relu
         name = f"aten::{getattr(target, '__name__', target)}"

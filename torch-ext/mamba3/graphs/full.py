@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from .._runtime.notices import warn
+from .._runtime.warnings import warn
 from . import cuda
 from .calls import describe, sole_gpu
 from .manager import EntryKey

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from .._runtime import torch_compat
+
 # Tensors that overlap keep their addresses modulo this, which every element size divides.
 _ALIGNMENT = 16
-
-storage_id = torch._C._storage_address  # type: ignore[attr-defined]
 
 
 class Place(NamedTuple):
@@ -50,7 +50,7 @@ def arrange(tensors: Sequence[Tensor]) -> Layout:
     """One buffer for each run of tensors whose byte ranges overlap, numbered by first appearance."""
     runs: list[list[int]] = []
     run_storage = run_end = 0  # of the latest run
-    for storage, first, i in sorted((storage_id(x), start(x), i) for i, x in enumerate(tensors)):
+    for storage, first, i in sorted((torch_compat.storage_address(x), start(x), i) for i, x in enumerate(tensors)):
         end = first + _extent(tensors[i])
         if storage == run_storage and first < run_end:
             runs[-1].append(i)
@@ -72,7 +72,7 @@ def arrange(tensors: Sequence[Tensor]) -> Layout:
 
 def overlaps(tensors: Sequence[Tensor]) -> tuple[tuple[int, int], ...] | None:
     """Which tensors overlap, and how; None if none do."""
-    if len(set(map(storage_id, tensors))) == len(tensors):
+    if len(set(map(torch_compat.storage_address, tensors))) == len(tensors):
         return None
     sizes, places = arrange(tensors)
     return None if len(sizes) == len(places) else tuple((place.buffer, place.offset) for place in places)

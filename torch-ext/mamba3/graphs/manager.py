@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from .._runtime.counts import check_count
-from .._runtime.notices import warn
+from .._runtime.checks import check_count
+from .._runtime.warnings import warn
 from .static import Inputs, Outputs
 
 # Graphs share buffers and a memory pool, so one captured call runs at a time.
@@ -28,8 +28,7 @@ class GraphManager:
     """
 
     def __init__(self, max_graphs: int = 512) -> None:
-        check_count("max_graphs", max_graphs)
-        self._max_graphs = max_graphs
+        self._max_graphs = check_count("max_graphs", max_graphs)
         self._caches: weakref.WeakSet[Cache] = weakref.WeakSet()
 
     @property

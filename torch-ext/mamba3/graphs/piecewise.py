@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .._runtime.notices import warn
+from .._runtime import torch_compat
+from .._runtime.warnings import warn
 from . import cuda, cuts
 from .calls import describe, settings, sole_gpu
-from .layout import storage_id
 from .manager import Cache, EntryKey
 from .recording import run_and_record
 from .runner import Arguments, Runner
 from .static import PieceOutputs
-from .trees import flatten
+from .trees import call_tree, flatten
 
 # Traces kept for one function. There is one for each signature, whatever the dynamic sizes.
 _MAX_TRACES = 32
@@ -45,7 +45,7 @@ class _Piece(torch.nn.Module):
         cache = _current.cache
         tensors: list[Tensor] = []
         name = f"a piece of {cache.name}"
-        tree = flatten((args, {}), tensors, f"an input of {name}")
+        tree = call_tree([flatten(value, tensors, f"an input of {name}") for value in args], len(args), ())
         devices = {x.device for x in tensors}
         device = sole_gpu(devices, name)
         if device is None:
@@ -72,10 +72,10 @@ class _Backend:
         # Dynamo passes parameters, buffers and closed-over tensors as inputs too. Those are read in place.
         given = set(map(id, _current.arguments))
         others = [i for i, x in enumerate(examples) if isinstance(x, Tensor) and id(x) not in given]
-        constants = {storage_id(x) for x in traced.buffers()}
+        constants = {torch_compat.storage_address(x) for x in traced.buffers()}
 
         def run(*inputs: Any) -> Any:
-            _current.resident = constants.union([storage_id(inputs[i]) for i in others])
+            _current.resident = constants.union([torch_compat.storage_address(inputs[i]) for i in others])
             return outer.forward(*inputs)
 
         return run
@@ -106,7 +106,7 @@ class PiecewiseRunner(Runner):
         key = arguments.tree, arguments.static_kinds(), *small, settings(device)
         try:
             return self._run_trace(key, owner, arguments)
-        except torch._dynamo.exc.FailOnRecompileLimitHit:  # raised before anything runs
+        except torch_compat.RecompileLimitHit:  # raised before anything runs
             self._forget(key, "it was traced again too often")
             return self._run_trace(key, owner, arguments)
 
@@ -141,7 +141,7 @@ def _marked(arguments: Arguments) -> Iterator[None]:
     try:
         for i, axes in arguments.dynamic.items():
             for axis in axes:
-                torch._dynamo.maybe_mark_dynamic(arguments.tensors[i], axis)
+                torch_compat.maybe_mark_dynamic(arguments.tensors[i], axis)
         yield
     finally:
         for attributes, before in saved:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from .._runtime.notices import warn
+from .._runtime import torch_compat
+from .._runtime.warnings import warn
 from . import cuda
 from .manager import LOCK, Cache
 from .options import Options
@@ -32,10 +32,7 @@ def runs_as_it_is() -> bool:
         or torch.is_grad_enabled()
         or not cuda.in_use()
         or _thread.inside
-        or forward_ad._current_level >= 0
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or torch_compat.is_intercepted(function_modes=False)
         or cuda.is_capturing()
     )
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from .layout import Place, arrange, is_expanded, place, start, storage_id, unexpanded
+from .._runtime import torch_compat
+from .layout import Place, arrange, is_expanded, place, start, unexpanded
 from .trees import Tree, unflatten
 
 Reserve = Callable[[Sequence[int]], Sequence[UntypedStorage]]  # gives buffers of at least these sizes in bytes
@@ -74,7 +75,11 @@ class PieceOutputs(Outputs):
         # By result. `buffer` numbers an input, and `offset` counts from that input's first element.
         self.aliases: dict[int, Place] = {}
         for j, x in enumerate(results):
-            sharing = [(start(y), i) for i, y in enumerate(inputs) if storage_id(y) == storage_id(x)]
+            sharing = [
+                (start(y), i)
+                for i, y in enumerate(inputs)
+                if torch_compat.storage_address(y) == torch_compat.storage_address(x)
+            ]
             if sharing:
                 first, i = max(((first, i) for first, i in sharing if first <= start(x)), default=min(sharing))
                 self.aliases[j] = place(x, i, start(x) - first)

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import SUPPORTED_NODES
+
+from .._runtime import torch_compat
 
 SCALARS = (type(None), int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, torch.memory_format)
 _TENSORS, _SEQUENCES = (Tensor, torch.nn.Parameter), (tuple, list, torch.Size)
@@ -50,8 +51,8 @@ def flatten(value: Any, tensors: list[Tensor], name: str) -> Tree:
         children = value.start, value.stop, value.step
     elif kind is dict:
         children, details = value.values(), tuple(value)
-    elif kind in SUPPORTED_NODES:
-        children, context = SUPPORTED_NODES[kind].flatten_fn(value)
+    elif kind in torch_compat.pytree_nodes:
+        children, context = torch_compat.pytree_nodes[kind].flatten_fn(value)
         details = _ByText(context)
     elif dataclasses.is_dataclass(kind):
         details = tuple(field.name for field in dataclasses.fields(kind))
@@ -76,7 +77,7 @@ def unflatten(tree: Tree, tensors: Iterator[Tensor]) -> Any:
     if kind is dict:
         return dict(zip(details, children, strict=True))
     if isinstance(details, _ByText):
-        return SUPPORTED_NODES[kind].unflatten_fn(children, details.value)
+        return torch_compat.pytree_nodes[kind].unflatten_fn(children, details.value)
     value = object.__new__(kind)  # a dataclass, whose __post_init__ has already had its effect on the fields
     for field, child in zip(details, children, strict=True):
         object.__setattr__(value, field, child)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .layout import storage_id
+from .._runtime import torch_compat
 from .manager import GraphManager
 from .trees import SCALARS
 
@@ -76,7 +76,7 @@ class Watch:
         self._properties = list(map(_properties, tensors))
         self._values = list(self._others.read())
         self._sizes = list(map(len, self._sized))
-        self.storages = frozenset(map(storage_id, tensors))
+        self.storages = frozenset(map(torch_compat.storage_address, tensors))
         self.devices = {x.device for x in tensors}
 
     def tensors(self) -> list[Tensor]:
@@ -210,8 +210,7 @@ def _properties(x: Tensor) -> tuple[Any, ...]:
 
 def _guards(tensors: list[Tensor]) -> Any:
     """Compares shapes, strides and dtypes six times faster than Python does. It does not import dynamo."""
-    guards: Any = torch._C._dynamo.guards
-    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return torch_compat.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
 def _has_address(x: Tensor) -> bool:

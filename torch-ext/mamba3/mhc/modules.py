@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._runtime.counts import check_count
+from .._runtime.checks import check_count
 from .._runtime.weight_decay import PartlyUndecayed, mark_undecayed
-from ..ops.mhc import checks
-from ..ops.mhc.api import mhc_head, mhc_post, mhc_pre
+from ..ops.mhc.api import check_copies, mhc_head, mhc_post, mhc_pre
 
 INITIAL_SCALE = 0.01  # the mixes start nearly constant, yet differ enough for the copies to part
 INITIAL_DIAGONAL = 4.0  # comb's logit for a copy to stay itself; the softmax is not yet flat there
@@ -25,7 +24,7 @@ class _Projection(PartlyUndecayed):
     def __init__(self, d_model: int, mhc_mult: int, head: bool, device: Device, dtype: torch.dtype | None) -> None:
         super().__init__()
         check_count("d_model", d_model)
-        checks.copies(mhc_mult)
+        check_copies(mhc_mult)
         self.d_model, self.mhc_mult = d_model, mhc_mult
         M = mhc_mult if head else mhc_mult * (mhc_mult + 2)
         wide = torch.promote_types(dtype or torch.get_default_dtype(), torch.float32)
@@ -72,8 +71,7 @@ class Mixing(_Projection):
         self, d_model: int, mhc_mult: int, device: Device, dtype: torch.dtype | None, sinkhorn_repeat: int = 10
     ) -> None:
         super().__init__(d_model, mhc_mult, False, device, dtype)
-        check_count("sinkhorn_repeat", sinkhorn_repeat)
-        self.sinkhorn_repeat = sinkhorn_repeat
+        self.sinkhorn_repeat = check_count("sinkhorn_repeat", sinkhorn_repeat)
 
     def forward(self, residual: Tensor, branch: Callable[[Tensor], Tensor]) -> Tensor:
         layer_input, (post, comb) = mhc_pre(

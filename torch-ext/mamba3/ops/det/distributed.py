@@ -6,10 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..._runtime import agreement, opaque
-from ..._runtime.dispatch import is_plain
-from .api import det_combine
-from .checks import check_state
+from ..._runtime import agreement, torch_compat
+from ..._runtime.op import is_plain, operator
+from .api import check_state, det_combine
 from .format import FLAG_BITS, MINUS, PLUS, State
 
 
@@ -20,7 +19,8 @@ def det_all_reduce(state: State, group: "dist.ProcessGroup | None" = None) -> St
     group = agreement.process_group(group)
     tensors = _tensors_in(state)
     if len(tensors) == 2 == len(state) and not (is_plain(tensors) or tensors[0].is_meta):  # a tracer may be watching
-        bins, tags = state[0], AGREE(*state, group.group_name)
+        bins, tags = state
+        tags = _agreed_tags(bins, tags, group.group_name)
     else:
         _agree(state, group)
         bins, tags = state
@@ -43,8 +43,8 @@ def _agree(state: Any, group: Any) -> None:
     """Raises on every rank if any has a bad state, or if their shapes differ."""
 
     def describe() -> tuple[int, dict[str, Any]]:
-        check_state("state", state)
-        return 0, {"the state's shape": tuple(state[1].shape)}
+        _, tags = check_state("state", state)
+        return 0, {"the state's shape": tuple(tags.shape)}
 
     device = next((x.device for x in _tensors_in(state)), torch.device("cpu"))
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # a graph cannot read the others' answers
@@ -53,16 +53,8 @@ def _agree(state: Any, group: Any) -> None:
         agreement.exchange(group, device, describe)
 
 
-def _agreed_tags(bins: Tensor, tags: Tensor, group_name: Any) -> Tensor:
+@operator("det_agree", fake=lambda bins, tags, group_name: torch.empty_like(tags))
+def _agreed_tags(bins: Tensor, tags: Tensor, group_name: str) -> Tensor:
     """The collectives read this copy, so a compiler can neither drop the exchange nor move it after them."""
-    _agree((bins, tags), dist.distributed_c10d._resolve_process_group(group_name))
+    _agree((bins, tags), torch_compat.resolve_process_group(group_name))
     return tags.clone()
-
-
-AGREE = opaque.Operator(
-    "det_all_reduce",
-    "det_agree",
-    "(Tensor bins, Tensor tags, str group_name) -> Tensor",
-    _agreed_tags,
-    lambda bins, tags, group_name: torch.empty_like(tags),
-)

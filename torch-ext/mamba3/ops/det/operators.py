@@ -1,114 +1,77 @@
-"""The operators: their choice of backend, their fakes and their gradients."""
+"""The operators: their choice of form, their fakes and their gradients."""
 
+import functools
 import math
-from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._runtime import jit
-from ..._runtime.opaque import Operator
+from ..._runtime.backends import TritonForms
+from ..._runtime.op import Gradients, operator
 from . import portable
 from .format import State, new_state
 
 _USER = "mamba3.det"
 
 
-def _backend(*tensors: Tensor) -> ModuleType:
-    """The kernels may assume that there is something to read."""
-    if all(x.numel() for x in tensors) and jit.serves(tensors[0].device, _USER):
-        from . import kernels
+@functools.cache
+def _kernels() -> ModuleType:
+    from . import kernels
 
-        return kernels
-    return portable
+    return kernels
 
 
-def _gemm(x: Tensor, w: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+_backend = TritonForms(_USER, portable, _kernels).pick
+
+
+@operator("det_gemm", user=_USER, fake=lambda x, w, bias, dtype: x.new_empty(x.shape[0], w.shape[0], dtype=dtype))
+def gemm(x: Tensor, w: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """The cast is in here, where a compiler cannot fuse it away or round it differently."""
     y = _backend(x, w).gemm(x, w)
     return (y if bias is None else y.add_(bias)).to(dtype)
 
 
-def _partial(x: Tensor, w: Tensor) -> State:
+@operator("det_gemm_partial", fake=lambda x, w: new_state(x, x.shape[0], w.shape[0]))
+def partial(x: Tensor, w: Tensor) -> State:
     return _backend(x, w).partial(x, w)
 
 
-def _merge(*parts: Tensor) -> State:
-    return _backend(*parts).merge(*(x.contiguous() for x in parts))
+@operator("det_merge", fake=lambda bins, tags, *other: new_state(tags, *tags.shape))
+def merge(bins: Tensor, tags: Tensor, other_bins: Tensor, other_tags: Tensor) -> State:
+    return _backend(tags).merge(*map(Tensor.contiguous, (bins, tags, other_bins, other_tags)))
 
 
-def _finalize(bins: Tensor, tags: Tensor) -> Tensor:
+@operator("det_finalize", fake=lambda bins, tags: tags.new_empty(tags.shape, dtype=torch.float64))
+def finalize(bins: Tensor, tags: Tensor) -> Tensor:
     return _backend(tags).finalize(bins.contiguous(), tags.contiguous())
 
 
-def _sum(x: Tensor, dim: int) -> Tensor:
+@operator("det_sum", user=_USER, fake=lambda x, dim: x.sum(dim, dtype=torch.float64).contiguous())
+def total(x: Tensor, dim: int) -> Tensor:
     before, after = x.shape[:dim], x.shape[dim + 1 :]
     return _backend(x).total(x.reshape(math.prod(before), x.shape[dim], math.prod(after))).view(before + after)
 
 
-GEMM = Operator(
-    _USER,
-    "det_gemm",
-    "(Tensor x, Tensor w, Tensor? bias, ScalarType dtype) -> Tensor",
-    _gemm,
-    lambda x, w, bias, dtype: x.new_empty((x.shape[0], w.shape[0]), dtype=dtype),
-)
-PARTIAL = Operator(
-    _USER,
-    "det_gemm_partial",
-    "(Tensor x, Tensor w) -> (Tensor, Tensor)",
-    _partial,
-    lambda x, w: new_state(x, x.shape[0], w.shape[0]),
-)
-MERGE = Operator(
-    _USER,
-    "det_merge",
-    "(Tensor bins, Tensor tags, Tensor other_bins, Tensor other_tags) -> (Tensor, Tensor)",
-    _merge,
-    lambda bins, tags, *other: new_state(tags, *tags.shape),
-)
-FINALIZE = Operator(
-    _USER,
-    "det_finalize",
-    "(Tensor bins, Tensor tags) -> Tensor",
-    _finalize,
-    lambda bins, tags: tags.new_empty(tags.shape, dtype=torch.float64),
-)
-SUM = Operator(
-    _USER,
-    "det_sum",
-    "(Tensor x, int dim) -> Tensor",
-    _sum,
-    lambda x, dim: x.new_empty((*x.shape[:dim], *x.shape[dim + 1 :]), dtype=torch.float64),
-)
-
-FAKE_OPS: tuple[str, ...] = tuple(operator.name for operator in (GEMM, PARTIAL, MERGE, FINALIZE, SUM))
+def _keep_factors(x: Tensor, w: Tensor, bias: Tensor | None, dtype: torch.dtype, out: Tensor) -> dict[str, Any]:
+    """The dtype of each input that is trained, and a factor only if the other is."""
+    dtypes = {name: y.dtype for name, y in {"x": x, "w": w, "bias": bias}.items() if y is not None and y.requires_grad}
+    return {"x": x if "w" in dtypes else None, "w": w if "x" in dtypes else None, "dtypes": dtypes}
 
 
-def _keep_factors(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    x, w, bias, _ = inputs
-    ctx.dtypes = x.dtype, w.dtype, None if bias is None else bias.dtype
-    ctx.save_for_backward(x if w.requires_grad else None, w if x.requires_grad else None)
+def _gemm_gradients(x: Tensor, w: Tensor, dtypes: dict[str, torch.dtype], dout: Tensor) -> Gradients:
+    return {
+        "x": gemm(dout, w.T, None, dtypes["x"]) if "x" in dtypes else None,
+        "w": gemm(dout.T, x.T, None, dtypes["w"]) if "w" in dtypes else None,
+        "bias": total(dout, 0).to(dtypes["bias"]) if "bias" in dtypes else None,
+    }
 
 
-def _gemm_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    x, w = ctx.saved_tensors
-    dx = GEMM(dy, w.T, None, ctx.dtypes[0]) if ctx.needs_input_grad[0] else None
-    dw = GEMM(dy.T, x.T, None, ctx.dtypes[1]) if ctx.needs_input_grad[1] else None
-    dbias = SUM(dy, 0).to(ctx.dtypes[2]) if ctx.needs_input_grad[2] else None
-    return dx, dw, dbias, None
+def _total_gradient(dim: int, shape: torch.Size, dtype: torch.dtype, dout: Tensor) -> Gradients:
+    return {"x": dout.to(dtype).unsqueeze(dim).expand(shape)}
 
 
-def _keep_axis(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    x, ctx.dim = inputs
-    ctx.shape, ctx.dtype = x.shape, x.dtype
-
-
-def _sum_gradient(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-    return dy.to(ctx.dtype).unsqueeze(ctx.dim).expand(ctx.shape), None
-
-
-torch.library.register_autograd(GEMM.name, _gemm_gradients, setup_context=_keep_factors)
-torch.library.register_autograd(SUM.name, _sum_gradient, setup_context=_keep_axis)
+gemm.differentiate(_gemm_gradients, _keep_factors)
+total.differentiate(_total_gradient, lambda x, dim, out: {"dim": dim, "shape": x.shape, "dtype": x.dtype})
+FAKE_OPS = tuple(x.name for x in (gemm, partial, merge, finalize, total))

@@ -9,24 +9,8 @@ import math
 import torch
 from torch import Tensor
 
-from .format import (
-    BIN_BITS,
-    BIN_MASK,
-    BINS,
-    BLOCK,
-    DIAGONALS,
-    FLAG_BITS,
-    FLAGS,
-    MINUS,
-    NO_SCALE,
-    ORIGIN,
-    PLUS,
-    SUM_ORIGIN,
-    TERM_POSITION,
-    State,
-    digit_count,
-    new_state,
-)
+from . import format
+from .format import BIN_BITS, BIN_MASK, BINS, BLOCK, DIAGONALS, FLAG_BITS, FLAGS, MINUS, PLUS, State, new_state
 
 PIECE = 2**22  # elements that `total` takes at once, which bounds its temporaries
 
@@ -49,7 +33,7 @@ def merge(bins: Tensor, tags: Tensor, other_bins: Tensor, other_tags: Tensor) ->
 
 
 def finalize(bins: Tensor, tags: Tensor) -> Tensor:
-    return _rounded(bins, (tags >> FLAG_BITS) * BIN_BITS - ORIGIN, tags)
+    return _rounded(bins, (tags >> FLAG_BITS) * BIN_BITS - format.ORIGIN, tags)
 
 
 def total(x: Tensor) -> Tensor:
@@ -66,7 +50,7 @@ def total(x: Tensor) -> Tensor:
         field = (bits >> 52) & 0x7FF
         size = (bits & (2**52 - 1)) | (field.sign() << 52)
         bins += _spread(size * bits.sign(), field.clamp(min=1) - level[:, None] + BIN_BITS).sum(1)
-    return _rounded(bins, level - SUM_ORIGIN, flags)
+    return _rounded(bins, level - format.SUM_ORIGIN, flags)
 
 
 def _block_state(x: Tensor, w: Tensor) -> State:
@@ -81,13 +65,13 @@ def _block_state(x: Tensor, w: Tensor) -> State:
         V += (digit @ prefixes[j].T).long() << 8 * (DIAGONALS - 1 - i - j)
     if len(w_digits) == 5:
         V += (x_digits[0] @ w_digits[4].T).long()
-    position = (ex[:, None] + ew + TERM_POSITION).clamp(min=0)
+    position = (ex[:, None] + ew + format.TERM_POSITION).clamp(min=0)
     return _spread(V, position % BIN_BITS), _tags(position // BIN_BITS, _flags(x, w))
 
 
 def _digits(x: Tensor) -> tuple[list[Tensor], Tensor]:
     """A block (rows, k) as float64 digits from -128 to 127, the highest first, and each row's e."""
-    count, x = digit_count(x.dtype), _finite(x)
+    count, x = format.digit_count(x.dtype), _finite(x)
     peak = x.abs().amax(1).view(torch.int64)
     subnormal = peak < 2**52
     normal = torch.where(subnormal, peak.double().view(torch.int64), peak)
@@ -99,7 +83,7 @@ def _digits(x: Tensor) -> tuple[list[Tensor], Tensor]:
         higher = (rest + 128).mul_(1 / 256).floor_()
         digits.append(rest.sub_(higher, alpha=256))
         rest = higher
-    return [rest, *reversed(digits)], torch.where(peak == 0, NO_SCALE, e)
+    return [rest, *reversed(digits)], torch.where(peak == 0, format.NO_SCALE, e)
 
 
 def _flags(x: Tensor, w: Tensor) -> Tensor:

@@ -3,23 +3,35 @@
 import torch
 from torch import Tensor
 
-from ..._runtime.counts import check_count
-from ..._runtime.dispatch import is_plain, needs_gradient
-from ..._runtime.precision import check_floating, wide_dtype
-from . import checks
+from ..._runtime import torch_compat
+from ..._runtime.checks import Shapes, check_count, check_number, check_tensor, optional
+from ..._runtime.op import is_plain, needs_gradient
+from ..._runtime.precision import wide_dtype
+from . import operators
 from .args import Pre
-from .checks import MAX_COPIES, MIN_COPIES
-from .operators import EXPAND, POST, PRE, SINKHORN
+
+MIN_COPIES, MAX_COPIES = 2, 8  # a thread holds a token's n(n + 1) mixes, and their gradients, in registers
+_COPIES = f"n from {MIN_COPIES} to {MAX_COPIES}"
+
+_STREAM = {"residual": "..., n, h"}
+_DERIVED = {"n·h": lambda sizes: sizes["n"] * sizes["h"], "n(n + 2)": lambda sizes: sizes["n"] * (sizes["n"] + 2)}
+_PRE, _HEAD = (
+    Shapes(_STREAM | {"fn": f"{M}, n·h", "scale": scale, "base": M, "norm_weight": optional("n·h")}, where=_DERIVED)
+    for M, scale in (("n(n + 2)", "3"), ("n", "1 | "))
+)
+_POST = Shapes(
+    _STREAM | {"x": "..., h", "post_layer_mix": "..., n, 1", "comb_res_mix": "..., n, n", "out": optional("..., n, h")}
+)
 
 
 def expand_to_mhc(hidden: Tensor, mhc_mult: int) -> Tensor:
     """Opens the stream: returns `mhc_mult` copies of `hidden` (..., h) as (..., n, h), each in memory of its own."""
-    check_floating("hidden", hidden)
-    checks.copies(mhc_mult)
-    if hidden.dim() == 0 or hidden.shape[-1] == 0:
+    check_tensor("hidden", hidden)
+    check_copies(mhc_mult)
+    *lead, h = hidden.shape or (0,)
+    if h == 0:
         raise ValueError(f"hidden must have shape (..., h) with h ≥ 1, got {tuple(hidden.shape)}")
-    *lead, h = hidden.shape
-    return EXPAND(hidden.reshape(-1, h), mhc_mult).view(*lead, mhc_mult, h)
+    return operators.expand(hidden.reshape(-1, h), mhc_mult).view(*lead, mhc_mult, h)
 
 
 def mhc_pre(
@@ -50,17 +62,15 @@ def mhc_pre(
     >>> mamba3.mhc.mhc_post(x.relu(), stream, post, comb).shape
     torch.Size([5, 4, 8])
     """
-    tensors = _projection(residual, fn, scale, base, norm_weight, mhc_mult, n_splits, head=False)
-    check_count("sinkhorn_repeat", sinkhorn_repeat)
     p = Pre(
-        *tensors,
-        checks.eps("norm_eps", norm_eps),
-        checks.eps("pre_eps", pre_eps),
-        checks.number("post_mult_value", post_mult_value),
-        checks.eps("sinkhorn_eps", sinkhorn_eps),
-        sinkhorn_repeat,
+        *_projection(_PRE, residual, fn, scale, base, norm_weight, mhc_mult, n_splits),
+        norm_eps=check_number("norm_eps", norm_eps, least=0),
+        pre_eps=check_number("pre_eps", pre_eps, least=0),
+        post_mult=check_number("post_mult_value", post_mult_value),
+        sinkhorn_eps=check_number("sinkhorn_eps", sinkhorn_eps, least=0),
+        repeat=check_count("sinkhorn_repeat", sinkhorn_repeat),
     )
-    layer_input, post, comb, *_ = PRE(*p)
+    layer_input, post, comb, _ = operators.pre(p)
     *lead, n, h = residual.shape
     return layer_input.view(*lead, h), (post.view(*lead, n, 1), comb.view(*lead, n, n))
 
@@ -73,28 +83,24 @@ def mhc_post(
     `residual` is (..., n, h), and `post_layer_mix` (..., n, 1) and `comb_res_mix` (..., n, n) come from `mhc_pre`.
     Returns the next stream in residual's shape and dtype. If `out` is given it is written there; it may be `residual`.
     """
-    checks.stream(residual)
-    *lead, n, h = residual.shape
-    checks.companion("x", x, residual, "..., h", (*lead, h))
-    checks.companion("post_layer_mix", post_layer_mix, residual, "..., n, 1", (*lead, n, 1))
-    checks.companion("comb_res_mix", comb_res_mix, residual, "..., n, n", (*lead, n, n))
+    n, h = _check_stream(residual)
+    _POST.check(residual, x, post_layer_mix, comb_res_mix, out)
     wide = wide_dtype(x, residual, post_layer_mix, comb_res_mix)
     post, comb = post_layer_mix.reshape(-1, n).to(wide), comb_res_mix.reshape(-1, n, n).to(wide)
     x, stream = x.reshape(-1, h), residual.reshape(-1, n, h)
     if out is None:
-        return _shaped(POST(x, stream, post, comb), residual.shape)
+        return _shaped(operators.post(x, stream, post, comb), residual.shape)
 
-    checks.companion("out", out, residual, "..., n, h", (*lead, n, h))
     if out.dtype != residual.dtype:
         raise TypeError(f"out must have residual's dtype, {residual.dtype}, got {out.dtype}")
     tensors = (out, x, stream, post, comb)
     if needs_gradient(tensors):
         stream = stream.clone() if out is residual else stream  # backward reads the old values
     elif is_plain(tensors) and _writable(out, stream, x, post, comb):
-        POST.fill((x, stream, post, comb), (out.view(stream.shape),))
+        operators.post.fill(x, stream, post, comb, out.view_as(stream))
         torch.autograd.graph.increment_version(out)
         return out
-    return out.copy_(POST(x, stream, post, comb).view(residual.shape))
+    return out.copy_(operators.post(x, stream, post, comb).view(residual.shape))
 
 
 def mhc_head(
@@ -113,9 +119,10 @@ def mhc_head(
 
     The arguments are those of `mhc_pre`, but `fn` is (n, n·h), `scale` () or (1,), and `base` (n,).
     """
-    tensors = _projection(residual, fn, scale, base, norm_weight, mhc_mult, n_splits, head=True)
-    p = Pre(*tensors, checks.eps("norm_eps", norm_eps), checks.eps("pre_eps", pre_eps))
-    return _shaped(PRE(*p)[0], (*residual.shape[:-2], residual.shape[-1]))
+    tensors = _projection(_HEAD, residual, fn, scale, base, norm_weight, mhc_mult, n_splits)
+    p = Pre(*tensors, check_number("norm_eps", norm_eps, least=0), check_number("pre_eps", pre_eps, least=0))
+    hidden, *_ = operators.pre(p)
+    return _shaped(hidden, (*residual.shape[:-2], residual.shape[-1]))
 
 
 def sinkhorn_normalize(x: Tensor, repeat: int = 10, eps: float = 1e-6) -> Tensor:
@@ -124,16 +131,28 @@ def sinkhorn_normalize(x: Tensor, repeat: int = 10, eps: float = 1e-6) -> Tensor
     Softmax of each row plus `eps`, a normalisation of the columns, then `repeat` − 1 rounds of rows and columns. Each
     divisor is its sum plus eps.
     """
-    check_floating("x", x)
-    least, most = MIN_COPIES, MAX_COPIES
-    if x.dim() < 2 or x.shape[-2] != x.shape[-1] or not least <= x.shape[-1] <= most:
-        raise ValueError(f"x must have shape (..., n, n) with n from {least} to {most}, got {tuple(x.shape)}")
-    check_count("repeat", repeat)
+    if check_tensor("x", x).dim() < 2 or x.shape[-2] != x.shape[-1] or not MIN_COPIES <= x.shape[-1] <= MAX_COPIES:
+        raise ValueError(f"x must have shape (..., n, n) with {_COPIES}, got {tuple(x.shape)}")
     logits = x.reshape(-1, *x.shape[-2:]).to(wide_dtype(x))
-    return SINKHORN(logits, repeat, checks.eps("eps", eps)).view(x.shape).to(x.dtype)
+    comb = operators.sinkhorn(logits, check_count("repeat", repeat), check_number("eps", eps, least=0))
+    return comb.view_as(x).to(x.dtype)
+
+
+def check_copies(mhc_mult: int) -> None:
+    if not MIN_COPIES <= check_count("mhc_mult", mhc_mult) <= MAX_COPIES:
+        raise ValueError(f"mhc_mult must be from {MIN_COPIES} to {MAX_COPIES}, got {mhc_mult}")
+
+
+def _check_stream(residual: Tensor) -> tuple[int, int]:
+    """n and h. Their limits come before the other tensors' shapes, which would take the blame."""
+    n, h = residual.shape[-2:] if check_tensor("residual", residual).dim() >= 2 else (0, 0)
+    if not MIN_COPIES <= n <= MAX_COPIES or h == 0:
+        raise ValueError(f"residual must have shape (..., n, h) with {_COPIES} and h ≥ 1, got {tuple(residual.shape)}")
+    return n, h
 
 
 def _projection(
+    shapes: Shapes,
     residual: Tensor,
     fn: Tensor,
     scale: Tensor,
@@ -141,31 +160,22 @@ def _projection(
     norm_weight: Tensor | None,
     mhc_mult: int,
     n_splits: int,
-    head: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The four tensors of a `Pre`."""
-    checks.stream(residual)
-    checks.copies(mhc_mult)
+    n, h = _check_stream(residual)
+    check_copies(mhc_mult)
     check_count("n_splits", n_splits)
-    n, h = residual.shape[-2:]
     if n != mhc_mult:
         raise ValueError(f"mhc_mult is {mhc_mult}, but residual has {n} copies in its shape {tuple(residual.shape)}")
-    rows, M, parts = ("n", n, 1) if head else ("n(n + 2)", n * (n + 2), 3)
-    checks.companion("fn", fn, residual, f"{rows}, n·h", (M, n * h))
-    check_floating("scale", scale)
-    scale = scale.view(1) if head and scale.dim() == 0 else scale
-    checks.companion("scale", scale, residual, "parts,", (parts,))
-    checks.companion("base", base, residual, f"{rows},", (M,))
-    if norm_weight is not None:
-        checks.companion("norm_weight", norm_weight, residual, "n·h,", (n * h,))
+    shapes.check(residual, fn, scale, base, norm_weight)
     wide = wide_dtype(residual, fn, scale, base, norm_weight)
     fn = fn.to(wide) if norm_weight is None else fn.to(wide) * norm_weight
-    return residual.reshape(-1, n, h), fn, scale.to(wide), base.to(wide)
+    return residual.reshape(-1, n, h), fn, (scale if scale.dim() else scale.view(1)).to(wide), base.to(wide)
 
 
 def _shaped(result: Tensor, shape: tuple[int, ...]) -> Tensor:
     """A result that nothing else holds, and to autograd no view: FSDP2 warns of a unit that returns one."""
-    return torch.ops.aten._unsafe_view.default(result, shape) if result.requires_grad else result.view(shape)
+    return torch_compat.unsafe_view(result, shape) if result.requires_grad else result.view(*shape)
 
 
 def _writable(out: Tensor, stream: Tensor, *others: Tensor) -> bool:

@@ -51,22 +51,23 @@ def pre(p: Pre, layer_input: Tensor, post: Tensor, comb: Tensor, kept: Kept) -> 
     r = stream.flatten(1)
     kept.rstd.copy_(torch.rsqrt(r.square().mean(1) + p.norm_eps))
     kept.m.copy_(r @ p.fn.T * kept.rstd[:, None])
-    z = _logits(p, kept.m)
-    kept.pre.copy_(z[0].sigmoid() + p.pre_eps)
+    z_pre, *others = _logits(p, kept.m)
+    kept.pre.copy_(z_pre.sigmoid() + p.pre_eps)
     layer_input.copy_((kept.pre[..., None] * stream).sum(1))
     if not p.head:
-        post.copy_(z[1].sigmoid() * p.post_mult)
-        sinkhorn(z[2].reshape(comb.shape), p.repeat, p.sinkhorn_eps, comb)
+        z_post, z_comb = others
+        post.copy_(z_post.sigmoid() * p.post_mult)
+        sinkhorn(z_comb.reshape(comb.shape), p.repeat, p.sinkhorn_eps, comb)
 
 
 def pre_backward(p: Pre, kept: Kept, dinput: Tensor, dpost: Tensor, dcomb: Tensor, *grads: Tensor) -> None:
     dresidual, dfn, dscale, dbase = grads
-    stream, z = p.residual.to(p.fn.dtype), _logits(p, kept.m)
-    dz = [(stream * dinput[:, None]).sum(2) * _slope(z[0])]
+    stream, (z_pre, *others) = p.residual.to(p.fn.dtype), _logits(p, kept.m)
+    dz = [(stream * dinput[:, None]).sum(2) * _slope(z_pre)]
     if not p.head:
-        third = dcomb.new_empty(dcomb.shape)
-        sinkhorn_backward(z[2].reshape(dcomb.shape), dcomb, p.repeat, p.sinkhorn_eps, third)
-        dz += [dpost * p.post_mult * _slope(z[1]), third.flatten(1)]
+        (z_post, z_comb), dz_comb = others, dcomb.new_empty(dcomb.shape)
+        sinkhorn_backward(z_comb.reshape(dcomb.shape), dcomb, p.repeat, p.sinkhorn_eps, dz_comb)
+        dz += [dpost * p.post_mult * _slope(z_post), dz_comb.flatten(1)]
     dbase.copy_(torch.cat(dz, 1).sum(0))
     dscale.copy_(torch.stack([(d * m).sum() for d, m in zip(dz, _parts(p, kept.m), strict=True)]))
 

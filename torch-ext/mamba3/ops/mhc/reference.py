@@ -48,9 +48,9 @@ def mhc_pre_ref(
     """The definition in plain PyTorch, with the same result. The arguments are those of `mhc_pre`."""
     n, stream = mhc_mult, residual.to(wide_dtype(residual, fn, scale, base, norm_weight))
     m, bases = _project(stream, fn, norm_weight, norm_eps).split([n, n, n * n], -1), base.split([n, n, n * n])
-    first, second, third = (m[k] * scale[k] + bases[k] for k in range(3))
-    pre, post = first.sigmoid() + pre_eps, second.sigmoid() * post_mult_value
-    comb = sinkhorn_normalize_ref(third.unflatten(-1, (n, n)), sinkhorn_repeat, sinkhorn_eps)
+    z_pre, z_post, z_comb = (m[k] * scale[k] + bases[k] for k in range(3))
+    pre, post = z_pre.sigmoid() + pre_eps, z_post.sigmoid() * post_mult_value
+    comb = sinkhorn_normalize_ref(z_comb.unflatten(-1, (n, n)), sinkhorn_repeat, sinkhorn_eps)
     return (pre.unsqueeze(-1) * stream).sum(-2).to(residual.dtype), (post.unsqueeze(-1), comb)
 
 

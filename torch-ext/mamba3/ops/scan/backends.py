@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._runtime.backends import choose, use_cuda
+from ..._runtime.backends import use_cuda
 from ..._runtime.op import Gradients
 from . import cuda, portable
 from .args import NO_STATE, ScanArgs
@@ -11,7 +11,6 @@ from .checks import check_offsets
 from .state import State
 
 Results = tuple[Tensor, State | None, Tensor | None]
-accepts = choose  # its former name
 
 
 def uses_cuda(args: ScanArgs, backend: str, warn: bool = False) -> bool:

@@ -37,8 +37,8 @@ def cut(x: Tensor, step: int) -> Factor:
         x.new_empty((blocks, rows), dtype=torch.int32),
         x.new_empty((blocks, rows), dtype=torch.int32),
     )
-    tile = ACROSS_K if x.stride(0) == 1 and x.stride(1) != 1 else ALONG_K
-    programs = cdiv(rows, tile[0]) * blocks
+    height, _ = tile = ACROSS_K if x.stride(0) == 1 and x.stride(1) != 1 else ALONG_K
+    programs = cdiv(rows, height) * blocks
     launch(_cut, programs, x, *x.stride(), *factor, rows, K, padded, count, step, *tile, fuse=False, num_stages=1)
     return factor
 

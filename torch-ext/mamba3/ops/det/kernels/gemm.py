@@ -53,7 +53,7 @@ def _accumulate(x: Tensor, w: Tensor, state: State | None, y: Tensor | None) -> 
             rows = slice(top, top + height)
             panel = x_factor.rows(rows)
             terms = products.multiply(panel, w_factor, tiles)
-            bins, tags = (None, None) if state is None else (state[0][rows], state[1][rows])
+            bins, tags = (None, None) if state is None else (part[rows] for part in state)
             result = y[rows] if y is not None and end >= K else None
             programs = cdiv(terms.shape[1], FOLD_ROWS) * cdiv(N, FOLD_COLUMNS)
             tensors = (terms, panel.scales, w_factor.scales, bins, tags, result)

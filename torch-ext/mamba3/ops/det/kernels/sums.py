@@ -9,8 +9,9 @@ from ..format import SUM_ORIGIN, new_state
 from .bins import BIN_BITS, BINS, FLAG_BITS, INFINITY, MINUS, PLUS, spread, widened
 from .states import finalize
 
+LONG = 512
 # (terms, sums) read at once: four elements a thread, each with three int64 of its own.
-ALONG, ACROSS = (512, 1), (16, 32)
+ALONG, ACROSS = (LONG, 1), (16, 32)
 STEPS = 16  # tiles a program, which share one set of atomics
 
 
@@ -20,10 +21,10 @@ def total(x: Tensor) -> Tensor:
         x = x.permute(2, 1, 0)  # so that a tile can hold several short sums
     A, n, B = x.shape
     bins, tags = (part.zero_() for part in new_state(x, A, B))
-    tile = ALONG if n >= ALONG[0] // 2 and (x.stride(1) == 1 or B < 4) else ACROSS
-    programs = A * cdiv(B, tile[1]) * cdiv(n, STEPS * tile[0])
+    terms, sums = ALONG if n >= LONG // 2 and (x.stride(1) == 1 or B < 4) else ACROSS
+    programs = A * cdiv(B, sums) * cdiv(n, STEPS * terms)
     for adding in (False, True):
-        launch(_sweep, programs, x, *x.stride(), bins, tags, n, B, adding, *tile, STEPS, fuse=False)
+        launch(_sweep, programs, x, *x.stride(), bins, tags, n, B, adding, terms, sums, STEPS, fuse=False)
     return finalize(bins, tags, 1, SUM_ORIGIN)
 
 
