@@ -99,7 +99,6 @@ def form(request, monkeypatch):
     if request.param == "triton":
         request.getfixturevalue("triton_kernels")
     else:
-        monkeypatch.setattr(mamba3._runtime.jit, "serves", lambda device, user: False)
         monkeypatch.setattr(mamba3._runtime.backends, "use_triton", lambda device, user: False)
     return request.param
 

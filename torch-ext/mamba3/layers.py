@@ -62,7 +62,7 @@ class Mamba3Scan(nn.Module):
 
 
 class Mamba3Step(nn.Module):
-    """`mamba3.step`, likewise."""
+    """`mamba3.step`, for a module or function of the form `forward(self, *args, **kwargs)`."""
 
     has_backward = False
     can_torch_compile = True
@@ -145,7 +145,10 @@ class mamba_chunk_scan_combined(nn.Module):
 
 
 class mamba_split_conv1d_scan_combined(nn.Module):
-    """Best left unmapped: transformers passes it `out_proj`'s bare weight, without an adapter, and no padding mask."""
+    """`ssd.mamba_split_conv1d_scan_combined` of `zxbcdt`, the result of a layer's input projection.
+
+    Best left unmapped: transformers passes it `out_proj`'s bare weight, without an adapter, and no padding mask.
+    """
 
     has_backward = True
     can_torch_compile = True

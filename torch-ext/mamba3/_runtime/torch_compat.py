@@ -32,6 +32,8 @@ _PRIVATE = {
     "end_allocate_to_pool": ("_C._cuda_endAllocateToPool", _GRAPHS),
     "release_pool": ("_C._cuda_releasePool", _GRAPHS),
     "pytree_nodes": ("utils._pytree.SUPPORTED_NODES", "a captured call with a dataclass or a registered type"),
+    "register_pytree_node": ("utils._pytree.register_pytree_node", "wrapping a Mamba3LM"),
+    "tree_leaves": ("utils._pytree.tree_leaves", "Cache.clear"),
     "TensorGuards": ("_C._dynamo.guards.TensorGuards", _GRAPHS),
     "OpOverload": ("_ops.OpOverload", _PIECEWISE),
     "OpOverloadPacket": ("_ops.OpOverloadPacket", _PIECEWISE),

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from .._runtime import torch_compat
 
 
 @dataclass
@@ -40,7 +41,7 @@ class Cache:
 
         `slots` holds their numbers, of which a negative one is padding, or is a mask with a bool for every slot.
         """
-        tensors = [x for x in tree_leaves(self.key_value_memory_dict) if isinstance(x, Tensor)]
+        tensors = [x for x in torch_compat.tree_leaves(self.key_value_memory_dict) if isinstance(x, Tensor)]
         if slots is None:
             self.seqlen_offset = 0
             for x in tensors:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
-from torch.utils import _pytree
 
+from .._runtime import torch_compat
 from .._runtime.precision import autocast_dtype
 from .._runtime.warnings import warn
 from ..distributed.pieces import Pieces
@@ -89,8 +89,11 @@ def last_positions(hidden: Tensor, cu_seqlens: Tensor | None, pieces: Pieces | N
 
 
 # Wrappers of a model (sharding, CUDA graphs, export) find the tensors of its result through pytree.
-_pytree.register_pytree_node(
-    Output,
-    lambda output: ([output.loss, output._values], output._projection),
-    lambda tensors, projection: Output(*[*tensors, projection]),
-)
+if reason := torch_compat.missing("register_pytree_node"):
+    warn(reason)
+else:
+    torch_compat.register_pytree_node(
+        Output,
+        lambda output: ([output.loss, output._values], output._projection),
+        lambda tensors, projection: Output(*[*tensors, projection]),
+    )
