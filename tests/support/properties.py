@@ -90,7 +90,7 @@ def layouts(names):
     elements = st.sampled_from([0, 8, 4, 2, 1, 3, 24])
     layout = st.one_of(
         st.just(Layout()),
-        st.builds(Layout, gap=elements, offset=elements),
+        st.builds(Layout, st.just(0), st.just(1), elements, elements),
         st.builds(Layout, st.integers(0, 4), st.integers(1, 2), elements, elements),
     )
     special = st.dictionaries(st.sampled_from(names), layout, max_size=4)

@@ -39,7 +39,7 @@ class Signature:
             return values
         flat: list[Any] = []
         for value, (record, start, stop, _) in zip(values, self.parts, strict=True):
-            flat += (value,) if record is None else [None] * (stop - start) if value is None else value
+            flat.extend((value,) if record is None else [None] * (stop - start) if value is None else value)
         return flat
 
     def group(self, flat: Sequence[Any]) -> list[Any]:
