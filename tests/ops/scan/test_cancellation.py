@@ -27,12 +27,29 @@ def test_a_slow_decay_over_66000_tokens():
     check(Target("cuda", torch.bfloat16), problem.with_inputs({"adt": adt}))
 
 
+def with_keys_rounded_after_rotation(problem):
+    """In float64, with a k for each head that the bias and the rotation turn into bfloat16 numbers."""
+    x = {name: x.double() for name, x in problem.inputs.items()}
+    theta = (math.pi * x["angles"].tanh() * x["dt"].mT[..., None]).cumsum(1)
+    rotation = torch.polar(torch.ones_like(theta), theta)[:, :, None]
+    bias, rotated = x["k_bias"].transpose(0, 1), 2 * theta.shape[-1]
+
+    def rotate(k, by):
+        pairs = torch.view_as_complex(k[..., :rotated].unflatten(-1, (-1, 2)).contiguous())
+        return torch.cat([torch.view_as_real(pairs * by).flatten(-2), k[..., rotated:]], -1)
+
+    k = rotate(rotate(x["k"] + bias, rotation).bfloat16().double(), rotation.conj()) - bias
+    return problem.with_inputs({"k": k, "q": x["q"].expand_as(k)})
+
+
 def test_one_token_repeated(backend):
     """Every token then rounds alike, so nothing averages out, and the gradient of trap is a small difference.
 
-    A gradient may pass its bound only where moving the inputs by their own rounding moves float64's as far.
+    A gradient may pass its bound only where moving the inputs by their own rounding moves float64's as far. The
+    kernels' gradient of dt is the documented exception: rotating keys cancel in the state, and their rounding does not.
+    The state's update rounds two operands, so it is held to twice what rounding K alone does to float64's.
     """
-    S = 16_000 if GPU else 1024
+    S = 16_000 if GPU else 4000
     one, many = draw(replace(SISO, S=1), torch.bfloat16), draw(replace(SISO, S=S), torch.bfloat16)
 
     def repeated(inputs):
@@ -48,6 +65,9 @@ def test_one_token_repeated(backend):
 
     got, want = run(Target(backend, torch.bfloat16), repeated(one.inputs)), truth(repeated(one.inputs))
     others = [moved(seed) for seed in range(4)]
+    rounded_keys = truth(with_keys_rounded_after_rotation(repeated(one.inputs)))
     for name, exact in want.items():
         shift = max(error(other[name], exact) for other in others)
+        if name == "grad.dt" and backend == "cuda":
+            shift = 2 * error(rounded_keys[name], exact)
         assert error(got[name], exact) <= max(tolerance(name, torch.bfloat16), shift), (name, shift)

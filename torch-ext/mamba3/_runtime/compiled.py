@@ -14,7 +14,7 @@ KERNELS = (
     *("gated_norm_forward", "gated_norm_backward"),
 )
 QUERIES = ("checkpoint_layout",)  # these launch nothing, and are their own fakes
-OPS = tuple(add_op_namespace_prefix(f"cuda_{x}") for x in KERNELS if hasattr(ops, f"cuda_{x}"))
+OPS: tuple[str, ...] = tuple(add_op_namespace_prefix(f"cuda_{x}") for x in KERNELS if hasattr(ops, f"cuda_{x}"))
 NAMES = (*OPS, *(add_op_namespace_prefix(x) for x in QUERIES if hasattr(ops, x)))
 # Why there are no kernels, if so.
 if build.NOT_COMPILED:

@@ -75,8 +75,8 @@ class ScanArgs(NamedTuple):
         return dict(zip(self._fields[: _STATE.stop], self, strict=False))
 
 
-_STATE = slice(ScanArgs._fields.index("state_angle"), ScanArgs._fields.index("cu_seqlens"))
-_TENSORS = slice(ScanArgs._fields.index("interleaved"))
+_STATE: slice = slice(ScanArgs._fields.index("state_angle"), ScanArgs._fields.index("cu_seqlens"))
+_TENSORS: slice = slice(ScanArgs._fields.index("interleaved"))
 STATE_FIELDS = ScanArgs._fields[_STATE]
 
 

@@ -12,7 +12,7 @@ from ..._runtime.op import Gradients
 from .args import NO_STATE, ScanArgs, empty_state, output_shape
 from .state import State
 
-_CALL = slice(ScanArgs._fields.index("chunk_size"))  # the kernels choose their own chunks
+_CALL: slice = slice(ScanArgs._fields.index("chunk_size"))  # the kernels choose their own chunks
 _DTYPES = (torch.bfloat16, torch.float16)
 # So that tokens, and offsets within a chunk, fit in 32 bits.
 _MAX_TOKENS = 2**29
