@@ -18,15 +18,8 @@ struct DecayShares {
     if (threadIdx.x < C::T) remainder[threadIdx.x] = {};
   }
 
-  // <state, (Vr reading)^T Kr>, from the float32 state.
-  MAMBA3_DEVICE void add_whole(const Carried<C>& state, const Accumulator (&readers)[C::kPanels]) {
-    float sums[4] = {};
-#pragma unroll
-    for (int m = 0; m < C::kPanels; ++m) {
-#pragma unroll
-      for (int i = 0; i < 32; ++i) sums[i % 4] = fmaf(state.panel[m].x[i], readers[m].x[i], sums[i % 4]);
-    }
-    const float sum = sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  MAMBA3_DEVICE void add_whole(float own) {
+    const float sum = sum_lanes(own);
     if (lane() == 0) whole.x[warp()] = sum;
   }
 

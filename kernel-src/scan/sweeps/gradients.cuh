@@ -65,6 +65,8 @@ struct GradientSweeper {
   static constexpr bool kSums = C::R > 1 || C::kMamba2;  // else plan_backward gives a slice one unit
   // Mamba-2's dadt needs the very state whose product with dS the reverse sweep takes at each checkpoint.
   static constexpr bool kRestarts = C::kMamba2 && !Reverse;
+  // At R = 1, v takes 16 registers that the products need. It waits in A's tile, each warp's in its own rows.
+  static constexpr bool kParks = Reverse && C::R == 1;
   const Forms<C> forms{p};
   const ValuePrefetch<C> prefetch{&p.in.v, &sweep.upstream.dy, sweep.upstream.by_rank ? nullptr : &p.in.z};
   ValueFragment<C> v;
@@ -124,6 +126,7 @@ struct GradientSweeper {
     Fragment rVw_writing =
         up.with_gradient(p, sweep.upstream, here, next, unit, shared.mimo, [&](const Accumulator& dY) {
           v.transpose();
+          if constexpr (kParks) v.park(shared.A);
           decay = weights.decay();
           return stage_values(spread(v.numbers(), shared.mimo.v), dY, weights);
         });
@@ -180,22 +183,24 @@ struct GradientSweeper {
   MAMBA3_DEVICE void update_state_and_score(Accumulator& rA, Accumulator& rdA, Fragment& rVw_writing, float decay) {
     const Keys<C>&sKr = shared.keys[kReader], &sKw = shared.keys[kWriter];
     const auto multiply_values = [&] { multiply<kSet, kPlain, kPlain>(rdA, shared.Vr, shared.Vw); };
+    constexpr bool kEarly = C::kMamba2 && (Reverse || !Out);  // only then are there registers for it
+    float whole;
     if constexpr (C::kMamba2) {
       if (Reverse && MAMBA3_SELDOM(sweep.upstream.dssm != nullptr)) read_remainder();
-      read_whole_and_decay(decay, [&] {
-        if constexpr (!Out) multiply_values();  // only then are there registers for it
+      whole = read_whole_and_decay(decay, [&] {
+        if constexpr (kEarly) multiply_values();
       });
     }
     rS.begin_products(rVw_writing);
     rS.absorb(rVw_writing, sKw);
+    if constexpr (Out) multiply_panels(rA, sKr.panel, sKw);
+    if constexpr (!kEarly) multiply_values();
+    end_products();
+    if constexpr (C::kMamba2) shared.shares.add_whole(whole);
     if constexpr (Out) {
-      multiply_panels(rA, sKr.panel, sKw);
-      multiply_values();
-      end_products();
       rS.template await_products<0>(rVw_writing, rA, rdA);
     } else {
       rA = {};
-      end_products();
       rS.template await_products<0>(rVw_writing, rdA);
     }
   }
@@ -207,8 +212,9 @@ struct GradientSweeper {
     multiply_panels(rO, shared.S, shared.keys[kReader]);
     end_products();
     shared.shares.template mask_and_add<Reverse>(rA, rdA, weights, shared.mimo.D);
-    if constexpr (Out) store<kPlain>(shared.A, pack(rA));
     store<kPlain>(shared.Vr, pack(rdA));
+    if constexpr (kParks) v = ValueFragment<C>::unpark(shared.A);
+    if constexpr (Out) store<kPlain>(shared.A, pack(rA));
     await_products<0>(rO);
     await_copies();
     if constexpr (Reverse) {
@@ -292,13 +298,15 @@ struct GradientSweeper {
     multiply_panels(read, remainder, shared.keys[kReader]);
     end_products();
     await_products<0>(read, remainder[0], remainder[C::kPanels - 1]);
-    share_carried<C>(gather<C>(read, shared.mimo.v), v.numbers(), shared.shares.remainder);
+    share_carried<C>(gather<C>(read, shared.mimo.v), ValueFragment<C>::unpark(shared.A).numbers(),
+                     shared.shares.remainder);
   }
 
-  // What the whole chunk reads from the state, which is then decayed. `meanwhile` issues a product.
+  // This thread's share of what the whole chunk reads from the state, which is then decayed: <S, (Vr reading)^T Kr>.
+  // `meanwhile` issues a product.
   template <class Meanwhile>
-  MAMBA3_DEVICE void read_whole_and_decay(float decay, Meanwhile meanwhile) {
-    Accumulator readers[C::kPanels];  // (Vr reading)^T Kr
+  MAMBA3_DEVICE float read_whole_and_decay(float decay, Meanwhile meanwhile) {
+    Accumulator readers[C::kPanels];
     begin_products();
 #pragma unroll
     for (int m = 0; m < C::kPanels; ++m) {
@@ -308,8 +316,13 @@ struct GradientSweeper {
     meanwhile();
     end_products();
     await_products<1>(readers[0], readers[C::kPanels - 1]);
-    shared.shares.add_whole(rS, readers);
+    float sums[4] = {};
+    rS.each([&](int m, const Accumulator& S) {
+#pragma unroll
+      for (int i = 0; i < 32; ++i) sums[i % 4] = fmaf(S.x[i], readers[m].x[i], sums[i % 4]);
+    });
     rS.scale(decay);
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
 
   // Leaves the state for the products, and decays it for the next chunk.

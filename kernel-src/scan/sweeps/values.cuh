@@ -45,6 +45,21 @@ struct ValueFragment {
     for_rows<C>(t, first, tokens, [&](bool exists, int k, uint2* address) { store_if(exists, address, x[k]); });
   }
 
+  MAMBA3_DEVICE void park(Tile& tile) const {
+    Fragment bits;
+#pragma unroll
+    for (int k = 0; k < C::kTokenGroups; ++k) bits.at(k, 0) = x[k].x, bits.at(k, 1) = x[k].y;
+    mamba3::store<kPlain>(tile, bits);
+  }
+
+  static MAMBA3_DEVICE ValueFragment unpark(const Tile& tile) {
+    const Fragment bits = load<kPlain>(tile);
+    ValueFragment fragment;
+#pragma unroll
+    for (int k = 0; k < C::kTokenGroups; ++k) fragment.x[k] = {bits.at(k, 0), bits.at(k, 1)};
+    return fragment;
+  }
+
   template <class Type = typename C::Io>
   MAMBA3_DEVICE PerValue<C> numbers() const {
     PerValue<C> result;
