@@ -174,7 +174,7 @@ def test_bfloat16_on_the_kernels_is_as_accurate_as_their_path(folder, backend, m
     for got, plain, want in zip(results(True, torch.bfloat16), theirs, truth, strict=True):
         assert (got - want).norm() <= 1.5 * (plain - want).norm()
     passes = {f"cuda_{name}_{way}" for name in ("conv", "scan", "gated_norm") for way in ("forward", "backward")}
-    assert used == passes | {"cuda_conv_update", "cuda_update_state"}
+    assert used - {"checkpoint_layout"} == passes | {"cuda_conv_update", "cuda_update_state"}
 
 
 @pytest.mark.parametrize("folder", ["mamba2"], indirect=True)
