@@ -58,7 +58,7 @@ class ScanArgs(NamedTuple):
 
     @property
     def initial(self) -> State | None:
-        return None if self.state_ssm is None else State._make(self[_STATE])
+        return None if self.state_ssm is None else State._make(self[_STATE.start : _STATE.stop])
 
     @property
     def operands(self) -> tuple[Any, ...]:
@@ -67,7 +67,7 @@ class ScanArgs(NamedTuple):
 
     @property
     def tensors(self) -> tuple[Any, ...]:
-        return self[_TENSORS]
+        return self[:_TENSORS]
 
     @property
     def floating(self) -> dict[str, Any]:
@@ -75,8 +75,8 @@ class ScanArgs(NamedTuple):
         return dict(zip(self._fields[: _STATE.stop], self, strict=False))
 
 
-_STATE: slice = slice(ScanArgs._fields.index("state_angle"), ScanArgs._fields.index("cu_seqlens"))
-_TENSORS: slice = slice(ScanArgs._fields.index("interleaved"))
+_STATE = slice(ScanArgs._fields.index("state_angle"), ScanArgs._fields.index("cu_seqlens"))
+_TENSORS = ScanArgs._fields.index("interleaved")
 STATE_FIELDS = ScanArgs._fields[_STATE]
 
 

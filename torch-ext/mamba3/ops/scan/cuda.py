@@ -12,7 +12,7 @@ from ..._runtime.op import Gradients
 from .args import NO_STATE, ScanArgs, empty_state, output_shape
 from .state import State
 
-_CALL: slice = slice(ScanArgs._fields.index("chunk_size"))  # the kernels choose their own chunks
+_CALL = ScanArgs._fields.index("chunk_size")  # the kernels choose their own chunks
 _DTYPES = (torch.bfloat16, torch.float16)
 # So that tokens, and offsets within a chunk, fit in 32 bits.
 _MAX_TOKENS = 2**29
@@ -63,7 +63,7 @@ def attempt(args: ScanArgs) -> Tensor | None:
     if v.dtype not in _DTYPES or args.by_rank or args.is_mamba2 or compiled.unavailable(v.device):
         return None
     y = torch.empty_like(v, memory_format=torch.contiguous_format)
-    return y if compiled.launch("cuda_scan_forward", v, *args[_CALL], y, *NO_STATE, None) else None
+    return y if compiled.launch("cuda_scan_forward", v, *args[:_CALL], y, *NO_STATE, None) else None
 
 
 def forward(args: ScanArgs, return_state: bool, save: bool) -> tuple[Tensor, State | None, Tensor | None]:
@@ -72,7 +72,7 @@ def forward(args: ScanArgs, return_state: bool, save: bool) -> tuple[Tensor, Sta
     y = v.new_empty(output_shape(args), dtype=torch.bfloat16 if args.by_rank else None)
     state = empty_state(args) if return_state else None
     saved = v.new_empty(saved_size(args), dtype=torch.uint8) if save else None
-    if not compiled.launch("cuda_scan_forward", v, *args[_CALL], y, *(state or NO_STATE), saved):
+    if not compiled.launch("cuda_scan_forward", v, *args[:_CALL], y, *(state or NO_STATE), saved):
         raise RuntimeError("mamba3: the CUDA kernels refused a call that had passed its checks")
     return y.to(v.dtype) if args.by_rank else y, state, saved
 
@@ -80,7 +80,7 @@ def forward(args: ScanArgs, return_state: bool, save: bool) -> tuple[Tensor, Sta
 def backward(args: ScanArgs, saved: Tensor | None, dy: Tensor, dstate: Sequence[Tensor | None]) -> Gradients:
     inputs = args.floating
     grads = {name: None if x is None else _empty_gradient(name, x, args.v.dtype) for name, x in inputs.items()}
-    compiled.launch("cuda_scan_backward", dy, *args[_CALL], saved, dy, *dstate, *grads.values())
+    compiled.launch("cuda_scan_backward", dy, *args[:_CALL], saved, dy, *dstate, *grads.values())
     return {
         name: grad if grad is None or grad.dtype is inputs[name].dtype else grad.to(inputs[name].dtype)
         for name, grad in grads.items()
@@ -90,7 +90,7 @@ def backward(args: ScanArgs, saved: Tensor | None, dy: Tensor, dstate: Sequence[
 def summary(args: ScanArgs, dy: Tensor | None) -> State:
     """The final state; or with dy, in `ssm` alone, the gradient of the initial one. Not for `cu_seqlens`."""
     state = empty_state(args)
-    compiled.launch("cuda_scan_summary", args.v, *args[_CALL], dy, *state)
+    compiled.launch("cuda_scan_summary", args.v, *args[:_CALL], dy, *state)
     return state
 
 
