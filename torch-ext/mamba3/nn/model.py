@@ -1,9 +1,8 @@
 """The Mamba-3 language model."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -25,16 +24,14 @@ from .cache import Cache
 from .checkpoints import hub, weights
 from .checkpoints.api import outline, save
 from .checks import check_inputs
-from .config import Mamba3Config, layer_arguments
+from .config import Mamba3Config
 from .generation.decoding import decode
 from .generation.prompts import Batch, Prompts
 from .generation.sampling import Sampler
 from .generation.transcript import Streamer, Transcript
-from .layer import Mamba3
 from .loss import next_token_loss
+from .mixers import Mixers, allocate_states, check_mixers, make_mixer, with_mixers
 from .output import Output, deferred, last_positions
-
-Mixers = Mapping[int, Callable[..., nn.Module]]
 
 
 class Mamba3LM(LanguageModel):
@@ -64,22 +61,10 @@ class Mamba3LM(LanguageModel):
         if not isinstance(config, Mamba3Config):
             raise TypeError(f"config must be a Mamba3Config (see its from_dict), got {type(config).__name__}")
         _check_options(dtype, mixers, backend)
-        factories = dict(mixers or {})
-        if stray := [i for i in factories if i not in range(config.n_layer)]:
-            raise ValueError(f"the keys of mixers must be layers from 0 to {config.n_layer - 1}, got {stray}")
-        if lacking := [i for i in config.attn_layer_idx if i not in factories]:
-            raise ValueError(
-                f"attn_layer_idx asks for attention in layers {lacking}, which this package lacks; pass it in `mixers`"
-            )
-        self.config = config = replace(config, attn_layer_idx=list(factories))
-
-        def make_mixer(i: int) -> nn.Module:
-            if i in factories:
-                return _foreign_mixer(factories, i, config, device, dtype)
-            options: dict[str, Any] = dict(layer_arguments(config), backend=backend, batch_invariant=batch_invariant)
-            return Mamba3(config.d_model, layer_idx=i, device=device, dtype=dtype, **options)
-
-        self.backbone = Backbone(config, make_mixer, device, dtype)
+        self.config = config = with_mixers(config, mixers)
+        self.backbone = Backbone(
+            config, lambda i: make_mixer(i, config, mixers, device, dtype, backend, batch_invariant), device, dtype
+        )
         head_device = "meta" if config.tie_embeddings else device
         self.lm_head = nn.Linear(config.d_model, config.padded_vocab_size, False, head_device, dtype)
         if config.tie_embeddings:
@@ -169,15 +154,8 @@ class Mamba3LM(LanguageModel):
             raise ValueError(f"batch_size must be an integer, 0 or more, got {batch_size!r}")
         if ssm_dtype not in (None, torch.float32, torch.bfloat16):
             raise TypeError(f"ssm_dtype must be torch.float32, torch.bfloat16 or None, got {ssm_dtype!r}")
-        dtype, states = autocast_dtype(self.backbone.embedding.weight) or self.dtype, {}
-        for index, mixer in enumerate(self.backbone.mixers()):
-            if not hasattr(mixer, "allocate_inference_cache"):
-                raise TypeError(f"layer {index}'s {type(mixer).__name__} needs an allocate_inference_cache method")
-            if getattr(mixer, "layer_idx", index) != index:
-                raise ValueError(f"layer {index}'s mixer must have layer_idx={index}, got {mixer.layer_idx}")
-            options = {"ssm_dtype": ssm_dtype} if isinstance(mixer, Mamba3) else {}
-            states[index] = mixer.allocate_inference_cache(batch_size, max_seqlen, dtype=dtype, **options)
-        return Cache(states)
+        dtype = autocast_dtype(self.backbone.embedding.weight) or self.dtype
+        return Cache(allocate_states(self.backbone.mixers(), batch_size, max_seqlen, dtype, ssm_dtype))
 
     @torch.no_grad()
     def generate(
@@ -257,7 +235,7 @@ class Mamba3LM(LanguageModel):
         with hub.locate(path_or_repo_id, **options) as files:
             model, tensors = outline(files, build, dtype)
             for i in mixers or ():  # they may hold tensors that no checkpoint has, such as rotary tables
-                model.backbone.layers[i].mixer = _foreign_mixer(mixers or {}, i, model.config, target, model.dtype)
+                model.backbone.layers[i].mixer = make_mixer(i, model.config, mixers, target, model.dtype)
             weights.assign(model, tensors, target, convert=dtype is not None)
         return model.eval()
 
@@ -269,20 +247,8 @@ class Mamba3LM(LanguageModel):
         save(self, Path(path).expanduser(), Mamba3LM, state_dict)
 
 
-def _foreign_mixer(
-    mixers: Mixers, i: int, config: Mamba3Config, device: Device, dtype: torch.dtype | None
-) -> nn.Module:
-    return mixers[i](config.d_model, **config.attn_cfg | {"layer_idx": i, "device": device, "dtype": dtype})
-
-
 def _check_options(dtype: torch.dtype | None, mixers: Mixers | None, backend: str) -> None:
     if dtype is not None and dtype not in FLOATS:
         raise TypeError(f"dtype must be torch.bfloat16, float16, float32, float64 or None, got {dtype!r}")
-    if mixers is not None and not isinstance(mixers, Mapping):
-        raise TypeError(f"mixers must be a dictionary from layers to classes or functions, got {type(mixers).__name__}")
-    for i, factory in (mixers or {}).items():
-        if isinstance(factory, nn.Module) or not callable(factory):
-            raise TypeError(
-                f"mixers[{i}] must be a class or a function that makes a module, got {type(factory).__name__}"
-            )
+    check_mixers(mixers)
     check_backend(backend)
