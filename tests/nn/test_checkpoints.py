@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import save_torch_state_dict
 from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
@@ -22,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness import DEVICE, error, mamba3
 from limits import small_disk
-from models import FIXTURES, Attention, ids, small
+from models import FIXTURES, LAYER, Attention, ids, small
 
 load = mamba3.Mamba3LM.from_pretrained
 CONFIG, PICKLE, SAFETENSORS = "config.json", "pytorch_model.bin", "model.safetensors"
@@ -198,15 +199,83 @@ def test_absent_files(folder):
             load(folder)
 
 
-@pytest.mark.parametrize("previous", [PICKLE, SAFETENSORS])
-def test_a_save_killed_at_any_point_leaves_a_whole_checkpoint(tmp_path, monkeypatch, previous):
+FORMS = {
+    "pickle": {},
+    "safetensors": {"safe_serialization": True},
+    "pickle shards": {"max_shard_size": 40_000},
+    "safetensors shards": {"safe_serialization": True, "max_shard_size": "40KB"},
+}
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_the_weights(folder, form, tied):
+    model = small(tie_embeddings=tied)
+    model.backbone.layers[1].mlp = model.backbone.layers[0].mlp
+    model.save_pretrained(folder, **FORMS[form])
+    assert same(load(folder), model) and load(folder).config == model.config
+    name = SAFETENSORS if "safetensors" in form else PICKLE
+    files = [name]
+    if "shards" in form:
+        shards = set(json.loads((folder / f"{name}.index.json").read_text())["weight_map"].values())
+        assert len(shards) > 2
+        files = [f"{name}.index.json", *shards]
+    assert sorted(os.listdir(folder)) == sorted([CONFIG, "expected.safetensors", *files])
+
+
+@pytest.mark.parametrize("safe", [False, True])
+def test_shards_from_another_writer(folder, safe):
+    (folder / PICKLE).unlink()
+    save_torch_state_dict(dict(RECORDED), folder, max_shard_size="300KB", safe_serialization=safe)
+    assert same(load(folder), RECORDED)
+    (index,), (first, second, *_) = folder.glob("*.index.json"), sorted(folder.glob("*-of-*"))
+    second.write_bytes(first.read_bytes())
+    with pytest.raises(ValueError, match=f"{second.name} and another shard both hold"):
+        load(folder)
+    second.write_bytes(first.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=f"{second.name} is .*damaged"):
+        load(folder)
+    second.unlink()
+    with pytest.raises(FileNotFoundError, match=f"has no {second.name}, which {index.name} lists"):
+        load(folder)
+    for text in ("{", "[]", '{"weight_map": {"a": 1}}', '{"weight_map": {}}', '{"weight_map": {"a": "../b.bin"}}'):
+        index.write_text(text)
+        with pytest.raises(ValueError, match=f"{index.name} must"):
+            load(folder)
+
+
+@pytest.mark.parametrize(
+    "form", [{"max_shard_size": size} for size in (0, 1.5, True, "large")] + [{"safe_serialization": "no"}], ids=str
+)
+def test_a_bad_form(folder, form):
+    with pytest.raises((TypeError, ValueError), match=f"{next(iter(form))} must be"):
+        small().save_pretrained(folder, **form)
+    assert same(load(folder), RECORDED)
+
+
+def test_a_killed_save_that_had_moved_its_pickle_beside_older_safetensors(folder):
+    save_file({EMBEDDING: torch.zeros(1)}, folder / SAFETENSORS)
+    (folder / ".save-complete").mkdir()
+    assert same(load(folder), RECORDED)
+
+
+@pytest.mark.parametrize(
+    ("previous", "form"),
+    [
+        ("pickle", "pickle"),
+        ("safetensors", "pickle"),
+        ("pickle", "safetensors shards"),
+        ("safetensors shards", "safetensors shards"),
+        ("pickle shards", "safetensors"),
+    ],
+)
+def test_a_save_killed_at_any_point_leaves_a_whole_checkpoint(tmp_path, monkeypatch, previous, form):
     """A copy of the folder before each change to it is what a kill at that moment would leave."""
-    old, new, newer = small(n_layer=1), small(seed=1, n_layer=1, d_model=16), small(seed=2, n_layer=1, d_intermediate=0)
+    old, newer = small(n_layer=1), small(seed=2, n_layer=1, d_intermediate=0)
+    new = small(seed=1, n_layer=1, ssm_cfg=LAYER | {"rope_fraction": 1.0})  # as many shards, under the same names
     folder, remains = tmp_path / "checkpoint", []
-    old.save_pretrained(folder)
+    old.save_pretrained(folder, **FORMS[previous])
     (folder / "tokenizer.json").write_text("{}")
-    if previous == SAFETENSORS:
-        to_safetensors(folder)
 
     def watched(function):
         def call(*args, **kwargs):
@@ -218,7 +287,7 @@ def test_a_save_killed_at_any_point_leaves_a_whole_checkpoint(tmp_path, monkeypa
     with monkeypatch.context() as patch:
         for module, name in ((torch, "save"), (os, "replace"), (os, "unlink"), (os, "rmdir")):
             patch.setattr(module, name, watched(getattr(module, name)))
-        new.save_pretrained(folder)
+        new.save_pretrained(folder, **FORMS[form])
 
     outcomes = []
     for left in (*remains, folder):
@@ -227,7 +296,8 @@ def test_a_save_killed_at_any_point_leaves_a_whole_checkpoint(tmp_path, monkeypa
         newer.save_pretrained(left)
         assert same(load(left), newer)
         assert sorted(os.listdir(left)) == [CONFIG, PICKLE, "tokenizer.json"]
-    assert outcomes == ["old"] * 2 + ["new"] * 5
+    before = 2 if form == "pickle" else 1  # torch.save, and the rename that commits
+    assert outcomes == ["old"] * before + ["new"] * (len(outcomes) - before) and len(outcomes) >= before + 4
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError("No space left on device")], ids=repr)
@@ -386,11 +456,11 @@ def test_files_that_would_not_load_replace_nothing(folder):
     assert same(load(folder), RECORDED)
 
 
-@pytest.mark.parametrize("room", [100, 3000, 50_000])
-def test_a_full_disk(folder, room):
+@pytest.mark.parametrize(("room", "form"), [(100, "pickle"), (50_000, "pickle"), *((3000, form) for form in FORMS)])
+def test_a_full_disk(folder, room, form):
     model, before = small(), sorted(os.listdir(folder))
     with pytest.raises(OSError, match="cannot save the checkpoint") as caught, small_disk(room):
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, **FORMS[form])
     assert (caught.value.errno, caught.value.filename) == (errno.EFBIG, str(folder))
     assert sorted(os.listdir(folder)) == before
     assert same(load(folder), RECORDED)

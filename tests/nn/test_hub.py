@@ -57,3 +57,15 @@ def test_what_the_hub_lacks(hub):
     del hub.files["pytorch_model.bin"]
     with pytest.raises(FileNotFoundError, match="org/model gave neither"):
         hub.load("org/model")
+
+
+@pytest.mark.parametrize("safe", [False, True])
+def test_shards(hub, safe, tmp_path):
+    model = mamba3.Mamba3LM.from_pretrained(FIXTURES / "lm_mimo")
+    model.save_pretrained(tmp_path / "saved", safe_serialization=safe, max_shard_size="300KB")
+    files = {path.name: path.read_bytes() for path in (tmp_path / "saved").iterdir()}
+    hub.branches["v3"] = hub.push("main", files)
+    assert_recorded(hub.load("org/model", revision="v3"))
+    hub.branches["v4"] = hub.push("main", {name: x for name, x in files.items() if "00002-of" not in name})
+    with pytest.raises(FileNotFoundError, match="org/model lacks a shard"):
+        hub.load("org/model", revision="v4")

@@ -23,6 +23,7 @@ from .block import Device
 from .cache import Cache
 from .checkpoints import hub, weights
 from .checkpoints.api import outline, save
+from .checkpoints.formats import Format
 from .checks import check_inputs
 from .config import Mamba3Config
 from .generation.decoding import decode
@@ -239,12 +240,21 @@ class Mamba3LM(LanguageModel):
             weights.assign(model, tensors, target, convert=dtype is not None)
         return model.eval()
 
-    def save_pretrained(self, path: str | os.PathLike[str], *, state_dict: Mapping[str, Tensor] | None = None) -> None:
+    def save_pretrained(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        state_dict: Mapping[str, Tensor] | None = None,
+        safe_serialization: bool = False,
+        max_shard_size: int | str | None = None,
+    ) -> None:
         """Replace the checkpoint in the folder `path` by `config.json` and `pytorch_model.bin`, wholly or not at all.
 
         `state_dict` is saved in place of the model's own tensors. A sharded model needs it: this is never a collective.
+        `safe_serialization` writes `model.safetensors` in place of the pickle. `max_shard_size`, in bytes or as "5GB",
+        splits larger weights into shards with an index.
         """
-        save(self, Path(path).expanduser(), Mamba3LM, state_dict)
+        save(self, Path(path).expanduser(), Mamba3LM, state_dict, Format(safe_serialization, max_shard_size))
 
 
 def _check_options(dtype: torch.dtype | None, mixers: Mixers | None, backend: str) -> None:

@@ -15,15 +15,14 @@ from ..base import LanguageModel
 from ..config import Mamba3Config, read_config
 from ..layer import Mamba3
 from . import folder, weights
+from .formats import Files, Format
 
 Model = TypeVar("Model", bound=LanguageModel)
 
 
-def outline(
-    files: folder.Files, build: Callable[..., Model], dtype: torch.dtype | None
-) -> tuple[Model, weights.Weights]:
+def outline(files: Files, build: Callable[..., Model], dtype: torch.dtype | None) -> tuple[Model, weights.Weights]:
     """The model that `build` makes on the meta device, and the file's tensors, which are known to fit it."""
-    config, tensors = read_config(files.config), weights.read(files.weights)
+    config, tensors = read_config(files.config), weights.read(files)
     mismatch = f"{files.weights} does not match {files.config}"
     with _explained(mismatch):
         layers = weights.count_layers(tensors)
@@ -45,9 +44,14 @@ def outline(
 
 
 def save(
-    model: LanguageModel, path: Path, plain: Callable[..., LanguageModel], state_dict: Mapping[str, Tensor] | None
+    model: LanguageModel,
+    path: Path,
+    plain: Callable[..., LanguageModel],
+    state_dict: Mapping[str, Tensor] | None,
+    form: Format,
 ) -> None:
     """Refuses a model that `plain` could not load back, before it touches the checkpoint that is there."""
+    form.check()
     mixers = model.backbone.mixers()
     foreign = [i for i, mixer in enumerate(mixers) if i in model.config.attn_layer_idx or not isinstance(mixer, Mamba3)]
     tensors = weights.gather(model.state_dict(keep_vars=True)) if state_dict is None else _given(model, state_dict)
@@ -62,15 +66,20 @@ def save(
             if i not in foreign and mixer.A_floor != built.A_floor:  # it changes results, and no shape shows it
                 raise ValueError(f"layer {i} has A_floor = {mixer.A_floor}, but the config gives {built.A_floor}")
 
-    def read_back(files: folder.Files) -> None:
+    def read_back(files: Files) -> None:
         with _explained(f"the new checkpoint would not load, so {path} is left as it was"):
-            check(read_config(files.config), weights.read(files.weights))
+            config, tensors = read_config(files.config), weights.read(files)
+            if config.tie_embeddings:
+                weights.tie(tensors)
+            check(config, tensors)
 
     with _explained(f"the model no longer matches its config, so {path} would not load"):
         check(config, tensors)
     if replaced := [i for i in foreign if i not in model.config.attn_layer_idx]:
         warn(f"the mixers of layers {replaced} are no longer Mamba3, so from_pretrained will need them in `mixers`")
-    folder.write(path, config.to_dict(), tensors, read_back)
+    if tied and form.safe_serialization:  # the format has no shared tensors, and a reader ties the head again
+        del tensors[weights.HEAD]
+    folder.write(path, config.to_dict(), tensors, form, read_back)
 
 
 def _given(model: LanguageModel, state_dict: Mapping[str, Tensor]) -> weights.Weights:

@@ -1,7 +1,7 @@
 """A checkpoint's files in a folder, and their replacement as one.
 
-No file system renames two files at once. So a save writes both into STAGED, and renames that folder to COMMITTED: the
-one moment at which the checkpoint changes. It then moves them into place. A reader takes each file from COMMITTED
+No file system renames two files at once. So a save writes them all into STAGED, and renames that folder to COMMITTED:
+the one moment at which the checkpoint changes. It then moves them into place. A reader takes each file from COMMITTED
 while it is still there.
 """
 
@@ -12,38 +12,26 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
-CONFIG, PICKLE, SAFETENSORS = "config.json", "pytorch_model.bin", "model.safetensors"
-WEIGHTS = (SAFETENSORS, PICKLE)  # in order of preference
+from . import formats
+from .formats import ABSENT, CONFIG, PICKLE, SHARD, WEIGHTS, Files, Format, shard_names
+
 STAGED, COMMITTED = ".save-partial", ".save-complete"
-
-
-class Files(NamedTuple):
-    config: Path
-    weights: Path
 
 
 @contextmanager
 def reading(folder: Path) -> Iterator[Files]:
     """The checkpoint's files. No save replaces them until the block ends."""
     with _locked(folder, exclusive=False):
-        committed = folder / COMMITTED
-        if committed.is_dir():
-            yield Files(*((committed if (committed / name).exists() else folder) / name for name in (CONFIG, PICKLE)))
-            return
-        if not (folder / CONFIG).is_file():
-            raise FileNotFoundError(f"{folder} has no {CONFIG}")
-        weights = next((folder / name for name in WEIGHTS if (folder / name).is_file()), None)
-        if weights is None:
-            raise FileNotFoundError(f"{folder} has neither {PICKLE} nor {SAFETENSORS}")
-        yield Files(folder / CONFIG, weights)
+        yield _find(folder)
 
 
-def write(folder: Path, config: dict[str, Any], weights: dict[str, Tensor], verify: Callable[[Files], None]) -> None:
+def write(
+    folder: Path, config: dict[str, Any], weights: dict[str, Tensor], form: Format, verify: Callable[[Files], None]
+) -> None:
     """`verify` sees the new files before they replace anything, and raises if they must not."""
     text = json.dumps(config, indent=4) + "\n"
     folder.mkdir(parents=True, exist_ok=True)
@@ -52,29 +40,40 @@ def write(folder: Path, config: dict[str, Any], weights: dict[str, Tensor], veri
         _publish(folder)  # what an interrupted save left
         shutil.rmtree(staged, ignore_errors=True)
         try:
-            _stage(staged, text, weights)
-            verify(Files(staged / CONFIG, staged / PICKLE))
+            _stage(staged, text, weights, form)
+            verify(_find(staged))
             os.replace(staged, folder / COMMITTED)
         finally:
             shutil.rmtree(staged, ignore_errors=True)
         _publish(folder)
 
 
-def _stage(staged: Path, config: str, weights: dict[str, Tensor]) -> None:
+def _find(folder: Path) -> Files:
+    places, names = [folder], list(WEIGHTS)
+    if (folder / COMMITTED).is_dir():  # an older save may have moved its pickle and left the safetensors
+        places, names = [folder / COMMITTED, folder], [PICKLE, *WEIGHTS]
+
+    def first(names: list[str], lack: str) -> Path:
+        found = next((place / name for place in places for name in names if (place / name).is_file()), None)
+        if found is None:
+            raise FileNotFoundError(f"{folder} has {lack}")
+        return found
+
+    config, weights = first([CONFIG], f"no {CONFIG}"), first(names, ABSENT)
+    shards = [first([name], f"no {name}, which {weights.name} lists") for name in shard_names(weights)]
+    return Files(config, weights, tuple(shards))
+
+
+def _stage(staged: Path, config: str, weights: dict[str, Tensor], form: Format) -> None:
     try:
         staged.mkdir()
         (staged / CONFIG).write_text(config, encoding="utf-8")
-        with open(staged / PICKLE, "wb") as file:
-            torch.save(weights, file)
-        for path in (staged / CONFIG, staged / PICKLE, staged):
+        formats.write(staged, weights, form)
+        for path in (*staged.iterdir(), staged):
             _flush(path)
-    except (OSError, RuntimeError) as error:
-        # After a failed write torch.save still tries to end the archive, and that error hides the first.
-        cause = error if isinstance(error, OSError) else error.__context__
-        if not isinstance(cause, OSError):
-            raise
-        message = f"cannot save the checkpoint: {cause.strerror or cause}"
-        raise OSError(cause.errno, message, str(staged.parent)) from None
+    except OSError as error:
+        message = f"cannot save the checkpoint: {error.strerror or error}"
+        raise OSError(error.errno, message, str(staged.parent)) from None
 
 
 def _publish(folder: Path) -> None:
@@ -82,10 +81,16 @@ def _publish(folder: Path) -> None:
     if not committed.is_dir():
         return
     _flush(folder)
-    for name in (PICKLE, CONFIG):
-        if (committed / name).exists():
-            os.replace(committed / name, folder / name)
-    (folder / SAFETENSORS).unlink(missing_ok=True)  # the previous weights, which a reader would prefer
+    files = _find(folder)
+    new = {path.name: path for path in (*files.shards, files.weights, files.config)}
+    # The previous weights go first. Once the new ones have moved, nothing else would tell a reader which they are.
+    for path in list(folder.iterdir()):
+        if path.name not in new and (path.name in WEIGHTS or SHARD.fullmatch(path.name)):
+            path.unlink()
+    _flush(folder)
+    for name, path in new.items():
+        if path.parent == committed:
+            os.replace(path, folder / name)
     _flush(folder)
     shutil.rmtree(committed)
 

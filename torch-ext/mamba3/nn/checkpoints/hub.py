@@ -9,7 +9,7 @@ from typing import Any
 
 from ..config import read_config
 from . import folder
-from .folder import CONFIG, PICKLE, SAFETENSORS, WEIGHTS, Files
+from .formats import ABSENT, CONFIG, WEIGHTS, Files, shard_names
 
 _REPO_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
@@ -42,7 +42,14 @@ def _download(repo_id: str, options: dict[str, Any]) -> Files:
     options = options | {"revision": config.parent.name}
     for name in WEIGHTS:
         try:
-            return Files(config, Path(hf_hub_download(repo_id, name, **options)))
+            weights = Path(hf_hub_download(repo_id, name, **options))
+            break
         except errors.EntryNotFoundError as error:
             absent = error
-    raise FileNotFoundError(f"{repo_id} gave neither {PICKLE} nor {SAFETENSORS}: {absent}") from absent
+    else:
+        raise FileNotFoundError(f"{repo_id} gave {ABSENT}: {absent}") from absent
+    try:
+        shards = [Path(hf_hub_download(repo_id, shard, **options)) for shard in shard_names(weights)]
+    except errors.EntryNotFoundError as error:
+        raise FileNotFoundError(f"{repo_id} lacks a shard that {name} lists: {error}") from error
+    return Files(config, weights, tuple(shards))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..._runtime.precision import FLOATS
 from ..fsdp import HOW_TO_GATHER, is_shard
 from ..wrappers import plain_name
-from .folder import SAFETENSORS
+from .formats import Files
 
 EMBEDDING, HEAD, LAYERS = "backbone.embedding.weight", "lm_head.weight", "backbone.layers."
 _LFS_POINTER = b"version https://git-lfs"
@@ -24,14 +24,24 @@ _NO_MEMORY = (os.strerror(errno.ENOMEM), "can't allocate memory", "not enough me
 Weights = dict[str, Tensor]
 
 
-def read(path: Path) -> Weights:
-    """The tensors, mapped from the file where its format allows."""
+def read(files: Files) -> Weights:
+    """The tensors, mapped from their files where the format allows."""
+    weights: Weights = {}
+    for path in files.shards or (files.weights,):
+        shard = _read_file(path)
+        if twice := shard.keys() & weights.keys():
+            raise ValueError(f"{path} and another shard both hold {_some(twice)}")
+        weights |= shard
+    return weights
+
+
+def _read_file(path: Path) -> Weights:
     with open(path, "rb") as file:
         start = file.read(len(_LFS_POINTER))
     if start == _LFS_POINTER:
         raise ValueError(f"{path} is a Git LFS pointer and not the weights; run `git lfs pull`")
     try:
-        if path.name == SAFETENSORS:
+        if path.suffix == ".safetensors":
             from safetensors.torch import load_file
 
             weights = load_file(path)
