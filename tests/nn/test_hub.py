@@ -45,8 +45,8 @@ def test_both_files_come_from_one_commit_and_then_from_the_cache(hub, weights):
 
 
 def test_another_architecture_is_refused_before_its_weights_are_fetched(hub):
-    hub.files["config.json"] = hub.files["config.json"].replace(b"Mamba3", b"Mamba2")
-    with pytest.raises(ValueError, match=r"config\.json.*Mamba2"):
+    hub.files["config.json"] = hub.files["config.json"].replace(b"Mamba3", b"Mamba1")
+    with pytest.raises(ValueError, match=r"config\.json.*Mamba1"):
         hub.load("org/model")
     assert {name for _, name in hub.files_asked} == {"config.json"}
 

@@ -29,6 +29,11 @@ def _mamba3_model(folder):
     mamba3.Mamba3LM(config, dtype=torch.bfloat16).save_pretrained(folder)
 
 
+def _mamba2_checkpoint(folder):
+    config = mamba3.Mamba3Config(64, 2, 50277, ssm_cfg={"layer": "Mamba2"}, pad_vocab_size_multiple=16)
+    mamba3.Mamba3LM(config, dtype=torch.float16).save_pretrained(folder)
+
+
 def _mamba2_model(folder):
     import transformers
 
@@ -48,6 +53,7 @@ def _tokenizer(folder):
 
 REPOSITORIES = {
     r"state-spaces/mamba3-[\w.-]+": _mamba3_model,
+    r"state-spaces/mamba2-[\w.-]+": _mamba2_checkpoint,
     r"mistralai/Mamba-Codestral-[\w.-]+": _mamba2_model,
     r"meta-llama/[\w.-]+": _tokenizer,
 }

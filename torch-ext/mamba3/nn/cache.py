@@ -15,9 +15,9 @@ from .._runtime import torch_compat
 class Cache:
     """The fields of `mamba_ssm`'s InferenceParams that a mixer reads. A call always continues from them.
 
-    `key_value_memory_dict` holds each mixer's state by its layer_idx. `seqlen_offset` is for mixers that count
-    positions; Mamba3 does not. `state_indices` (n,) gives each sequence's slot: None means its own row, and a negative
-    one is padding.
+    `key_value_memory_dict` holds each mixer's state by its layer_idx. `seqlen_offset` is for a user's mixers that
+    count positions; the package's ignore it. `state_indices` (n,) gives each sequence's slot: None means its own row,
+    and a negative one is padding.
 
     >>> model = mamba3.Mamba3LM(mamba3.Mamba3Config(d_model=64, n_layer=2, vocab_size=100))
     >>> pool = model.allocate_inference_cache(8)

@@ -13,13 +13,30 @@ from .checks import warn_unknown
 LAYER = "Mamba3"
 MAX_SIZE = 2**31 - 1
 
-# The arguments of Mamba3 that a checkpoint may set. Any other key of ssm_cfg is kept, and has no effect.
-_LAYER_ARGUMENTS: dict[str, type] = {
-    **dict.fromkeys(("d_state", "headdim", "ngroups", "mimo_rank", "chunk_size"), int),
-    **dict.fromkeys(("expand", "rope_fraction", "dt_min", "dt_max", "dt_init_floor", "A_floor"), float),
-    **dict.fromkeys(("is_outproj_norm", "is_mimo"), bool),
+# The arguments that a checkpoint may set, by its ssm_cfg.layer; `tuple` is a pair of numbers. Any other key of ssm_cfg
+# is kept, and has no effect.
+_SHARED: dict[str, type] = {
+    **dict.fromkeys(("d_state", "headdim", "ngroups", "chunk_size"), int),
+    **dict.fromkeys(("expand", "dt_min", "dt_max", "dt_init_floor"), float),
 }
-_KNOWN = {*_LAYER_ARGUMENTS, "layer", "fuse_pregate_headwise_norm", "dropout", "n_layer"}  # the others get a warning
+_LAYER_ARGUMENTS: dict[str, dict[str, type]] = {
+    "Mamba3": {
+        **_SHARED,
+        "mimo_rank": int,
+        **dict.fromkeys(("rope_fraction", "A_floor"), float),
+        **dict.fromkeys(("is_outproj_norm", "is_mimo"), bool),
+    },
+    "Mamba2": {
+        **_SHARED,
+        "conv_init": float,
+        **dict.fromkeys(("d_conv", "d_ssm"), int),
+        **dict.fromkeys(("A_init_range", "dt_limit"), tuple),
+        **dict.fromkeys(("D_has_hdim", "rmsnorm", "norm_before_gate", "bias", "conv_bias", "use_mem_eff_path"), bool),
+    },
+}
+# Keys without effect that get no warning.
+_IGNORED = {"Mamba3": ("fuse_pregate_headwise_norm", "dropout", "n_layer"), "Mamba2": ("sequence_parallel",)}
+_ONLY = f"this package has only {' and '.join(map(repr, _LAYER_ARGUMENTS))}"
 _REQUIRED = ("d_model", "n_layer", "vocab_size")
 
 
@@ -28,11 +45,11 @@ class Mamba3Config:
     """The entries of a checkpoint's `config.json`, under their names there.
 
     The model has `n_layer` blocks of width `d_model`, with the `d_intermediate`, `rms_norm` and `residual_in_fp32` of
-    `Block`. `ssm_cfg` holds arguments of `Mamba3`. The layers in `attn_layer_idx` have the user's mixers, which get the
-    keywords `attn_cfg`. `vocab_size` is rounded up to a multiple of `pad_vocab_size_multiple`, and with
-    `tie_embeddings` the head shares the embedding's weight. `mhc_mult` > 1 makes that many copies of the residual
-    stream, joined by hyper-connections. `fused_add_norm` changes no result. `extra` holds a file's other entries, which
-    are saved back as they are.
+    `Block`. `ssm_cfg` holds arguments of `Mamba3`, or of `Mamba2` if its "layer" is "Mamba2". The layers in
+    `attn_layer_idx` have `MHA` or the user's mixers, which get the keywords `attn_cfg`. `vocab_size` is rounded up to a
+    multiple of `pad_vocab_size_multiple`, and with `tie_embeddings` the head shares the embedding's weight. `mhc_mult`
+    > 1 makes that many copies of the residual stream, joined by hyper-connections. `fused_add_norm` changes no result.
+    `extra` holds a file's other entries, which are saved back as they are.
     """
 
     d_model: int
@@ -64,10 +81,14 @@ class Mamba3Config:
         _expect("attn_layer_idx", self.attn_layer_idx, (list, tuple, range), "a list of layers")
         self.attn_layer_idx = sorted({_integer("attn_layer_idx", i, 0, self.n_layer - 1) for i in self.attn_layer_idx})
 
-        self.ssm_cfg = {"layer": LAYER} | {name: _layer_argument(name, x) for name, x in self.ssm_cfg.items()}
-        if self.ssm_cfg["layer"] != LAYER:
-            raise ValueError(f"ssm_cfg.layer is {self.ssm_cfg['layer']!r}, but this package has only {LAYER!r}")
-        warn_unknown("ssm_cfg", self.ssm_cfg, _KNOWN)
+        layer = self.ssm_cfg.get("layer", LAYER)
+        if not isinstance(layer, str) or layer not in _LAYER_ARGUMENTS:
+            raise ValueError(f"ssm_cfg.layer is {layer!r}, but {_ONLY}")
+        kinds = _LAYER_ARGUMENTS[layer]
+        self.ssm_cfg = {"layer": layer} | {
+            key: _layer_argument(key, x, kinds.get(key)) for key, x in self.ssm_cfg.items()
+        }
+        warn_unknown("ssm_cfg", self.ssm_cfg, {"layer", *kinds, *_IGNORED[layer]})
 
     @property
     def padded_vocab_size(self) -> int:
@@ -84,7 +105,7 @@ class Mamba3Config:
             raise ValueError(f"the configuration lacks {', '.join(missing)}")
         config = cls(**known, extra={name: x for name, x in entries.items() if name not in names})
         if "layer" not in known.get("ssm_cfg", {}):
-            raise ValueError(f"ssm_cfg.layer is left out, which means 'Mamba1', but this package has only {LAYER!r}")
+            raise ValueError(f"ssm_cfg.layer is left out, which means 'Mamba1', but {_ONLY}")
         return config
 
     def to_dict(self) -> dict[str, Any]:
@@ -96,8 +117,9 @@ class Mamba3Config:
 
 
 def layer_arguments(config: Mamba3Config) -> dict[str, Any]:
-    """The keywords that `config` gives each Mamba3."""
-    return {name: x for name, x in config.ssm_cfg.items() if name in _LAYER_ARGUMENTS and x is not None}
+    """The keywords that `config` gives each Mamba3, or each Mamba2."""
+    known = _LAYER_ARGUMENTS[config.ssm_cfg["layer"]]
+    return {name: x for name, x in config.ssm_cfg.items() if name in known and x is not None}
 
 
 def read_config(path: Path) -> Mamba3Config:
@@ -112,12 +134,16 @@ def read_config(path: Path) -> Mamba3Config:
         raise ValueError(f"{path}: {error}") from None
 
 
-def _layer_argument(name: str, x: Any) -> Any:
-    kind, label = _LAYER_ARGUMENTS.get(name), f"ssm_cfg.{name}"
+def _layer_argument(name: str, x: Any, kind: type | None) -> Any:
+    label = f"ssm_cfg.{name}"
     if kind is None or x is None:
         return x
     if kind is int:
         return _integer(label, x, 1)
+    if kind is tuple:
+        if not (isinstance(x, (list, tuple)) and len(x) == 2 and all(isinstance(end, (int, float)) for end in x)):
+            raise TypeError(f"{label} must be a pair of numbers, got {x!r:.80}")
+        return list(x)  # as it comes back from JSON
     if kind is bool:
         _expect(label, x, bool, "true or false")
     else:

@@ -38,8 +38,8 @@ from .output import Output, deferred, last_positions
 class Mamba3LM(LanguageModel):
     """An embedding, blocks and a head as `config` describes, on `device` in `dtype`, with `mamba_ssm`'s names.
 
-    `mixers` makes a hybrid: layer i gets mixers[i](d_model, layer_idx=i, device=, dtype=, **config.attn_cfg) in place
-    of a Mamba3. `backend` and `batch_invariant` go to the Mamba3 layers, and are not saved.
+    With `mixers`, layer i gets mixers[i](d_model, layer_idx=i, device=, dtype=, **config.attn_cfg) in place of the
+    built-in mixer. `backend` and `batch_invariant` go to the state-space layers, and are not saved.
 
     >>> model = mamba3.Mamba3LM(mamba3.Mamba3Config(d_model=64, n_layer=2, vocab_size=100))
     >>> input_ids = torch.randint(100, (2, 16))
@@ -150,7 +150,7 @@ class Mamba3LM(LanguageModel):
     def allocate_inference_cache(
         self, batch_size: int, max_seqlen: int | None = None, *, ssm_dtype: torch.dtype | None = None
     ) -> Cache:
-        """A cache with `batch_size` empty slots, whose states have `ssm_dtype`. Only a hybrid needs `max_seqlen`."""
+        """A cache with `batch_size` empty slots, whose states have `ssm_dtype`. `max_seqlen` is attention's room."""
         if not (isinstance(batch_size, Integral) and batch_size >= 0):
             raise ValueError(f"batch_size must be an integer, 0 or more, got {batch_size!r}")
         if ssm_dtype not in (None, torch.float32, torch.bfloat16):

@@ -1,6 +1,6 @@
 """Mamba-2 (state-space duality), with the functions, arguments and layouts of `mamba_ssm`."""
 
-from ..ops.conv.api import causal_conv1d_fn, causal_conv1d_update
+from ..ops.conv.api import causal_conv1d_fn, causal_conv1d_update, causal_conv1d_varlen_states
 from ..ops.gated_norm import rmsnorm_fn
 from ..ops.mamba2_mixer.api import mamba_split_conv1d_scan_combined
 from ..ops.mamba2_scan import mamba_chunk_scan, mamba_chunk_scan_combined
@@ -14,6 +14,13 @@ from ..ops.stages.api import (
     state_passing,
 )
 from ..ops.state_update import selective_state_update
+from .decoding_reference import (
+    causal_conv1d_ref,
+    causal_conv1d_update_ref,
+    causal_conv1d_varlen_states_ref,
+    selective_state_update_ref,
+)
+from .norm import RMSNorm
 from .reference import (
     chunk_scan_ref,
     chunk_state_ref,
@@ -24,11 +31,16 @@ from .reference import (
 from .selective import ssd_selective_scan
 
 __all__ = [
+    "RMSNorm",
     "_chunk_cumsum_fwd",
     "_chunk_state_fwd",
     "_state_passing_fwd",
     "causal_conv1d_fn",
+    "causal_conv1d_ref",
     "causal_conv1d_update",
+    "causal_conv1d_update_ref",
+    "causal_conv1d_varlen_states",
+    "causal_conv1d_varlen_states_ref",
     "chunk_scan",
     "chunk_scan_ref",
     "chunk_state",
@@ -40,6 +52,7 @@ __all__ = [
     "mamba_split_conv1d_scan_ref",
     "rmsnorm_fn",
     "selective_state_update",
+    "selective_state_update_ref",
     "ssd_chunk_scan_combined_ref",
     "ssd_selective_scan",
     "state_passing",

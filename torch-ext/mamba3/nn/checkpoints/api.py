@@ -13,7 +13,7 @@ from ..._runtime.precision import FLOATS
 from ..._runtime.warnings import warn
 from ..base import LanguageModel
 from ..config import Mamba3Config, read_config
-from ..layer import Mamba3
+from ..mixers import check_settings, state_space_layer
 from . import folder, weights
 from .formats import Files, Format
 
@@ -52,8 +52,8 @@ def save(
 ) -> None:
     """Refuses a model that `plain` could not load back, before it touches the checkpoint that is there."""
     form.check()
-    mixers = model.backbone.mixers()
-    foreign = [i for i, mixer in enumerate(mixers) if i in model.config.attn_layer_idx or not isinstance(mixer, Mamba3)]
+    mixers, kind = model.backbone.mixers(), state_space_layer(model.config)
+    foreign = [i for i, mixer in enumerate(mixers) if i in model.config.attn_layer_idx or not isinstance(mixer, kind)]
     tensors = weights.gather(model.state_dict(keep_vars=True)) if state_dict is None else _given(model, state_dict)
     tied = tensors.get(weights.HEAD) is tensors.get(weights.EMBEDDING)
     config = replace(model.config, attn_layer_idx=foreign, tie_embeddings=tied)
@@ -63,8 +63,8 @@ def save(
         unknown = tuple(f"{weights.LAYERS}{i}.mixer." for i in foreign)
         weights.check({name: x for name, x in tensors.items() if not name.startswith(unknown)}, loaded.state_dict())
         for i, (mixer, built) in enumerate(zip(mixers, loaded.backbone.mixers(), strict=True)):
-            if i not in foreign and mixer.A_floor != built.A_floor:  # it changes results, and no shape shows it
-                raise ValueError(f"layer {i} has A_floor = {mixer.A_floor}, but the config gives {built.A_floor}")
+            if i not in foreign:
+                check_settings(i, mixer, built)
 
     def read_back(files: Files) -> None:
         with _explained(f"the new checkpoint would not load, so {path} is left as it was"):
@@ -76,7 +76,7 @@ def save(
     with _explained(f"the model no longer matches its config, so {path} would not load"):
         check(config, tensors)
     if replaced := [i for i in foreign if i not in model.config.attn_layer_idx]:
-        warn(f"the mixers of layers {replaced} are no longer Mamba3, so from_pretrained will need them in `mixers`")
+        warn(f"layers {replaced} are no longer {kind.__name__}, so from_pretrained will need them in `mixers`")
     if tied and form.safe_serialization:  # the format has no shared tensors, and a reader ties the head again
         del tensors[weights.HEAD]
     folder.write(path, config.to_dict(), tensors, form, read_back)

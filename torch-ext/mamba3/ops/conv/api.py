@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._runtime.backends import check_backend, use_cuda
-from ..._runtime.checks import INTEGERS, Shapes, check_unexpanded, optional
+from ..._runtime.checks import INTEGERS, Shapes, Spec, check_count, check_unexpanded, optional
 from ..._runtime.op import Gradients, empty_gradients, operator
+from ..packing import count_sequences
 from ..pools.checks import check_slots
 from . import cuda, portable
 from .args import Conv, Update, empty_result
@@ -22,6 +24,7 @@ _INDICES = dict.fromkeys(("cache_seqlens", "conv_state_indices"), optional("batc
 _UPDATE_SHAPES, _POOL_SHAPES = (
     Shapes({**_INPUTS, "conv_state": f"{rows}, C, L", **_INDICES}, positive=["W"]) for rows in ("batch", "slots")
 )
+_PACKED_SHAPES = Shapes({"x": "S, C", "cu_seqlens": Spec("n + 1", INTEGERS)})
 
 
 def causal_conv1d_fn(
@@ -95,6 +98,23 @@ def causal_conv1d_update(
         Update(tokens, conv_state, weight, bias, cache_seqlens, conv_state_indices, is_silu(activation)), backend
     )
     return out.squeeze(2) if single else out
+
+
+def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -> Tensor:
+    """The last `state_len` tokens of each sequence that the offsets `cu_seqlens` (n + 1,) pack into `x` (S, C).
+
+    Returns (n, C, state_len), channel-last, with zeros before a sequence's start. Autograd differentiates it.
+
+    >>> mamba3.ssd.causal_conv1d_varlen_states(torch.arange(1.0, 5)[:, None], torch.tensor([0, 1, 4]), 2)[:, 0]
+    tensor([[0., 1.],
+            [3., 4.]])
+    """
+    sizes = _PACKED_SHAPES.check(x, cu_seqlens)
+    n, kept = count_sequences(x[None], cu_seqlens, "x"), check_count("state_len", state_len)
+    if sizes["S"] == 0:
+        return x.new_zeros(n, kept, sizes["C"]).mT
+    tokens = cu_seqlens[1:, None] + torch.arange(-kept, 0, device=x.device)
+    return torch.where((tokens >= cu_seqlens[:-1, None])[..., None], x[tokens.clamp(0, sizes["S"] - 1)], 0).mT
 
 
 def is_silu(activation: str | None) -> bool:

@@ -1,0 +1,49 @@
+"""How Mamba2 and MHA check a call's input, and find their state in its cache."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._runtime.checks import INTEGERS, Shapes, Sizes, Spec, check_tensor, check_unexpanded
+from ..ops.pools.api import checked_indices
+from .cache import Cache
+
+_INDICES = Shapes({"state_indices": Spec("n", INTEGERS)})
+
+
+def check_input(name: str, x: Tensor, width: int) -> None:
+    if check_tensor(name, x).dim() != 3 or x.shape[2] != width:
+        raise ValueError(f"{name} must have shape (B, S, {width}), got {tuple(x.shape)}")
+
+
+def find_state(params: Any, layer_idx: int | None, allocate: Callable[[], Any]) -> tuple[Any, Tensor | None]:
+    """The layer's state in a `Cache` or in `mamba_ssm`'s InferenceParams, and the call's state_indices."""
+    if layer_idx is None:
+        raise ValueError("inference_params needs a layer that was built with layer_idx, got layer_idx=None")
+    states, indices = params.key_value_memory_dict, getattr(params, "state_indices", None)
+    if layer_idx not in states:
+        if indices is not None:
+            raise ValueError(f"state_indices needs a pool, but the cache has none for layer {layer_idx}")
+        states[layer_idx] = allocate()
+    elif not isinstance(params, Cache) and params.seqlen_offset == 0:  # `mamba_ssm` leaves the old states in it
+        Cache({layer_idx: states[layer_idx]}).clear(indices)
+    return states[layer_idx], indices
+
+
+def check_state(
+    shapes: Shapes, sizes: Sizes, state: Sequence[Tensor], indices: Tensor | None, n: int, x: Tensor
+) -> Tensor | None:
+    """Checks a state, whose first axis is "slots", for n sequences of x. Returns the indices to use."""
+    names, beside = [name for name, *_ in shapes.entries], ("the input", x.device)
+    if not isinstance(state, (tuple, list)) or len(state) != len(names):
+        raise TypeError(f"the state must be ({', '.join(names)}), as allocate_inference_cache returns it")
+    slots = shapes.check(*state, sizes=sizes, beside=beside)["slots"]
+    for name, field in zip(names, state, strict=True):
+        check_unexpanded(name, field)
+    if indices is None:
+        if slots != n:
+            raise ValueError(f"without state_indices the cache needs a slot for each of the {n} sequences, got {slots}")
+        return None
+    _INDICES.check(indices, sizes={"n": n}, beside=beside)
+    return checked_indices(indices, slots, True) if indices.is_cpu else indices
