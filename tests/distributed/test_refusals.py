@@ -130,6 +130,8 @@ def _bad_ids():
     for input_ids, labels, message in ((bad, good, "input_ids must be"), (good, bad, "labels must be")):
         with all_raise(message):
             model(input_ids, labels, group=dist.group.WORLD)
+    with all_raise("neither attention_mask nor inputs_embeds"):
+        model(good, attention_mask=good if dist.get_rank() else None, group=dist.group.WORLD)
 
 
 @pytest.mark.parametrize(

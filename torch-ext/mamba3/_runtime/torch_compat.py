@@ -34,6 +34,7 @@ _PRIVATE = {
     "pytree_nodes": ("utils._pytree.SUPPORTED_NODES", "a captured call with a dataclass or a registered type"),
     "register_pytree_node": ("utils._pytree.register_pytree_node", "wrapping a Mamba3LM"),
     "tree_leaves": ("utils._pytree.tree_leaves", "Cache.clear"),
+    "tree_map": ("utils._pytree.tree_map", "an offloaded model's cache, and that of mamba3.hf"),
     "TensorGuards": ("_C._dynamo.guards.TensorGuards", _GRAPHS),
     "OpOverload": ("_ops.OpOverload", _PIECEWISE),
     "OpOverloadPacket": ("_ops.OpOverloadPacket", _PIECEWISE),

@@ -17,6 +17,7 @@ class LanguageModel(nn.Module):
     config: Mamba3Config
     backbone: Backbone
     lm_head: nn.Linear
+    device: Any
     allocate_inference_cache: Callable[..., Cache]
 
     def __init__(self) -> None:

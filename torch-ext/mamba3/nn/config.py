@@ -9,6 +9,7 @@ from typing import Any
 
 from ..ops.mhc.api import MAX_COPIES
 from .checks import warn_unknown
+from .peft import for_peft
 
 LAYER = "Mamba3"
 MAX_SIZE = 2**31 - 1
@@ -95,6 +96,11 @@ class Mamba3Config:
         """The width of the logits."""
         return self.vocab_size + -self.vocab_size % self.pad_vocab_size_multiple
 
+    @property
+    def tie_word_embeddings(self) -> bool:
+        """`tie_embeddings`, under the name that transformers and PEFT use."""
+        return self.tie_embeddings
+
     @classmethod
     def from_dict(cls, entries: Mapping[str, Any]) -> "Mamba3Config":
         """The configuration in `entries`, the contents of a `config.json`. A null counts as left out."""
@@ -113,7 +119,7 @@ class Mamba3Config:
         entries = asdict(self)
         if self.mhc_mult == 1:  # `mamba_ssm` refuses an entry that it does not know
             del entries["mhc_mult"]
-        return entries.pop("extra") | entries
+        return for_peft(entries.pop("extra") | entries)
 
 
 def layer_arguments(config: Mamba3Config) -> dict[str, Any]:

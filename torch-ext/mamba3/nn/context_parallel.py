@@ -15,7 +15,7 @@ from ..ops.scan.api import count_packed
 from . import functional
 from .base import LanguageModel
 from .cache import Cache
-from .checks import check_ids, check_inputs
+from .checks import check_batch, check_ids, check_inputs
 from .layer import Mamba3
 
 
@@ -23,11 +23,12 @@ from .layer import Mamba3
 def agree_on_call(
     model: LanguageModel,
     group: Any,
-    input_ids: Tensor,
+    input_ids: Any,
     labels: Tensor | None,
     cu_seqlens: Tensor | None,
     cache: Cache | None,
     last_only: bool,
+    has_mask_or_embeds: bool,
 ) -> Pieces:
     """Raises on every rank for whatever would stop one alone, or change the collectives that it runs."""
     config, embedding, offsets = model.config, model.backbone.embedding.weight, None
@@ -36,7 +37,10 @@ def agree_on_call(
         nonlocal offsets
         if cache is not None:
             raise ValueError("a cache cannot be used with group, since no rank holds the whole sequence")
-        check_inputs(input_ids, labels, cu_seqlens, None, embedding.device)
+        if has_mask_or_embeds:
+            raise ValueError("group takes input_ids and cu_seqlens, but neither attention_mask nor inputs_embeds")
+        shape = check_batch(input_ids, None, config.d_model, embedding.device)
+        check_inputs(shape, labels, cu_seqlens, None, embedding.device)
         # On a GPU a bad id would end this rank alone, with a device-side assertion.
         check_ids(input_ids.cpu(), config.padded_vocab_size)
         if labels is not None:

@@ -11,6 +11,7 @@ from .._runtime.agreement import checksum
 from .._runtime.backends import check_backend
 from .._runtime.checks import INTEGERS, Shapes, Spec
 from .._runtime.op import is_plain, needs_gradient, refuse_tangents
+from .._runtime.precision import FLOATS
 from .._runtime.torch_compat import disable_dynamo
 from ..distributed import api as split
 from ..distributed.pieces import agree
@@ -116,6 +117,8 @@ def mix_token(layer: Any, u: Tensor, state: Sequence[Tensor], state_indices: Ten
 def zero_state(layer: Any, rows: int, device: Any, dtype: torch.dtype | None, ssm_dtype: torch.dtype | None) -> State:
     """`Mamba3.allocate_inference_cache` for `rows` sequences."""
     weight = layer.in_proj.weight
+    if weight.dtype not in FLOATS:  # quantised
+        weight = layer.B_norm.weight
     sizes = dict(H=layer.nheads, P=layer.headdim, N=layer.d_state, R=layer.mimo_rank, Na=layer.num_rope_angles)
     device = weight.device if device is None else device
     return State.zeros(rows, **sizes, dtype=dtype or weight.dtype, ssm_dtype=ssm_dtype, device=device)

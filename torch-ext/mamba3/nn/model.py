@@ -6,7 +6,7 @@ from contextlib import closing
 from functools import partial
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from .._runtime.backends import check_backend
 from .._runtime.op import is_plain
 from .._runtime.precision import FLOATS, autocast_dtype
+from .._runtime.warnings import warn
 from .._runtime.weight_decay import PartlyUndecayed
-from ..ops.loss import check_labels
+from ..ops.loss import IGNORE, check_labels
 from . import context_parallel, fsdp
 from .backbone import Backbone
 from .base import LanguageModel
@@ -24,15 +25,16 @@ from .cache import Cache
 from .checkpoints import hub, weights
 from .checkpoints.api import outline, save
 from .checkpoints.formats import Format
-from .checks import check_inputs
+from .checks import check_batch, check_inputs, check_mask
 from .config import Mamba3Config
 from .generation.decoding import decode
 from .generation.prompts import Batch, Prompts
 from .generation.sampling import Sampler
 from .generation.transcript import Streamer, Transcript
-from .loss import next_token_loss
-from .mixers import Mixers, allocate_states, check_mixers, make_mixer, with_mixers
-from .output import Output, deferred, last_positions
+from .layout import Layout
+from .mixers import Mixers, check_mixers, make_mixer, with_mixers
+from .offloading import execution_device
+from .output import Output, ReplicaOutput, last_positions, score
 
 
 class Mamba3LM(LanguageModel):
@@ -73,8 +75,9 @@ class Mamba3LM(LanguageModel):
 
     @property
     def device(self) -> torch.device:
-        """The embedding's device."""
-        return self.backbone.embedding.weight.device
+        """The embedding's device, or the one that it runs on if accelerate has offloaded it."""
+        device = self.backbone.embedding.weight.device
+        return execution_device(self.backbone.embedding) if device.type == "meta" else device
 
     @property
     def dtype(self) -> torch.dtype:
@@ -110,14 +113,16 @@ class Mamba3LM(LanguageModel):
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         labels: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
         cache: Cache | None = None,
         *,
         last_only: bool = False,
         group: Any = None,
-    ) -> Output:
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+    ) -> Output | ReplicaOutput:
         """For `input_ids` (B, S), returns `.logits` (B, S, V), with V the padded vocabulary, and `.loss`.
 
         The loss needs `labels` (B, S), which are not shifted: the logits at t are scored against the label at t + 1,
@@ -125,27 +130,37 @@ class Mamba3LM(LanguageModel):
         padding, with zero logits, and reach no loss, gradient or state. The call continues from `cache`, and updates it
         in place. `last_only` keeps the logits of each sequence's last position, (n, 1, V).
 
+        `attention_mask` (B, S) is zero at padding, on either side, and each row then runs as if it had none.
+        `inputs_embeds` (B, S, d_model) takes the place of input_ids and the embedding.
+
         With `group`, a process group or a 1-D DeviceMesh, each rank passes its consecutive piece of input_ids and
         labels, and the whole sequence's cu_seqlens. Every rank gets the whole sequence's loss, and the average of the
         ranks' gradients is one process's.
         """
-        pieces = None
+        pieces, layout = None, Layout(cu_seqlens)
         if group is None:
-            check_inputs(input_ids, labels, cu_seqlens, cache, self.device)
+            device = None if self.backbone._is_hooked() else self.device
+            shape = check_batch(input_ids, inputs_embeds, self.config.d_model, device)
+            check_inputs(shape, labels, cu_seqlens, cache, device)
+            check_mask(attention_mask, shape, cache is not None, device)
+            layout = Layout.of(*shape, attention_mask, cu_seqlens, needs_ends=last_only or cache is not None)
         else:
-            pieces = context_parallel.agree_on_call(self, group, input_ids, labels, cu_seqlens, cache, last_only)
-        if cache is not None and labels is not None and is_plain((labels,)):  # before the cache moves on
-            check_labels(labels, self.config.padded_vocab_size)
-        shown = hidden = self.backbone(input_ids, cu_seqlens, cache, pieces)
-        if last_only:
-            shown = last_positions(hidden, cu_seqlens, pieces)
-        if labels is None:
-            return Output(None, self.lm_head(shown))
-        if fsdp.is_unit(self.lm_head):  # its calls are collectives, so their number cannot follow a rank's length
-            logits = self.lm_head(hidden)
-            loss = next_token_loss(logits, None, labels, cu_seqlens, pieces)
-            return Output(loss, self.lm_head(shown) if last_only else logits)
-        return deferred(next_token_loss(hidden, self.lm_head, labels, cu_seqlens, pieces), shown, self.lm_head)
+            others = attention_mask is not None or inputs_embeds is not None
+            pieces = context_parallel.agree_on_call(
+                self, group, input_ids, labels, cu_seqlens, cache, last_only, others
+            )
+        cu_seqlens = layout.cu_seqlens
+        if labels is not None:
+            labels = layout.pack(labels, IGNORE)
+            if cache is not None and is_plain((labels,)):  # before the cache moves on
+                check_labels(labels, self.config.padded_vocab_size)
+        if inputs_embeds is None:
+            hidden = self.backbone(layout.pack(cast(Tensor, input_ids)), cu_seqlens, cache, pieces)
+        else:
+            hidden = self.backbone(None, cu_seqlens, cache, inputs_embeds=layout.pack(inputs_embeds))
+        show = partial(last_positions, cu_seqlens=cu_seqlens, pieces=pieces) if last_only else layout.unpack
+        output = score(self.lm_head, hidden, show, labels, cu_seqlens, pieces)
+        return ReplicaOutput(output.items()) if getattr(self, "_is_replica", False) else output
 
     def allocate_inference_cache(
         self, batch_size: int, max_seqlen: int | None = None, *, ssm_dtype: torch.dtype | None = None
@@ -155,8 +170,8 @@ class Mamba3LM(LanguageModel):
             raise ValueError(f"batch_size must be an integer, 0 or more, got {batch_size!r}")
         if ssm_dtype not in (None, torch.float32, torch.bfloat16):
             raise TypeError(f"ssm_dtype must be torch.float32, torch.bfloat16 or None, got {ssm_dtype!r}")
-        dtype = autocast_dtype(self.backbone.embedding.weight) or self.dtype
-        return Cache(allocate_states(self.backbone.mixers(), batch_size, max_seqlen, dtype, ssm_dtype))
+        dtype = autocast_dtype(torch.empty(0, dtype=self.dtype, device=self.device)) or self.dtype
+        return self.backbone._allocate(batch_size, max_seqlen, dtype, ssm_dtype)
 
     @torch.no_grad()
     def generate(
@@ -201,6 +216,9 @@ class Mamba3LM(LanguageModel):
             transcript = Transcript(len(prompts.rows), eos_token_id, pad_token_id, self.config.vocab_size)
             if streamer is not None:
                 streamer.put(prompts.padded(transcript.pad))
+            if cuda_graph and self.device.type == "cuda" and self.backbone._is_hooked():
+                warn("generate runs without a CUDA graph under accelerate's hooks; cuda_graph=False silences this")
+                cuda_graph = False
             if prompts.rows and max_new_tokens:
                 with closing(decode(self, prompts, max_new_tokens, sampler, cuda_graph, ssm_dtype)) as steps:
                     transcript.record(steps, streamer)

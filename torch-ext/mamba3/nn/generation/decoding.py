@@ -23,7 +23,7 @@ def decode(
     model: LanguageModel, prompts: Prompts, count: int, sample: Sampler, cuda_graph: bool, ssm_dtype: torch.dtype | None
 ) -> Generator[list[int], None, None]:
     """`count` tokens for each prompt, a step at a time. Close it to release the states and the graph."""
-    input_ids, cu_seqlens = prompts.pack(model.backbone.embedding.weight.device)
+    input_ids, cu_seqlens = prompts.pack(model.device)
     longest, vocabulary = max(map(len, prompts.rows)), model.config.vocab_size
     cache = model.allocate_inference_cache(len(prompts.rows), longest + count, ssm_dtype=ssm_dtype)
     tokens = sample(model(input_ids, cu_seqlens=cu_seqlens, cache=cache, last_only=True).logits[:, 0, :vocabulary])
