@@ -104,5 +104,6 @@ def _masked(a: Varlen) -> Tensor:
     # A weight of zero would not stop a NaN, so it is taken out, and given only to the queries that see it.
     sound = (a.k.isfinite() & a.v.isfinite()).flatten(1).all(1)
     k, v = (torch.where(sound[:, None, None], x, 0) for x in (a.k, a.v))
-    y = attend_rows(a.q[None], k[None], v[None], False, a.scale, mask)[0]
-    return torch.where((mask & ~sound).any(1)[:, None, None], math.nan, y)
+    blind = (end <= start)[:, None]  # a softmax over no keys is undefined, so such a query gets all, and then zeros
+    y = attend_rows(a.q[None], k[None], v[None], False, a.scale, mask | blind)[0].masked_fill(blind[..., None], 0)
+    return y.masked_fill((mask & ~sound).any(1)[:, None, None], math.nan)
