@@ -28,6 +28,7 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(PYTHON) -m mypy examples
 	@echo clang-format --dry-run
 	@$(PYTHON) -c 'from clang_format import clang_format; clang_format()' --dry-run --Werror $(CXX_SOURCES)
 

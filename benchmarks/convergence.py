@@ -1,4 +1,6 @@
-"""Train one model on real text twice, on the CUDA backend under bfloat16 autocast and on the portable one in float32.
+"""Train one model on real text twice, on the CUDA backend under bfloat16 autocast and on the portable one in float64.
+
+In float64 none of the compiled kernels runs, so the norms, the gate and the loss are compared too.
 
 The noise is how far the curve moves with other initial weights on the same batches. The exit status is 1 if the two
 backends are further apart than that, or if either fails to learn.
@@ -44,6 +46,7 @@ def train(size: Size, batches: Tensor, seed: int, backend: str, mixed_precision:
     torch.manual_seed(seed)
     config = mamba3.Mamba3Config(size.width, 2, 256, d_intermediate=2 * size.width, ssm_cfg=layer)
     model = mamba3.Mamba3LM(config, DEVICE, backend=backend)
+    model = model if mixed_precision else model.double()
     parameters, losses = list(model.parameters()), []
     optimizer = torch.optim.AdamW(parameters, betas=(0.9, 0.95), weight_decay=0, fused=True)
     for step, batch in enumerate(batches):
@@ -57,7 +60,7 @@ def train(size: Size, batches: Tensor, seed: int, backend: str, mixed_precision:
         optimizer.step()
         losses.append(loss.detach())
     curve = torch.stack(losses).cpu() / math.log(2)
-    cells = [backend, "bfloat16" if mixed_precision else "float32", str(seed), *(f"{x:.3f}" for x in means(curve))]
+    cells = [backend, "bfloat16" if mixed_precision else "float64", str(seed), *(f"{x:.3f}" for x in means(curve))]
     print("|", " | ".join(cells), f"| {time.perf_counter() - began:.1f} |", flush=True)
     return curve
 

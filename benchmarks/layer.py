@@ -1,21 +1,13 @@
-"""Split a compiled training step of the layer into the scan, the two projections and all the rest. Needs a GPU."""
+"""Split a training step of the layer into the scan, the two projections and all the rest. Needs a GPU."""
 
 import argparse
-import re
-from collections import defaultdict
 
 import torch
 
-from harness import meters
+from harness import meters, parts
 from harness.package import DEVICE, load_package
 
 D_MODEL, B, S = 2048, 4, 2048
-REQUIRED_SHARE = 0.15
-PRODUCTS = re.compile("gemm|nvjet|cutlass|cublas", re.IGNORECASE)
-
-
-def kind(kernel: str) -> str:
-    return "scan" if "mamba3::" in kernel else "projections" if PRODUCTS.search(kernel) else "rest"
 
 
 def measure(is_mimo: bool, compiled: bool, show_kernels: bool) -> None:
@@ -28,14 +20,12 @@ def measure(is_mimo: bool, compiled: bool, show_kernels: bool) -> None:
         return torch.autograd.grad(run(u), leaves, dy)
 
     step()
-    kernels, parts = meters.kernel_ms(step, DEVICE), defaultdict[str, float](float)
-    for name, ms in kernels.items():
-        parts[kind(name)] += ms
-    times = " | ".join(f"{parts[part]:.2f}" for part in ("scan", "projections", "rest"))
+    kernels = meters.kernel_ms(step, DEVICE)
+    times = " | ".join(f"{ms:.2f}" for ms in parts.by_part(kernels))
     label = f"{'MIMO' if is_mimo else 'SISO'}, {'compiled' if compiled else 'eager'}"
-    print(f"| {label} | {meters.eager_ms(step, DEVICE):.2f} | {times} | {parts['rest'] / sum(kernels.values()):.1%} |")
+    print(f"| {label} | {meters.eager_ms(step, DEVICE):.2f} | {times} |")
     for name, ms in kernels.items() if show_kernels and compiled else ():
-        print(f"    {ms:.3f} {kind(name):11} {name[:100]}")
+        print(f"    {ms:.3f} {parts.part_of(name):8} {name[:100]}")
 
 
 def main() -> None:
@@ -43,7 +33,7 @@ def main() -> None:
     parser.add_argument("--kernels", action="store_true", help="list each GPU kernel of the compiled steps")
     options = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}; d_model {D_MODEL}, B = {B}, S = {S}, bfloat16; times in ms")
-    print(f"| layer | step | scan | projections | rest | share of the rest, under {REQUIRED_SHARE:.0%} if compiled |")
+    print("| layer | step | projections | scan | rest |")
     for is_mimo in (True, False):
         for compiled in (True, False):
             measure(is_mimo, compiled, options.kernels)

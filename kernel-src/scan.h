@@ -64,7 +64,8 @@ void scan_forward(const Shape& shape, const Operands& in, const Rows& y, const S
 // gets the gradient of the initial ssm through y.
 void scan_summary(const Shape& shape, const Operands& in, const Rows& dy, const State& result, const Queue& queue);
 
-// Each field of `dfinal` may be absent. `grad` has a tensor wherever `in` has one.
+// Each field of `dfinal` may be absent. `grad` has a tensor wherever `in` has one. If `grad.angles` has a stride of 0
+// over the heads, it gets the sum over them.
 void scan_backward(const Shape& shape, const Operands& in, const void* checkpoints, const Rows& dy, const State& dfinal,
                    const Operands& grad, const Queue& queue);
 

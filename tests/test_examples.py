@@ -67,7 +67,11 @@ def test_continuous_batching_answers_as_generate_does(example, monkeypatch):
 @pytest.mark.skipif(GPU, reason="with a GPU the benchmarks are run in full")
 @pytest.mark.parametrize(
     ("command", "expected"),
-    [("generate.py --kernels --batches 2", "| 2 | bfloat16 | yes |"), ("convergence.py", "agree within the noise")],
+    [
+        ("generate.py --kernels --batches 2", "| 2 | bfloat16 | yes |"),
+        ("convergence.py", "agree within the noise"),
+        ("train.py siso mimo+autocast+packed+norm llama", "| llama |"),
+    ],
 )
 def test_benchmarks(command, expected):
     name, *arguments = command.split()

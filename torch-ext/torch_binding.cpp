@@ -1,4 +1,4 @@
-// Registers the compiled operators. They write into contiguous results that the caller allocates. Only the scan's
+// Registers the compiled operators. They write into results that the caller allocates. Only the scan's
 // check their inputs; the others trust the Python package to have done so.
 #include <torch/csrc/stable/library.h>
 
@@ -14,8 +14,12 @@
 
 STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
   using namespace mamba3;
-  for (const char* schema : {kScanForward, kScanSummary, kScanBackward, kStep, kUpdateState, kMoveStates, kClearPadding,
-                             kAddNorm, kSwiglu, kScanInputs}) {
+  for (const char* schema :
+       {kScanForward, kScanSummary, kScanBackward, kStep, kUpdateState, kMoveStates, kClearPadding}) {
+    ops.def(schema);
+  }
+  for (const char* schema :
+       {kAddNorm, kAddNormBackward, kSwiglu, kSwigluBackward, kScanInputs, kScanInputsBackward, kCrossEntropy}) {
     ops.def(schema);
   }
   for (const char* schema : {kConvForward, kConvBackward, kConvUpdate, kNormForward, kNormBackward}) ops.def(schema);
@@ -41,8 +45,12 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, ops) {
   ops.impl("cuda_move_states", &boxed<run_move_states>);
   ops.impl("cuda_clear_padding", &boxed<run_clear_padding>);
   ops.impl("cuda_add_norm", &boxed<run_add_norm>);
+  ops.impl("cuda_add_norm_backward", &boxed<run_add_norm_backward>);
   ops.impl("cuda_swiglu", &boxed<run_swiglu>);
+  ops.impl("cuda_swiglu_backward", &boxed<run_swiglu_backward>);
   ops.impl("cuda_scan_inputs", &boxed<run_scan_inputs>);
+  ops.impl("cuda_scan_inputs_backward", &boxed<run_scan_inputs_backward>);
+  ops.impl("cuda_cross_entropy", &boxed<run_cross_entropy>);
   ops.impl("cuda_conv_forward", &boxed<run_conv_forward>);
   ops.impl("cuda_conv_backward", &boxed<run_conv_backward>);
   ops.impl("cuda_conv_update", &boxed<run_conv_update>);

@@ -93,12 +93,12 @@ def peak_mib(call: Call) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def kernel_ms(call: Call, device: torch.device) -> dict[str, float]:
+def kernel_ms(call: Call, device: torch.device, calls: int = PROFILED_CALLS) -> dict[str, float]:
     """Each GPU kernel's time in one call, longest first. On a CPU, each operator's."""
     on_gpu = device.type == "cuda"
     synchronize(device)
     with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
-        for _ in range(PROFILED_CALLS):
+        for _ in range(calls):
             call()
         synchronize(device)
     totals: Counter[str] = Counter()
@@ -107,7 +107,7 @@ def kernel_ms(call: Call, device: torch.device) -> dict[str, float]:
             totals[event.name] += event.self_cpu_time_total
         elif event.device_type == DeviceType.CUDA:
             totals[event.name] += event.time_range.elapsed_us()
-    return {name: us / 1e3 / PROFILED_CALLS for name, us in totals.most_common()}
+    return {name: us / 1e3 / calls for name, us in totals.most_common()}
 
 
 def host_us(call: Call, device: torch.device) -> float:

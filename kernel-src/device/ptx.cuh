@@ -92,6 +92,17 @@ MAMBA3_DEVICE uint4 load_if(bool wanted, const uint4* address) {
   return x;
 }
 
+// Four elements of 4 bytes if they are `wide`, and else of 2, in the low half. Zeros if not wanted. L1 keeps them.
+MAMBA3_DEVICE uint4 load_vector_if(bool wanted, bool wide, const void* address) {
+  uint4 x{};
+  asm volatile(
+      "{.reg .pred p, q; setp.ne.b32 p, %5, 0; setp.ne.b32 q, %6, 0;"
+      "@p ld.global.v2.b32 {%0, %1}, [%4]; @q ld.global.v2.b32 {%2, %3}, [%4 + 8];}"
+      : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)
+      : "l"(address), "r"(int{wanted}), "r"(int{wanted && wide}));
+  return x;
+}
+
 // ---- 8 x 8 matrices of 16-bit values, one register each: lane 4g + c holds row g, columns 2c and 2c + 1
 
 MAMBA3_DEVICE uint32_t transpose_matrix(uint32_t matrix) {

@@ -235,7 +235,7 @@ void scan_summary(const Shape& shape, const Operands& in, const Rows& dy, const 
   Problem& p = pass.p;
   const int slots = pass.kernels.slots;
   const bool reverse = dy.data, normed = reverse && pass.normed;
-  CarrySweep sweep{{cut_summary(p, slots)}, {dy, normed}};
+  CarrySweep sweep{{cut_summary(p, slots)}, {dy, normed || (reverse && p.by_rank)}};
   OutputSweep outputs{{cut_forward(p, slots)}, {}, true};
   NormGradients norm{{}, dy, {}, norm_parts(p, slots)};
   const bool allocated = Arena::allocate(queue, [&](Arena& arena) {

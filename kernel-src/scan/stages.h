@@ -144,8 +144,8 @@ cudaError_t state_gradients(const Problem& p, const StateGradients& g, cudaStrea
 
 struct TokenGradients {
   TokenSums sums;
-  const Ends* ends;  // may be null
-  Values angles, adt, dt, trap;
+  const Ends* ends;              // may be null
+  Values angles, adt, dt, trap;  // where the heads of `angles` are one place in memory, it gets their sum
 };
 
 cudaError_t token_gradients(const Problem& p, const TokenGradients& g, cudaStream_t stream);

@@ -1,5 +1,8 @@
 // The gradients of angles, adt, dt and trap. Those of a step of the angle and of the level are sums over all later
 // tokens; one warp takes them backwards through one interval of one head, starting from the products at its end.
+//
+// Where the heads share their angles, a block adds up its heads' gradients, and leaves that in place of its first
+// head's dtheta. A second kernel adds up the blocks.
 #include "device/launch.cuh"
 #include "device/values.cuh"
 #include "device/warp.cuh"
@@ -14,12 +17,46 @@ constexpr int kTokenWarps = 4;
 constexpr int kTokenBlocksPerSm = 4;  // limited by registers
 constexpr int kBatch = 16;            // tokens at a time; lanes 2i and 2i + 1 take token i's numbers
 
+constexpr int head_groups(const Problem& p) { return (p.H + kTokenWarps - 1) / kTokenWarps; }
+
+// Adds up one batch of one panel over the heads of a block. All of its warps must make the same calls.
+class HeadSum {
+ public:
+  MAMBA3_DEVICE void put(int token, float x) { shares()[warp()][token][lane()] = x; }
+
+  // Each warp writes a quarter of the tokens.
+  MAMBA3_DEVICE void write(float* target, int tokens) {
+    __syncthreads();  // publishes the shares, frees the other turn's, and follows every read of `target`
+#pragma unroll
+    for (int i = 0; i < kBatch / kTokenWarps; ++i) {
+      const int token = kTokenWarps * i + warp();
+      float sum = 0;
+#pragma unroll
+      for (int w = 0; w < kTokenWarps; ++w) sum += shares()[w][token][lane()];
+      if (token < tokens) target[kPanelPairs * token + lane()] = sum;
+    }
+    turn_ ^= 1;
+  }
+
+ private:
+  using Shares = float[kTokenWarps][kBatch][kPanelPairs];
+
+  MAMBA3_DEVICE Shares& shares() const {
+    __shared__ Shares both[2];
+    return both[turn_];
+  }
+
+  int turn_ = 0;
+};
+
 // The tokens that one sequence has in one interval, for one head.
-template <Dtype D>
+template <Dtype D, bool SharedAngles>
 struct Piece {
   const Problem& p;
   const TokenGradients& g;
+  HeadSum& head_sum;
   const int head, interval;
+  const bool present;  // false for a warp past the last head, which only keeps the barriers
   const Chunk first, last;
   const Ends* const start = ends_of(entering_row<false>(p, first));  // used only if the piece opens its sequence
   const Ends* const end =
@@ -158,7 +195,7 @@ struct Piece {
     }
     dlevel += level;
     level = __shfl_sync(kAllLanes, dlevel, 0);
-    if (!live || lane() % 2) return;
+    if (!present || !live || lane() % 2) return;
     const float now = sigmoid(trap), before = sigmoid(-trap);
     write(preceded || (p.in.initial.ssm && start) ? dlevel : 0, g.adt, first.batch, head, position);
     write(now * dnow + before * dbefore + through_angles, g.dt, first.batch, head, position);
@@ -180,33 +217,62 @@ struct Piece {
       ddt[i] = sum * copysignf(above - below, raw);
       const float gradient = sum * __shfl_sync(kAllLanes, 4 * kPi * dt, 2 * i) * above * below;
       target -= g.angles.stride[1];
-      if (i < live) target->set(gradient);
+      if constexpr (SharedAngles) {
+        head_sum.put(i, present && i < live ? gradient : 0);
+      } else {
+        if (i < live) target->set(gradient);
+      }
+    }
+    if constexpr (SharedAngles) {
+      const int first_unit = head / kTokenWarps * kTokenWarps * p.head_units;
+      head_sum.write(g.sums.dtheta + pairs_offset(p, first_unit, panel, first_token(p, first) + base), tokens - base);
     }
     sum_and_deal<kBatch, 1>(ddt);
     return kPi * ddt[0];
   }
 };
 
-template <Dtype D>
+template <Dtype D, bool SharedAngles>
 __global__ void __launch_bounds__(32 * kTokenWarps, kTokenBlocksPerSm)
     token_gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ TokenGradients g) {
-  const int64_t task = int64_t{blockIdx.x} * kTokenWarps + warp();
-  const int head = static_cast<int>(task % p.H), interval = static_cast<int>(task / p.H);
-  if (interval >= p.intervals) return;
+  const int interval = blockIdx.x / head_groups(p), head = blockIdx.x % head_groups(p) * kTokenWarps + warp();
+  const bool present = head < p.H;
+  if (!SharedAngles && !present) return;
+  HeadSum head_sum;
   const int end = p.interval_chunk[interval + 1];
   for (int index = p.interval_chunk[interval]; index < end;) {
     const Chunk first = p.chunks[index];
     index = min(end, p.first_chunk[first.sequence + 1]);
-    Piece<D>{p, g, head, interval, first, p.chunks[index - 1]}.run();
+    Piece<D, SharedAngles>{p, g, head_sum, min(head, p.H - 1), interval, present, first, p.chunks[index - 1]}.run();
+  }
+}
+
+// A warp takes one token. Those past the last offset of cu_seqlens have their zeros already.
+__global__ void __launch_bounds__(32 * kTokenWarps)
+    shared_angles_kernel(const __grid_constant__ Problem p, const __grid_constant__ TokenGradients g) {
+  const int token = blockIdx.x * kTokenWarps + warp();
+  if (token >= (p.cu_seqlens.data ? p.offsets[p.sequences] : p.tokens)) return;
+  for (int panel = 0, pair = lane(); pair < p.Na; ++panel, pair += kPanelPairs) {
+    float sum = 0;
+#pragma unroll 8
+    for (int head = 0; head < p.H; head += kTokenWarps) {
+      sum += g.sums.dtheta[pairs_offset(p, head * p.head_units, panel, token) + lane()];
+    }
+    write(sum, g.angles, token / p.S, token % p.S, 0, pair);
   }
 }
 
 }  // namespace
 
 cudaError_t token_gradients(const Problem& p, const TokenGradients& g, cudaStream_t stream) {
-  const auto kernel = pick_dtype(p.in.angles.dtype, [](auto d) { return token_gradients_kernel<decltype(d)::value>; });
-  return launch(kernel, (int64_t{p.intervals} * p.H + kTokenWarps - 1) / kTokenWarps, 32 * kTokenWarps, 0, stream, p,
-                g);
+  const bool shared = p.H > 1 && p.Na > 0 && g.angles.stride[2] == 0;
+  const auto kernel = pick_dtype(p.in.angles.dtype, [&](auto dtype) {
+    constexpr Dtype D = decltype(dtype)::value;
+    return shared ? token_gradients_kernel<D, true> : token_gradients_kernel<D, false>;
+  });
+  const cudaError_t error = launch(kernel, int64_t{p.intervals} * head_groups(p), 32 * kTokenWarps, 0, stream, p, g);
+  if (error != cudaSuccess || !shared) return error;
+  return launch(shared_angles_kernel, (p.tokens + kTokenWarps - 1) / kTokenWarps, 32 * kTokenWarps, 0, stream, p, g);
 }
 
 }  // namespace mamba3

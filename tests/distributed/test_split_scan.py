@@ -263,3 +263,22 @@ def split_the_layer(boundaries):
 @pytest.mark.parametrize("boundaries", ["none", "seq_idx", "cu_seqlens"])
 def test_the_layer_on_a_mesh(boundaries, ranks):
     ranks(4).run(split_the_layer, boundaries)
+
+
+def split_with_a_hooked_norm(backend):
+    """The scan then returns each rank's output. The last tokens are padding."""
+    torch.manual_seed(0)
+    options = {"d_state": 16, "headdim": 16, "is_mimo": True, "is_outproj_norm": True, "backend": backend}
+    layer = mamba3.Mamba3(32, **options, dtype=torch.bfloat16).to(DEVICE)
+    layer.norm.register_forward_hook(lambda module, inputs, output: 2 * output)
+    u, dy = torch.randn(2, 1, 40, 32).to(DEVICE, torch.bfloat16)
+    span, cu_seqlens = slice(17, 40) if dist.get_rank() else slice(0, 17), offsets((3, 30))
+    with kernels_if(backend):
+        y = layer(u.requires_grad_(), cu_seqlens=cu_seqlens)
+        part = layer(u[:, span], cu_seqlens=cu_seqlens, group=dist.group.WORLD)
+        (got,), (want,) = torch.autograd.grad(part, u, dy[:, span]), torch.autograd.grad(y, u, dy)
+    assert_close({"y": part, "grad.u": got[:, span]}, {"y": y[:, span], "grad.u": want[:, span]}, torch.bfloat16)
+
+
+def test_the_layer_with_a_hooked_norm(backend, ranks):
+    ranks(2).run(split_with_a_hooked_norm, backend)

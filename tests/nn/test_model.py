@@ -121,7 +121,7 @@ def test_activation_checkpointing(target, reentrant, frozen):
     want, calls = gradients(model, model(tokens, tokens, cu_seqlens).loss), []
     model.backbone.layers[0].mixer.register_forward_hook(lambda *_: calls.append(1))
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert error(gradients(model, model(tokens, tokens, cu_seqlens).loss), want) < limit(target.dtype)
+    assert error(gradients(model, model(tokens, tokens, cu_seqlens).loss), want) < limit(target.dtype) / 3
     assert len(calls) == 2
     model.gradient_checkpointing_disable()
     gradients(model, model(tokens, tokens).loss)

@@ -10,14 +10,22 @@ from harness import DEVICE, GPU, error, mamba3, offsets
 from models import gradients, ids, small
 
 loss, next_token_loss = mamba3.ops.loss, mamba3.nn.loss.next_token_loss
-WORDS = 2 * loss.COLUMNS + 24
+WORDS = 8216
+
+
+@pytest.fixture(params=[16, 4])
+def sliced(request, backend, monkeypatch):
+    """Both forms, with few slices and with so many that their sum is kept wide."""
+    monkeypatch.setattr(loss, "slice_rows", lambda hidden, weight: request.param)
+    if backend == "portable":
+        monkeypatch.setattr(mamba3._runtime.compiled, "unavailable", lambda device: "not wanted")
 
 
 def problem(dtype, words=WORDS, S=20):
     torch.manual_seed(0)
     hidden = (4 * torch.randn(2, S, 16, device=DEVICE)).to(dtype).requires_grad_()
     labels = torch.randint(words, (2, S), device=DEVICE)
-    labels[0, 1:7] = torch.tensor([0, loss.COLUMNS - 1, loss.COLUMNS, words - 1, -100, -100])
+    labels[0, 1:7] = torch.tensor([0, words // 2 - 1, words // 2, words - 1, -100, -100])
     return hidden, nn.Linear(16, words, bias=False, device=DEVICE, dtype=dtype), labels
 
 
@@ -32,11 +40,30 @@ def assert_matches(got, want, inputs, allowed):
 
 
 @pytest.mark.parametrize(("dtype", "allowed"), [(torch.float64, 1e-12), (torch.float32, 1e-5), (torch.bfloat16, 0.015)])
-def test_value_and_gradients(dtype, allowed):
-    hidden, head, labels = problem(dtype)
+@pytest.mark.parametrize("words", [WORDS, 1003])
+def test_value_and_gradients(dtype, allowed, words, sliced):
+    hidden, head, labels = problem(dtype, words)
     got = next_token_loss(hidden, head, labels, None)
     assert got.dtype == torch.promote_types(dtype, torch.float32)
     assert_matches(got, plain(hidden.double() @ head.weight.double().T, labels), (hidden, head.weight), allowed)
+
+
+def test_float16_keeps_small_probabilities_for_the_loss_scale(sliced):
+    """The rows of words that are nobody's label have only their probabilities for a gradient, of about 1e-7."""
+    hidden, head, labels = problem(torch.float16, 1003)
+    with torch.no_grad():
+        hidden[..., 0], head.weight[:, 0], head.weight[500:], labels[:] = 4, 0, 0, labels % 500
+        head.weight[500:, 0] = -2
+    wide = head.weight.detach().double().requires_grad_()
+    got = torch.autograd.grad(2**12 * next_token_loss(hidden, head, labels, None), head.weight)[0]
+    want = torch.autograd.grad(2**12 * plain(hidden.double() @ wide.T, labels), wide)[0]
+    assert error(got, want) < 0.002 and error(got[500:], want[500:]) < 0.002
+
+
+def test_a_graph_traced_without_gradients_trains():
+    hidden, head, labels = problem(torch.float32)
+    got = loss.token_losses(hidden[0, :-1], head.weight, labels[0, 1:], False, False)[0] / 17
+    assert_matches(got, plain(head(hidden[:1]), labels[:1]), (hidden, head.weight), 1e-5)
 
 
 def test_autocast_rounds_as_the_head_would():
@@ -47,7 +74,7 @@ def test_autocast_rounds_as_the_head_would():
     assert_matches(got, want, (hidden, head.weight), 0.01)
 
 
-def test_a_frozen_head():
+def test_a_frozen_head(sliced):
     hidden, head, labels = problem(torch.float32)
     head.requires_grad_(False)
     assert_matches(next_token_loss(hidden, head, labels, None), plain(head(hidden), labels), (hidden,), 1e-5)
@@ -87,8 +114,7 @@ def test_only_a_slice_of_the_logits_exists():
         model(tokens, labels=tokens).loss.backward()
     inputs = model.backbone(tokens)[0].detach(), model.lm_head.weight.detach(), tokens[0]
     with Widest() as inside:  # a mode does not see into an operator
-        losses, log_sum = loss.token_losses.function(*inputs)
-        loss._backward.function(*inputs, log_sum, torch.ones_like(losses), True)
+        loss.token_losses.function(*inputs, True, True)
     assert outside.size == inside.size == model.lm_head.weight.numel() == words * T / 16
 
 
@@ -124,7 +150,7 @@ def test_a_label_outside_the_vocabulary(label):
 def test_the_operator_passes_opcheck():
     hidden, head, labels = problem(torch.float32, S=8)
     report = torch.library.opcheck(
-        loss.token_losses.overload, (hidden[0].detach().requires_grad_(), head.weight, labels[0])
+        loss.token_losses.overload, (hidden[0].detach().requires_grad_(), head.weight, labels[0], True, True)
     )
     assert set(report.values()) == {"SUCCESS"}
 

@@ -14,7 +14,7 @@ import harness
 import mamba2_problems
 from harness import DEVICE, backpropagate, keywords, mamba3, named, offsets, start, token_axis
 
-ssd, mhc, det, fused = mamba3.ssd, mamba3.mhc, mamba3.det, mamba3.ops.norms
+ssd, mhc, det, ops = mamba3.ssd, mamba3.mhc, mamba3.det, mamba3.ops
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 
@@ -163,19 +163,41 @@ def gated_norm(B, S, H, dtype=BF16, **options):
 
 
 def small_kernels(B, S, H, dtype=BF16, rms=True):
-    x, residual, (weight, bias) = (
-        normal(B, S, 32 * H, dtype=dtype),
-        normal(B, S, 32 * H),
-        normal(2, 32 * H, dtype=dtype),
+    def function(x, residual, weight, matrix, projected, norm_weights, dt_bias, bias=None):
+        normed = ops.add_norm.add_norm(x, residual, weight, bias, 1e-5, rms=rms, wide=True)
+        inputs = ops.scan_inputs.scan_inputs(ops.scan_inputs.InputArgs(projected, *norm_weights, dt_bias, 1e-5, 1e-4))
+        results = (*normed, ops.swiglu.swiglu(x), ops.swiglu.swiglu_linear(x, matrix), *inputs)
+        return dict(zip(("normed", "total", "swiglu", "projected", "k", "q", "dt", "adt"), results, strict=True))
+
+    d = 32 * H
+    shapes = {"x": (B, S, d), "weight": (d,), "matrix": (16, d // 2), "norm_weights": (2, 128)}
+    shapes |= {"projected": (B, S, 2 * (4 * 128 + H))} | ({} if rms else {"bias": (d,)})
+    inputs = {name: normal(*shape, dtype=dtype) for name, shape in shapes.items()}
+    return trained(function, **inputs, residual=normal(B, S, d), dt_bias=normal(H))
+
+
+def mixer(B, S, H, R=1, sequences=0):
+    """A layer between its projections, which sums the gradient of the angles over the heads."""
+    cu_seqlens = offsets(ragged(S, sequences)) if sequences else None
+    fixed = {"cu_seqlens": cu_seqlens, "seq_idx": None, "H": H, "P": 64, "R": R, "G": 1, "N": 128, "Na": 32}
+    fixed |= {"eps": 1e-5, "A_floor": 1e-4, "interleaved": R == 1, "batch_invariant": False, "chunk_size": 0}
+    shapes = {"k_weight": (128,), "q_weight": (128,), "dt_bias": (H,), "D": (H,), "norm_weight": (H, 64)}
+    shapes |= dict.fromkeys(("q_bias", "k_bias"), (H, R, 128)) | dict.fromkeys(
+        ("mimo_v", "mimo_o", "mimo_z"), (H, R, 64)
     )
-    projected, weights = normal(B, S, 2 * (4 * 128 + H), dtype=dtype), (*normal(2, 128, dtype=dtype), normal(H))
+    return trained(
+        lambda **inputs: {"y": ops.mamba3_mixer.mix(ops.mamba3_mixer.MixerArgs(**inputs, **fixed))},
+        projection=normal(B, S, 131 * H + 256 * R + 32, dtype=BF16),
+        **{name: normal(*shape) for name, shape in shapes.items()},
+    )
 
-    def call():
-        normed = fused.add_norm(x, residual, weight, None if rms else bias, 1e-5, rms=rms, wide=True)
-        results = (*normed, fused.swiglu(x), *fused.scan_inputs(projected, *weights, 1e-5, 1e-4))
-        return dict(zip(("normed", "total", "swiglu", "k", "q", "dt", "adt"), results, strict=True))
 
-    return call
+def loss(B, S, H):
+    """With a vocabulary of 128 H."""
+    targets = torch.randint(128 * H, (B * S,), device=DEVICE)
+    targets[::7] = ops.loss.IGNORE
+    inputs = {"hidden": normal(B * S, 256, dtype=BF16), "weight": normal(128 * H, 256, dtype=BF16) / 8}
+    return trained(lambda hidden, weight: {"total": ops.loss.summed_loss(hidden, weight, targets)}, **inputs)
 
 
 def stages(B, S, H, P=64, N=64, L=64):
@@ -283,6 +305,9 @@ CALLS = {
     "gated-norm-groups": (gated_norm, (1, 3001, 24), {"dtype": FP16, "group_size": 64}),
     "small-kernels-full": (small_kernels, (4, 1024, 64), {}),
     "small-kernels-few": (small_kernels, (3, 1, 256), {"dtype": FP16, "rms": False}),
+    "mixer-siso": (mixer, (4, 1024, 64), {}),
+    "mixer-mimo-packed": (mixer, (1, 3001, 22), {"R": 4, "sequences": 9}),
+    "loss": (loss, (2, 128, 1002), {}),
     # The sizes of a Triton family are alike modulo 16, so that its kernels compile once.
     "stages-full": (stages, (2, 1024, 32), {}),
     "stages-long": (stages, (1, 4096, 32), {}),

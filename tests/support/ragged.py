@@ -64,10 +64,20 @@ def serving():
 
 def fused():
     """Not through a model: racecheck itself fails on cuBLAS's kernels."""
-    x, weight = torch.ones(3, 1300, device=DEVICE).bfloat16(), torch.ones(1300, device=DEVICE)
-    mamba3.ops.norms.add_norm(x, x, weight, weight, 1e-5, rms=False, wide=True)
-    mamba3.ops.norms.swiglu(x)
-    mamba3.ops.norms.scan_inputs(x, weight[:202], weight[:202], weight[:44], 1e-5, 1e-4)
+    ops, weight = mamba3.ops, torch.ones(1300, device=DEVICE, requires_grad=True)
+    x = torch.ones(3, 1300, device=DEVICE).bfloat16().requires_grad_()
+    results = [*ops.add_norm.add_norm(x, x, weight, weight, 1e-5, rms=False, wide=True), ops.swiglu.swiglu(x)]
+    inputs = ops.scan_inputs.InputArgs(x, weight[:202], weight[:202], weight[:44], 1e-5, 1e-4)
+    sum(y.sum() for y in (*results, *ops.scan_inputs.scan_inputs(inputs))).backward()
+    logits, targets = x.detach().new_ones(3, 1304)[:, :1299], torch.tensor([1298, -100, 1299], device=DEVICE)
+    mamba3._runtime.compiled.launch("cuda_cross_entropy", logits, logits, targets, weight.new_empty(3), 1.0)
+    fields = {"H": 5, "P": 12, "R": 1, "G": 1, "N": 16, "Na": 3, "eps": 1e-5, "A_floor": 1e-4, "chunk_size": 0}
+    fields |= {"k_weight": weight[:16], "q_weight": weight[:16], "dt_bias": weight[:5], "D": weight[:5]}
+    fields |= dict.fromkeys(("q_bias", "k_bias"), weight[:80].view(5, 1, 16))
+    fields |= dict.fromkeys(("mimo_v", "mimo_o", "mimo_z", "norm_weight", "cu_seqlens", "seq_idx"))
+    projection = x.flatten()[: 22 * 170].view(2, 11, 170)
+    args = ops.mamba3_mixer.MixerArgs(projection, **fields, interleaved=True, batch_invariant=False)
+    ops.mamba3_mixer.mix(args).sum().backward()
 
 
 def mamba2():

@@ -74,6 +74,11 @@ class BoxedCall {
     return {t->data_ptr(), {t->stride(0), t->dim() > 1 ? t->stride(1) : 0}, code_of(*t) == kInt64};
   }
 
+  // A matrix whose rows are contiguous, copied first if need be.
+  Values contiguous_rows(const Tensor* t) {
+    return t->stride(1) == 1 || t->size(1) == 1 ? values(t) : values_of(copy(*t, code_of(*t)));
+  }
+
   // Values that can be moved as vectors of two, in `dtype` if one is given, copied first if need be.
   Values vec2s(const Tensor* t, std::optional<int32_t> dtype = {}) {
     if (!t) return {};

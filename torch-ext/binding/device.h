@@ -29,6 +29,12 @@ inline void check_launch(cudaError_t error) {
   STD_TORCH_CHECK(error == cudaSuccess, "mamba3: CUDA error: ", cudaGetErrorString(error));
 }
 
+inline int processors_beside(const Tensor& t) {
+  int processors;
+  check_launch(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, t.get_device_index()));
+  return processors;
+}
+
 // Calls queue(arguments..., stream) on the device of `beside`, unless the workspace falls short.
 template <class Queue, class... Arguments>
 void launch_beside(const BoxedCall& call, const Tensor& beside, Queue queue, const Arguments&... arguments) {

@@ -1,47 +1,129 @@
-// The operators around the scan and the projections.
+// The operators around the scan and the projections. Their tensors are matrices, and the parameters vectors.
 #pragma once
 
 #include "device.h"
 #include "fused.h"
+#include "partials.h"
 
 namespace mamba3 {
 
+// A vector as a matrix of one row.
+inline Values one_row(BoxedCall& call, const Tensor* t) {
+  const Values vector = call.values(t);
+  return {vector.data, {0, vector.stride[0]}, vector.dtype};
+}
+
+#define MAMBA3_NORM_OF(total) total " total, Tensor weight, float eps, bool rms, "
+
+inline Norm take_row_norm(BoxedCall& call, const Tensor* total) {
+  Norm n{total->size(0), narrow(total->size(1)), call.values(total), one_row(call, call.tensor())};
+  n.eps = static_cast<float>(call.scalar<double>()), n.rms = call.scalar<bool>();
+  return n;
+}
+
 constexpr char kAddNorm[] =
-    MAMBA3_SCHEMA("add_norm",
-                  "Tensor x, Tensor? residual, Tensor weight, Tensor? bias, float eps, bool rms, Tensor! normed, "
-                  "Tensor! total");
+    MAMBA3_SCHEMA("add_norm", MAMBA3_NORM_OF("Tensor!") "Tensor x, Tensor? residual, Tensor? bias, Tensor! normed");
 
 inline void run_add_norm(BoxedCall& call) {
-  const Tensor* x = call.tensor();
-  AddNorm a{x->size(0), narrow(x->size(1)), call.vec2s(x), call.vec2s(call.maybe_tensor())};
-  a.weight = call.vec2s(call.tensor()), a.bias = call.vec2s(call.maybe_tensor());
-  a.eps = static_cast<float>(call.scalar<double>()), a.rms = call.scalar<bool>();
-  a.normed = call.values(call.tensor()), a.total = call.values(call.tensor());
-  launch_beside(call, *x, add_norm, a);
+  const Tensor* total = call.tensor();
+  const AddNorm a{take_row_norm(call, total), call.values(call.tensor()), call.values(call.maybe_tensor()),
+                  one_row(call, call.maybe_tensor()), call.values(call.tensor())};
+  launch_beside(call, *total, add_norm, a);
+}
+
+constexpr char kAddNormBackward[] =
+    MAMBA3_SCHEMA("add_norm_backward", MAMBA3_NORM_OF("Tensor") "Tensor? dnormed, Tensor? dtotal, Tensor! dx, "
+                                                                "Tensor!? dresidual, Tensor!? dweight, Tensor!? dbias");
+
+inline void run_add_norm_backward(BoxedCall& call) {
+  const Tensor* total = call.tensor();
+  AddNormGradients g{take_row_norm(call, total), call.values(call.maybe_tensor()), call.values(call.maybe_tensor()),
+                     call.values(call.tensor()), call.values(call.maybe_tensor())};
+  g.parts = add_norm_parts(g, processors_beside(*total));
+  g.dweight = partials_of(call, call.maybe_tensor(), g.parts),
+  g.dbias = partials_of(call, call.maybe_tensor(), g.parts);
+  launch_beside(call, *total, add_norm_backward, g);
+}
+
+inline Swiglu take_swiglu(BoxedCall& call, const Tensor* x) {
+  return {x->size(0), narrow(x->size(1) / 2), call.contiguous_rows(x)};
 }
 
 constexpr char kSwiglu[] = MAMBA3_SCHEMA("swiglu", "Tensor x, Tensor! result");
 
 inline void run_swiglu(BoxedCall& call) {
-  const Tensor *x = call.tensor(), *result = call.tensor();
-  launch_beside(call, *x, swiglu, Swiglu{x->size(0), narrow(result->size(1)), call.vec2s(x), call.values(result)});
+  const Tensor* x = call.tensor();
+  Swiglu s = take_swiglu(call, x);
+  s.result = call.values(call.tensor());
+  launch_beside(call, *x, swiglu, s);
 }
 
-constexpr char kScanInputs[] =
-    MAMBA3_SCHEMA("scan_inputs",
-                  "Tensor x, Tensor k_weight, Tensor q_weight, Tensor dt_bias, float eps, float A_floor, "
-                  "Tensor! keys, Tensor! steps");
+constexpr char kSwigluBackward[] =
+    MAMBA3_SCHEMA("swiglu_backward", "Tensor x, Tensor dresult, Tensor! dx, Tensor!? result");
+
+inline void run_swiglu_backward(BoxedCall& call) {
+  const Tensor* x = call.tensor();
+  Swiglu s = take_swiglu(call, x);
+  s.dresult = call.contiguous_rows(call.tensor());
+  s.dx = call.values(call.tensor()), s.result = call.values(call.maybe_tensor());
+  launch_beside(call, *x, swiglu_backward, s);
+}
+
+#define MAMBA3_SCAN_INPUTS(type)                                                                            \
+  "Tensor x, Tensor k_weight, Tensor q_weight, Tensor dt_bias, float eps, float A_floor, " type " k, " type \
+  " q, " type " dt, " type " adt"
+
+inline ScanInputs take_scan_inputs(BoxedCall& call, const Tensor* x) {
+  const Tensor *k_weight = call.tensor(), *q_weight = call.tensor(), *dt_bias = call.tensor();
+  const int N = narrow(k_weight->size(0)), H = narrow(dt_bias->size(0));
+  return {x->size(0),
+          narrow((x->size(1) / 2 - H) / N),
+          N,
+          H,
+          call.values(x),
+          {one_row(call, k_weight), one_row(call, q_weight)},
+          one_row(call, dt_bias),
+          static_cast<float>(call.scalar<double>()),
+          static_cast<float>(call.scalar<double>()),
+          {call.values(call.tensor()), call.values(call.tensor())},
+          call.values(call.tensor()),
+          call.values(call.tensor())};
+}
+
+constexpr char kScanInputs[] = MAMBA3_SCHEMA("scan_inputs", MAMBA3_SCAN_INPUTS("Tensor!"));
 
 inline void run_scan_inputs(BoxedCall& call) {
   const Tensor* x = call.tensor();
-  ScanInputs a{x->size(0)};
-  a.x = call.vec2s(x), a.weights[0] = call.vec2s(call.tensor()), a.weights[1] = call.vec2s(call.tensor());
-  a.dt_bias = call.values(call.tensor());
-  a.eps = static_cast<float>(call.scalar<double>()), a.A_floor = static_cast<float>(call.scalar<double>());
-  const Tensor *keys = call.tensor(), *steps = call.tensor();
-  a.keys = call.values(keys), a.steps = call.values(steps);
-  a.vectors = narrow(keys->size(2)), a.N = narrow(keys->size(3)), a.H = narrow(steps->size(2));
-  launch_beside(call, *x, scan_inputs, a);
+  launch_beside(call, *x, scan_inputs, take_scan_inputs(call, x));
+}
+
+// Here k, q, dt and adt are the gradients of those results.
+constexpr char kScanInputsBackward[] =
+    MAMBA3_SCHEMA("scan_inputs_backward",
+                  MAMBA3_SCAN_INPUTS("Tensor") ", Tensor! dx, Tensor! dk_weight, Tensor! dq_weight, Tensor! ddt_bias");
+
+inline void run_scan_inputs_backward(BoxedCall& call) {
+  const Tensor* x = call.tensor();
+  const ScanInputs a = take_scan_inputs(call, x);
+  const auto partials = [&, parts = scan_inputs_parts(a, processors_beside(*x))] {
+    return partials_of(call, call.tensor(), parts);
+  };
+  launch_beside(call, *x, scan_inputs_backward, a,
+                ScanInputGradients{call.values(call.tensor()), {partials(), partials()}, partials()});
+}
+
+constexpr char kCrossEntropy[] =
+    MAMBA3_SCHEMA("cross_entropy", "Tensor! logits, Tensor targets, Tensor! losses, float scale");
+
+inline void run_cross_entropy(BoxedCall& call) {
+  const Tensor* logits = call.tensor();
+  const CrossEntropy a{logits->size(0),
+                       narrow(logits->size(1)),
+                       call.values(logits),
+                       call.integers(call.tensor()),
+                       static_cast<float*>(call.tensor()->data_ptr()),
+                       static_cast<float>(call.scalar<double>())};
+  launch_beside(call, *logits, cross_entropy, a);
 }
 
 }  // namespace mamba3

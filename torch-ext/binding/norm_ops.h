@@ -35,9 +35,7 @@ inline void run_norm_backward(BoxedCall& call) {
   GatedNorm n = take_norm(call, x);
   GatedNormGradients d{call.values(call.tensor()), call.values(call.tensor()), call.values(call.maybe_tensor())};
   n.out = call.values(call.maybe_tensor());
-  int processors;
-  check_launch(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, x->get_device_index()));
-  d.weight = partials_of(call, call.tensor(), gated_norm_parts(n, processors));
+  d.weight = partials_of(call, call.tensor(), gated_norm_parts(n, processors_beside(*x)));
   launch_beside(call, *x, gated_norm_backward, n, d);
 }
 

@@ -7,11 +7,12 @@ import torch
 
 from .._ops import add_op_namespace_prefix, ops
 from . import build
+from .torch_compat import constant_to_dynamo
 
 KERNELS = (
     *("scan_forward", "scan_summary", "scan_backward", "step", "update_state", "move_states", "clear_padding"),
-    *("add_norm", "swiglu", "scan_inputs", "conv_forward", "conv_backward", "conv_update"),
-    *("gated_norm_forward", "gated_norm_backward"),
+    *("add_norm", "add_norm_backward", "swiglu", "swiglu_backward", "scan_inputs", "scan_inputs_backward"),
+    *("cross_entropy", "conv_forward", "conv_backward", "conv_update", "gated_norm_forward", "gated_norm_backward"),
 )
 QUERIES = ("checkpoint_layout",)  # these launch nothing, and are their own fakes
 OPS: tuple[str, ...] = tuple(add_op_namespace_prefix(f"cuda_{x}") for x in KERNELS if hasattr(ops, f"cuda_{x}"))
@@ -30,6 +31,7 @@ _LARGEST_OFFER = 16 * 2**20
 _offers: dict[str, int] = {}
 
 
+@constant_to_dynamo
 def unavailable(device: torch.device) -> str | None:
     """Why no compiled kernel runs on this device, or None."""
     return _device_refusal(device) if OPS else ABSENT

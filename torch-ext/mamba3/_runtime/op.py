@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from .._ops import add_op_namespace_prefix, ops
 from . import compiled
 from .signature import Signature
-from .torch_compat import is_intercepted
+from .torch_compat import is_intercepted, is_transformed
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,6 +37,14 @@ def is_plain(tensors: Sequence[Any]) -> bool:
         or tensors[0].is_meta
         or is_intercepted()
     )
+
+
+def suits_operator(tensors: Sequence[Any]) -> bool:
+    """Whether an opaque operator can stand for PyTorch code on these: they are of no subclass, and in no transform."""
+    for x in tensors:
+        if x is not None and type(x) is not Tensor and type(x) is not torch.nn.Parameter:
+            return False
+    return torch.compiler.is_compiling() or not is_transformed()
 
 
 def needs_gradient(values: Sequence[Any]) -> bool:
@@ -94,6 +102,7 @@ class Operator(Generic[P, R]):
         results: Sequence[str] = (),
         mutates: Sequence[str] = (),
         backward_of: "Operator[Any, Any] | None" = None,
+        any_strides: bool = False,
         user: str = "",
         hint: str = "",
     ) -> None:
@@ -116,7 +125,8 @@ class Operator(Generic[P, R]):
         )
         self._node: Any = None  # the autograd node of plain calls, if it has a gradient
 
-        torch.library.define(self.name, self._schema(written), tags=(torch.Tag.pt2_compliant_tag,))
+        layout = (torch.Tag.flexible_layout,) if any_strides else ()
+        torch.library.define(self.name, self._schema(written), tags=(torch.Tag.pt2_compliant_tag, *layout))
         torch.library.impl(self.name, "default", self._kernel)
         allocate: Callable[..., Any] = fake or function
         torch.library.register_fake(self.name, lambda *flat: self._pack(allocate(*self.inputs.group(flat))))

@@ -23,6 +23,7 @@ _PRIVATE = {
     "in_functorch": ("_C._are_functorch_transforms_active", _SHORTCUT),
     "in_jit_trace": ("_C._is_tracing", _SHORTCUT),
     "dual_level": ("autograd.forward_ad._current_level", _SHORTCUT),  # a variable, which `is_intercepted` reads anew
+    "any_global_hook": ("nn.modules.module._has_any_global_hook", "a layer's fused kernels"),
     "lazy_disable": ("_disable_dynamo", "a quick import"),
     "unsafe_view": ("ops.aten._unsafe_view.default", "training with mamba3.mhc"),
     "resolve_process_group": ("distributed.distributed_c10d._resolve_process_group", "a traced det_all_reduce"),
@@ -66,6 +67,25 @@ def is_intercepted(function_modes: bool = True) -> bool:
     return bool(active) or forward_ad._current_level >= 0
 
 
+def is_transformed() -> bool:
+    """`is_intercepted`, but for the modes."""
+    if (probes := _probes()) is None:
+        return True
+    _, _, in_functorch, in_jit_trace = probes
+    return bool(in_functorch() or in_jit_trace()) or forward_ad._current_level >= 0
+
+
+def has_global_hooks() -> bool:
+    """Whether a hook is registered for all modules. True if torch cannot say."""
+    return (probe := _global_hook_probe()) is None or bool(probe())
+
+
+def constant_to_dynamo(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without the seconds that it takes to import dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def disable_dynamo(function: F) -> F:
     """`torch.compiler.disable`, without the seconds that it takes to import dynamo."""
     return cast(F, (_find("lazy_disable") or torch.compiler.disable)(function))
@@ -76,6 +96,13 @@ def _find(name: str) -> Any:
     for part in _PRIVATE[name][0].split("."):
         found = getattr(found, part, None)
     return found
+
+
+@functools.cache
+def _global_hook_probe() -> Callable[[], Any] | None:
+    if reason := missing("any_global_hook"):
+        warn_slower(reason)
+    return cast("Callable[[], Any] | None", _find("any_global_hook"))
 
 
 @functools.cache

@@ -111,4 +111,4 @@ def run(args: ScanArgs, backend: str, return_state: bool, pieces: Pieces) -> tup
         name: x.narrow(axis, 0, real) for name, axis in _TOKEN_AXES.items() if (x := getattr(args, name)) is not None
     }
     y, state = local_scan.scan(args._replace(**tokens), backend, return_state, pieces)
-    return pad(y, (0, 0, 0, 0, 0, S - real)), state
+    return pad(y, (0, 0) * (y.dim() - 2) + (0, S - real)), state

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from .._runtime.checks import Shapes, Spec, check_count, check_number
 from .._runtime.precision import autocast_dtype
 from ..ops.attention import api as attention
-from ..ops.norms import swiglu
 from ..ops.packing import count_sequences
 from ..ops.scan.api import zero_tail
+from ..ops.swiglu import swiglu
 from .block import Device
 from .conv import CausalConv1d, zero_conv_state
 from .states import check_input, check_state, find_state

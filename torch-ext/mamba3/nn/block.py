@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from ..mhc.modules import Mixing
-from ..ops.norms import add_norm, swiglu
+from ..ops.add_norm import add_norm
+from ..ops.swiglu import swiglu, swiglu_linear
+from .hooks import is_bare_linear
 
 NORM_EPS = 1e-5
 MLP_MULTIPLE = 128
@@ -29,8 +31,7 @@ class AddNorm(nn.Module):
             nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        normed, residual = add_norm(x, residual, self.weight, self.bias, self.eps, rms=self.rms, wide=self.wide)
-        return normed.to(x.dtype), residual  # a checkpoint may keep float32 norms beside 16-bit projections
+        return add_norm(x, residual, self.weight, self.bias, self.eps, rms=self.rms, wide=self.wide)
 
     def extra_repr(self) -> str:
         return f"{len(self.weight)}, rms={self.rms}"
@@ -46,7 +47,8 @@ class GatedMLP(nn.Module):
         self.fc2 = nn.Linear(width, d_model, bias=False, device=device, dtype=dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(swiglu(self.fc1(x)))
+        x, fc2 = self.fc1(x), self.fc2
+        return swiglu_linear(x, fc2.weight) if is_bare_linear(fc2) else fc2(swiglu(x))
 
 
 class Block(nn.Module):

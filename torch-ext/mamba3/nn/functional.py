@@ -15,13 +15,13 @@ from .._runtime.precision import FLOATS
 from .._runtime.torch_compat import disable_dynamo
 from ..distributed import api as split
 from ..distributed.pieces import agree
-from ..ops.norms import scan_inputs
+from ..ops import mamba3_mixer
 from ..ops.scan import api as scan
-from ..ops.scan.api import Pools, ScanArgs, State
+from ..ops.scan.api import Pools, State
 from ..ops.step.api import step_scan
 from .cache import Cache
+from .projection import calls_output_norm, is_fused, project, scan_args, scanned
 
-NORM_EPS = 1e-5
 _SIZES = ("d_model", "nheads", "num_bc_heads", "headdim", "d_state", "mimo_rank", "num_rope_angles")
 _SETTINGS = (*_SIZES, "is_mimo", "is_outproj_norm", "A_floor")
 _SEQ_IDX = Shapes({"u": "B, S, d_model", "seq_idx": Spec("B, S", INTEGERS)})
@@ -33,21 +33,25 @@ def mix(layer: Any, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None
     B, S, _ = u.shape
     if torch.is_grad_enabled():  # a NaN in the padding would reach in_proj's gradient, even times zero
         u = scan.zero_tail(u, cu_seqlens)
-    tensors, backend = _project(layer, u), _backend(layer)
-    args = _record(layer, tensors, seq_idx, cu_seqlens)
+    projected, backend = project(layer, u, seq_idx, cu_seqlens), _backend(layer)
+    trains = needs_gradient(projected) and inference_params is None
+    if trains and backend != "portable" and is_fused(layer, projected) and mamba3_mixer.serves(projected):
+        return layer.out_proj(mamba3_mixer.mix(projected))
+    args = scan_args(layer, projected)
     if inference_params is None:
-        return layer.out_proj(scan.run(args, backend, False)[0].flatten(2))
+        return layer.out_proj(scanned(layer, args, lambda call: scan.run(call, backend, False)))
 
     pools = _pools(layer, inference_params, B if cu_seqlens is None else cu_seqlens.numel() - 1)
     backlog = inference_params._backlogs.get(layer.layer_idx) if isinstance(inference_params, Cache) else None
-    if S == 1 and cu_seqlens is None and pools.initial is not None and not needs_gradient(tensors):
-        if not is_plain(tensors):
-            refuse_tangents("Mamba3", tensors)
+    steps = S == 1 and cu_seqlens is None and not calls_output_norm(layer)
+    if steps and pools.initial is not None and not needs_gradient(args.operands):
+        if not is_plain(args.operands):
+            refuse_tangents("Mamba3", args.operands)
         y = step_scan(args, backend, pools.initial, pools.indices, backlog)
         return layer.out_proj(y.reshape(B, 1, layer.nheads * layer.headdim))
     if backlog is not None:
         raise RuntimeError("while generate decodes, its cache takes single tokens without gradients only")
-    return layer.out_proj(scan.run_in_pools(args, backend, False, pools)[0].flatten(2))
+    return layer.out_proj(scanned(layer, args, lambda call: scan.run_in_pools(call, backend, False, pools)))
 
 
 @disable_dynamo  # the ranks exchange their lengths on the host
@@ -62,7 +66,7 @@ def mix_piece(
         _check_call(layer, u, seq_idx, cu_seqlens)
         if inference_params is not None:
             raise ValueError("a call with a group takes no inference_params")
-        args = _record(layer, _project(layer, u), seq_idx, cu_seqlens)  # here, so that all ranks hear if it fails
+        args = scan_args(layer, project(layer, u, seq_idx, cu_seqlens))  # here, so that all ranks hear if it fails
         split.check(args, _backend(layer))
         return u.shape[1], {
             "B": len(u),
@@ -75,8 +79,7 @@ def mix_piece(
         }
 
     pieces = agree(group, layer.D.device, describe)
-    y, _ = split.run(args, _backend(layer), False, pieces)
-    return layer.out_proj(y.flatten(2))
+    return layer.out_proj(scanned(layer, args, lambda call: split.run(call, _backend(layer), False, pieces)))
 
 
 def describe_settings(layer: Any) -> dict[str, Any]:
@@ -96,12 +99,12 @@ def describe_parameters(module: Any, device: torch.device) -> str:
 
 def foresee_refusal(layer: Any, B: int, S: int, dtype: torch.dtype, device: torch.device) -> str | None:
     """Why the layer's backend would refuse a projection in `dtype`, or None. It raises for a bad attribute."""
-    args = _record(layer, (None,) * ScanArgs._fields.index("state_angle"), None, None)
+    if layer.chunk_size is not None:
+        scan.chunk_hint(layer.chunk_size)
     if _backend(layer) != "cuda":
         return None
-    one = torch.empty((), dtype=dtype, device=device)
-    q = one.expand(B, S, layer.mimo_rank, layer.num_bc_heads, layer.d_state)
-    return scan.refusal(args._replace(q=q, k=q, v=one.expand(B, S, layer.nheads, layer.headdim)))
+    v = torch.empty((), dtype=dtype, device=device)
+    return scan.size_refusal(v, B * S, layer.nheads, layer.headdim, layer.mimo_rank, layer.d_state)
 
 
 def mix_token(layer: Any, u: Tensor, state: Sequence[Tensor], state_indices: Tensor | None) -> Tensor:
@@ -109,8 +112,12 @@ def mix_token(layer: Any, u: Tensor, state: Sequence[Tensor], state_indices: Ten
     token = u[:, 0] if isinstance(u, Tensor) and u.dim() == 3 and u.shape[1] == 1 else u
     _check_input(layer, token, 2, "B, d_model")
     with torch.no_grad():
-        args = _record(layer, _project(layer, token[:, None]), None, None)
-        y = step_scan(args, _backend(layer), state, state_indices)
+        args, backend = scan_args(layer, project(layer, token[:, None], None, None)), _backend(layer)
+        if calls_output_norm(layer):  # the step's kernel sums over the ranks
+            pools = Pools(state, state, state_indices)
+            y = scanned(layer, args, lambda call: scan.run_in_pools(call, backend, False, pools))
+        else:
+            y = step_scan(args, backend, state, state_indices)
         return layer.out_proj(y.reshape(y.shape[0], 1, layer.nheads * layer.headdim)).view(u.shape)
 
 
@@ -122,25 +129,6 @@ def zero_state(layer: Any, rows: int, device: Any, dtype: torch.dtype | None, ss
     sizes = dict(H=layer.nheads, P=layer.headdim, N=layer.d_state, R=layer.mimo_rank, Na=layer.num_rope_angles)
     device = weight.device if device is None else device
     return State.zeros(rows, **sizes, dtype=dtype or weight.dtype, ssm_dtype=ssm_dtype, device=device)
-
-
-def _project(layer: Any, u: Tensor) -> tuple[Any, ...]:
-    """The fields of ScanArgs up to the state. All but q, k, dt and adt are views of the projection."""
-    H, P, R, G, Na = layer.nheads, layer.headdim, layer.mimo_rank, layer.num_bc_heads, layer.num_rope_angles
-    z, v, rest, trap, angles = layer.in_proj(u).split([H * P, H * P, 2 * (R * G * layer.d_state + H), H, Na], dim=-1)
-    k, q, dt, adt = scan_inputs(rest, layer.B_norm.weight, layer.C_norm.weight, layer.dt_bias, NORM_EPS, layer.A_floor)
-    q, k, v, z = q.unflatten(2, (R, G)), k.unflatten(2, (R, G)), v.unflatten(2, (H, P)), z.unflatten(2, (H, P))
-    mimo_v, mimo_o, mimo_z = (layer.mimo_x, layer.mimo_o, layer.mimo_z) if layer.is_mimo else (None, None, None)
-    norm_weight = layer.norm.weight.view(H, P) if layer.is_outproj_norm else None
-    scalars = angles[:, :, None].expand(-1, -1, H, -1), adt.mT, dt.mT, trap.mT
-    return q, k, v, layer.C_bias, layer.B_bias, mimo_v, mimo_o, *scalars, z, mimo_z, layer.D, norm_weight
-
-
-def _record(layer: Any, tensors: tuple[Any, ...], seq_idx: Tensor | None, cu_seqlens: Tensor | None) -> ScanArgs:
-    rotary, invariant = "half" if layer.is_mimo else "interleaved", getattr(layer, "batch_invariant", False)
-    args = scan.record(tensors, None, cu_seqlens, rotary, NORM_EPS, layer.chunk_size, invariant)
-    # Given both, they say the same, and only cu_seqlens gives each sequence a state.
-    return args._replace(seq_idx=seq_idx) if seq_idx is not None and cu_seqlens is None else args
 
 
 def _pools(layer: Any, params: Any, sequences: int) -> Pools:

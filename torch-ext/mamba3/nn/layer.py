@@ -8,10 +8,30 @@ from torch import Tensor, nn
 
 from .._runtime.backends import check_backend
 from .._runtime.weight_decay import PartlyUndecayed, mark_undecayed
+from ..ops.rowwise import rms_norm, widened
 from ..ops.scan.api import State
 from . import functional
 from .block import Device
 from .checks import warn_unknown
+from .projection import NORM_EPS
+
+
+class _HeadNorm(nn.Module):
+    """The RMS norm of each head of y, times silu(z). The scan applies it, unless it has hooks."""
+
+    def __init__(self, width: int, headdim: int, device: Device, dtype: torch.dtype | None) -> None:
+        super().__init__()
+        self.headdim, self.eps = headdim, NORM_EPS
+        self.weight = nn.Parameter(torch.ones(width, device=device, dtype=dtype))
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+
+    def forward(self, y: Tensor, z: Tensor) -> Tensor:
+        heads = widened(y).unflatten(-1, (-1, self.headdim))
+        return rms_norm(heads, self.weight.view(-1, self.headdim), self.eps).flatten(-2) * nn.functional.silu(
+            widened(z)
+        )
 
 
 class Mamba3(PartlyUndecayed):
@@ -30,6 +50,7 @@ class Mamba3(PartlyUndecayed):
     """
 
     _undecayed = ("dt_bias", "D")
+    _norm_classes = (nn.RMSNorm, _HeadNorm)  # a norm of another class was put there by the user, and is called
 
     def __init__(
         self,
@@ -91,13 +112,13 @@ class Mamba3(PartlyUndecayed):
         width = 2 * d_inner + 2 * R * ngroups * d_state + 3 * H + self.num_rope_angles
         self.in_proj = nn.Linear(d_model, width, bias=False, device=device, dtype=dtype)
         self.dt_bias, self.B_bias, self.C_bias = wide(H), wide(H, R, d_state), wide(H, R, d_state)
-        self.B_norm = nn.RMSNorm(d_state, eps=functional.NORM_EPS, device=device, dtype=dtype)
-        self.C_norm = nn.RMSNorm(d_state, eps=functional.NORM_EPS, device=device, dtype=dtype)
+        self.B_norm = nn.RMSNorm(d_state, eps=NORM_EPS, device=device, dtype=dtype)
+        self.C_norm = nn.RMSNorm(d_state, eps=NORM_EPS, device=device, dtype=dtype)
         if is_mimo:
             self.mimo_x, self.mimo_z, self.mimo_o = wide(H, R, headdim), wide(H, R, headdim), wide(H, R, headdim)
         self.D = wide(H)
         if is_outproj_norm:
-            self.norm = _HeadNorm(d_inner, device, dtype)
+            self.norm = _HeadNorm(d_inner, headdim, device, dtype)
         self.reset_parameters()  # between the projections, so that a seed gives upstream's weights
         self.out_proj = nn.Linear(d_inner, d_model, bias=False, device=device, dtype=dtype)
 
@@ -167,17 +188,6 @@ class Mamba3(PartlyUndecayed):
         """
         warn_unknown("Mamba3.allocate_inference_cache", kwargs)
         return functional.zero_state(self, batch_size, device, dtype, ssm_dtype)
-
-
-class _HeadNorm(nn.Module):
-    """Holds the weight of the output norm, which the scan applies."""
-
-    def __init__(self, width: int, device: Device, dtype: torch.dtype | None) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(width, device=device, dtype=dtype))
-
-    def reset_parameters(self) -> None:
-        nn.init.ones_(self.weight)
 
 
 def _check_sizes(**sizes: int) -> None:

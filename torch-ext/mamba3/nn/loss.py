@@ -1,7 +1,5 @@
 """The next-token loss: which label each token predicts, and the way through the head."""
 
-from typing import TypeGuard
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -9,7 +7,8 @@ from torch.utils.checkpoint import checkpoint
 
 from .._runtime.precision import autocast_dtype, wide_dtype
 from ..distributed.pieces import Pieces
-from ..ops.loss import IGNORE, check_labels, token_losses
+from ..ops.loss import IGNORE, check_labels, summed_loss
+from .hooks import is_bare_linear
 
 ROWS = 256  # tokens at a time through a head that must be called: 125 MiB of float32 at 128,256 columns
 
@@ -28,10 +27,9 @@ def next_token_loss(
     hidden, targets = hidden.flatten(0, 1), targets.flatten()
     if head is None:
         total = _summed(hidden, targets)
-    elif _is_bare(head):
+    elif is_bare_linear(head):
         dtype = autocast_dtype(head.weight) or head.weight.dtype
-        losses, _ = token_losses(hidden.to(dtype), head.weight.to(dtype), targets)
-        total = losses.sum()
+        total = summed_loss(hidden.to(dtype), head.weight.to(dtype), targets)
     else:  # an adapter, a quantised head or a hook, which reading `weight` would skip
         parts = zip(hidden.split(ROWS), targets.split(ROWS), strict=True)
         total = torch.stack([checkpoint(_called, head, *part, use_reentrant=False) for part in parts]).sum()
@@ -59,13 +57,6 @@ def _split_targets(labels: Tensor, cu_seqlens: Tensor | None, pieces: Pieces) ->
     if following is not None:
         padded[:, S] = everyone[following, :B]
     return padded[:, 1:], everyone[:, B].sum()
-
-
-def _is_bare(head: nn.Module) -> TypeGuard[nn.Linear]:
-    """Whether calling it only multiplies by its weight. Offloading libraries replace an instance's `forward`."""
-    if type(head) is not nn.Linear or head.bias is not None or "forward" in head.__dict__:
-        return False
-    return not (head._forward_hooks or head._forward_pre_hooks or head._backward_hooks or head._backward_pre_hooks)
 
 
 def _called(head: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:

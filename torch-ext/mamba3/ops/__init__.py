@@ -13,6 +13,10 @@ _MODULES = (
     "det.api",
     "det.distributed",
     "mhc.api",
+    "add_norm",
+    "swiglu",
+    "scan_inputs",
+    "mamba3_mixer",
     "loss",
 )
 

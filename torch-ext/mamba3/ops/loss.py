@@ -1,19 +1,26 @@
-"""Cross-entropy from the hidden states, a slice of the vocabulary at a time.
+"""Cross-entropy from the hidden states, some tokens at a time.
 
-The loop is inside two opaque operators: a compiler that saw it would keep forward's logits for backward.
+A token's row of logits is all that its gradient needs. So the forward pass turns each slice of logits into its gradient
+in place, and multiplies that back at once: three matrix products, as if all logits were kept. The backward pass only
+scales the results.
 """
 
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from .._runtime.op import Gradients, empty_gradients, operator
+from .._runtime import compiled
+from .._runtime.backends import use_cuda
+from .._runtime.op import Gradients, empty_gradients, needs_gradient, operator
 from .._runtime.precision import wide_dtype
 
 IGNORE = -100
-COLUMNS = 4096  # a slice's float32 logits take 16 KiB a token, about what one layer's input projection does
+_FEW_LOGITS, _MANY_TOKENS = 2**20, 4096  # no slice needs to be smaller than the one, or gains by passing the other
+_NARROW_SUMS = 8  # the most slices whose shares of the weight's gradient are added in bfloat16
+_HALF_SCALE = 2.0**14  # lifts a softmax out of float16's subnormal numbers
+
+Sums = tuple[Tensor, Tensor | None, Tensor | None]
 
 
 def check_labels(labels: Tensor, size: int) -> None:
@@ -22,58 +29,112 @@ def check_labels(labels: Tensor, size: int) -> None:
         raise ValueError(f"labels must be {IGNORE} or from 0 to {size - 1}, got {int(bad[0])}") from None
 
 
-def _slices(weight: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Each slice of the vocabulary, the targets' columns in it (T, 1), and which targets it holds (T, 1)."""
-    for start in range(0, len(weight), COLUMNS):
-        width = min(COLUMNS, len(weight) - start)
-        relative = targets[:, None] - start
-        columns = relative.clamp(0, width - 1)
-        yield slice(start, start + width), columns, columns == relative
+def summed_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """The sum of the losses of `hidden` (T, d) · `weight` (V, d)ᵀ, in float32 or more, for `targets` (T,)."""
+    return token_losses(hidden, weight, targets, needs_gradient((hidden,)), needs_gradient((weight,)))[0]
 
 
-def _fake_losses(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    wide = wide_dtype(hidden)
-    return hidden.new_empty(targets.shape, dtype=wide), hidden.new_empty(targets.shape, dtype=wide)
+def slice_rows(hidden: Tensor, weight: Tensor) -> int:
+    """How many tokens' logits exist at once: a quarter of a byte for each logit, or as many bytes as the weight has."""
+    (T, d), V = hidden.shape, weight.shape[0]
+    return max(d, _FEW_LOGITS // max(V, 1), min(T // (4 * hidden.itemsize), _MANY_TOKENS), 1)
 
 
-@operator("token_losses", fake=_fake_losses, results=("losses", "log_sum"), user="Mamba3LM's loss")
-def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's loss and the logarithm of its softmax's divisor, both (T,)."""
-    counted = targets != IGNORE
+def _empty_sums(hidden: Tensor, weight: Tensor, targets: Tensor, for_hidden: bool, for_weight: bool) -> Sums:
+    """In float16 the gradients wait for a loss scale, and so are wide."""
+    wide, half = wide_dtype(hidden), hidden.dtype is torch.float16
+    return (
+        hidden.new_empty((), dtype=wide),
+        hidden.new_empty(hidden.shape, dtype=wide if half else None) if for_hidden else None,
+        weight.new_empty(weight.shape, dtype=wide if half else None) if for_weight else None,
+    )
+
+
+@operator("token_losses", fake=_empty_sums, results=("total", "hidden_slope", "weight_slope"), user="Mamba3LM's loss")
+def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor, for_hidden: bool, for_weight: bool) -> Sums:
+    """The sum of the tokens' losses, and if asked its gradients times `_scale`."""
     check_labels(targets, len(weight))
-    wide = wide_dtype(hidden)
-    picked = hidden.new_full((len(hidden), 1), math.nan, dtype=wide)  # stays NaN for a label that no slice holds
-    log_sum = torch.full_like(picked, -math.inf)
-    with torch.autocast(hidden.device.type, enabled=False):
-        for words, columns, held in _slices(weight, targets):
-            logits = hidden @ weight[words].T
-            picked = torch.where(held, logits.gather(1, columns), picked)
-            peak = logits.amax(1, keepdim=True).to(wide)
-            log_sum = torch.logaddexp(log_sum, peak + (logits - peak).exp_().sum(1, keepdim=True).log_())
-    return torch.where(counted, (log_sum - picked).flatten(), 0), log_sum.flatten()
+    total, dhidden, dweight = _empty_sums(hidden, weight, targets, for_hidden, for_weight)
+    T, V, step = len(hidden), len(weight), slice_rows(hidden, weight)
+    sums = dweight
+    if dweight is not None and step * _NARROW_SUMS < T and dweight.dtype is not total.dtype:
+        sums = torch.empty_like(dweight, dtype=total.dtype)
+    losses, room = total.new_empty(T), hidden.new_empty(min(step, T), V + -V % 8)  # the kernel's rows are aligned
+    scale = _scale(hidden) if for_hidden or for_weight else 0.0
+    on_kernel = use_cuda("auto", hidden, _refusal, hidden, warn_device=False)
+    for start in range(0, max(T, 1), step):  # without tokens, one empty slice clears the weight's gradient
+        tokens = slice(start, start + step)
+        part = hidden[tokens]
+        logits = torch.mm(part, weight.T, out=room[: len(part), :V])
+        if on_kernel:
+            compiled.launch("cuda_cross_entropy", logits, logits, targets[tokens], losses[tokens], scale)
+        else:
+            _cross_entropy(logits, targets[tokens], losses[tokens], scale)
+        if dhidden is not None:
+            _multiply(logits, weight, dhidden[tokens], add=False)
+        if sums is not None:
+            _multiply(logits.T, part, sums, add=start > 0)
+    if dweight is not None and sums is not None and sums is not dweight:
+        dweight.copy_(sums)
+    return torch.sum(losses, 0, out=total), dhidden, dweight
 
 
-def _fake_gradients(
-    hidden: Tensor, weight: Tensor, targets: Tensor, log_sum: Tensor, dlosses: Tensor, needs_weight: bool
-) -> Gradients:
-    return empty_gradients(hidden=hidden, weight=weight if needs_weight else None)
+def _refusal(hidden: Tensor) -> str | None:
+    return "the CUDA loss takes no float64" if hidden.dtype is torch.float64 else None
 
 
-@operator("token_losses_backward", fake=_fake_gradients, backward_of=token_losses)
+def _scale(hidden: Tensor) -> float:
+    return _HALF_SCALE if hidden.dtype is torch.float16 else 1.0
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor, losses: Tensor, scale: float) -> None:
+    """The kernel in PyTorch. Unless `scale` is 0, the logits become that times their gradient."""
+    counted, columns = (targets != IGNORE)[:, None], targets.clamp(0, logits.shape[1] - 1)[:, None]
+    held, log_softmax = columns == targets[:, None], logits.log_softmax(1, losses.dtype)
+    losses.copy_(torch.where(counted, torch.where(held, -log_softmax.gather(1, columns), math.nan), 0)[:, 0])
+    if scale:
+        errors = log_softmax.exp_()  # the softmax, and next that less the one-hot target
+        errors.scatter_(1, columns, errors.gather(1, columns) - held.to(errors.dtype))
+        torch.mul(errors.masked_fill_(~counted, 0), scale, out=logits)
+
+
+def _multiply(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
+    """out = a·b, or out += a·b. `out` may be wider than the factors, which only cuBLAS does without copies."""
+    if out.dtype is not a.dtype and out.is_cuda:
+        torch.addmm(out, a, b, out_dtype=out.dtype, beta=add + 0, out=out)
+    else:
+        torch.addmm(out, a.to(out.dtype), b.to(out.dtype), beta=add + 0, out=out)
+
+
+def _fill_backward(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    hidden_slope: Tensor | None,
+    weight_slope: Tensor | None,
+    dtotal: Tensor,
+    needs_hidden: bool,
+    needs_weight: bool,
+    *gradients: Tensor | None,
+) -> None:
+    if (needs_hidden and hidden_slope is None) or (needs_weight and weight_slope is None):
+        # A graph that was traced without gradients, and is now trained.
+        _, hidden_slope, weight_slope = token_losses.function(hidden, weight, targets, needs_hidden, needs_weight)
+    factor = (dtotal / _scale(hidden)).view(1)  # with no axis, torch would round it to the slopes' dtype
+    for slope, gradient in zip((hidden_slope, weight_slope), gradients, strict=True):
+        if slope is not None and gradient is not None:
+            torch.mul(slope, factor, out=gradient)
+
+
+@operator("token_losses_backward", fill=_fill_backward, backward_of=token_losses)
 def _backward(
-    hidden: Tensor, weight: Tensor, targets: Tensor, log_sum: Tensor, dlosses: Tensor, needs_weight: bool
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    hidden_slope: Tensor | None,
+    weight_slope: Tensor | None,
+    dtotal: Tensor,
+    needs_hidden: bool,
+    needs_weight: bool,
 ) -> Gradients:
-    scale = torch.where(targets != IGNORE, dlosses, 0)[:, None]
-    dhidden = hidden.new_zeros(hidden.shape, dtype=log_sum.dtype)
-    dweight = weight.new_empty(weight.shape) if needs_weight else None
-    with torch.autocast(hidden.device.type, enabled=False):
-        for words, columns, held in _slices(weight, targets):
-            logits = hidden @ weight[words].T
-            errors = (logits - log_sum[:, None]).exp_()  # the softmax, and next that less the one-hot target
-            errors.scatter_(1, columns, errors.gather(1, columns) - held.to(errors.dtype))
-            dlogits = torch.mul(errors, scale, out=logits)
-            del errors
-            dhidden += dlogits @ weight[words]
-            if dweight is not None:
-                torch.mm(dlogits.T, hidden, out=dweight[words])
-    return {"hidden": dhidden.to(hidden.dtype), "weight": dweight}
+    return empty_gradients(hidden=hidden if needs_hidden else None, weight=weight if needs_weight else None)

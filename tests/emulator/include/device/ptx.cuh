@@ -27,6 +27,13 @@ Value load_if(bool wanted, const Value* address) {
   return wanted ? *address : Value{};
 }
 
+inline uint4 load_vector_if(bool wanted, bool wide, const void* address) {
+  uint4 x{};
+  if (wanted && reinterpret_cast<uintptr_t>(address) % 8) std::abort();
+  if (wanted) std::memcpy(&x, address, wide ? 16 : 8);
+  return x;
+}
+
 template <class Value>
 void store_if(bool wanted, Value* address, Value x) {
   if (wanted) *address = x;

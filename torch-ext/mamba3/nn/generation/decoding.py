@@ -12,6 +12,7 @@ from ...ops.step.api import empty_backlog
 from ..base import LanguageModel
 from ..cache import Cache
 from ..layer import Mamba3
+from ..projection import calls_output_norm
 from .prompts import Prompts
 from .sampling import Sampler
 
@@ -60,6 +61,8 @@ def _add_backlogs(model: LanguageModel, cache: Cache) -> None:
     for index, block in enumerate(model.backbone.layers):
         state = cache.key_value_memory_dict[index]
         if type(block.mixer) is not Mamba3 or block.mixer.backend == "portable" or compiled.unavailable(state.k.device):
+            continue
+        if calls_output_norm(block.mixer):  # then the scan takes each token
             continue
         if state.ssm.dtype is torch.float32 and state.ssm.nbytes >= MIN_BACKLOG_BYTES:
             cache._backlogs[index] = empty_backlog(state)

@@ -31,9 +31,7 @@ def _fake_forward(m: Mixer, save: bool) -> Results:
     final = x.new_empty(batch, m.H, m.P, m.N, dtype=wide) if m.return_final else None
     given = Columns.of(m, x)
     args = _scan_args(m, given, given.xBC)
-    saved = (
-        x.new_empty(cuda.saved_size(args), dtype=torch.uint8) if save and backends.uses_cuda(args, m.backend) else None
-    )
+    saved = cuda.empty_checkpoints(args) if save and backends.uses_cuda(args, m.backend) else None
     return out, final, x.new_empty(batch, S, m.width) if save and m.keeps_y else None, saved
 
 

@@ -57,7 +57,9 @@ def load(args: ScanArgs, pools: Pools) -> tuple[ScanArgs, Pools]:
 def store(pools: Pools, y: Tensor, state: State | None, cu_seqlens: Tensor | None) -> Tensor:
     """Writes the scan's `state` to its slots. Returns y, with zeros for the sequences that are padding."""
     if pools.indices is not None:
-        y = moves.without_padding(y, pools.indices, pools.slots, cu_seqlens)
+        heads = y if y.dim() == 4 else y.flatten(2, 3)  # of all ranks
+        heads = moves.without_padding(heads, pools.indices, pools.slots, cu_seqlens)
+        y = heads if y.dim() == 4 else heads.view(y.shape)
     if pools.out is not None and state is not None:
         moves.put(State(*pools.out), state, pools.indices, pools.slots)
     return y

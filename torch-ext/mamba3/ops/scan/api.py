@@ -6,14 +6,14 @@ from ..._runtime.backends import check_backend
 from ..pools import prefill
 from ..pools.prefill import Pools
 from .args import ScanArgs
-from .checks import check_integers, check_offsets, check_seq_idx, count_packed, record
-from .cuda import refusal
+from .checks import check_integers, check_offsets, check_seq_idx, chunk_hint, count_packed, record
+from .cuda import size_refusal
 from .operators import run
 from .padding import zero_tail
 from .state import State
 
-__all__ = ["Pools", "ScanArgs", "State", "forward", "record", "refusal", "run", "run_in_pools", "zero_tail"]
-__all__ += ["check_backend", "check_integers", "check_offsets", "check_seq_idx", "count_packed"]
+__all__ = ["Pools", "ScanArgs", "State", "forward", "record", "run", "run_in_pools", "size_refusal", "zero_tail"]
+__all__ += ["check_backend", "check_integers", "check_offsets", "check_seq_idx", "chunk_hint", "count_packed"]
 
 
 def forward(

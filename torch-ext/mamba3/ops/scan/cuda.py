@@ -21,30 +21,38 @@ _MAX_HEADS = 2**15
 
 def refusal(args: ScanArgs) -> str | None:
     """Why the kernels cannot serve this call, or None. It reads metadata only."""
-    v = args.v
+    B, S, R, _, N = args.q.shape
+    _, _, H, P = args.v.shape
+    return size_refusal(args.v, B * S, H, P, R, N)
+
+
+def size_refusal(v: Tensor, tokens: int, H: int, P: int, R: int, N: int) -> str | None:
+    """The same for a call of these sizes, with the dtype and the device of `v`."""
     if reason := compiled.unavailable(v.device):
         return reason
     if v.dtype not in _DTYPES:
         return f"the CUDA kernels need v in bfloat16 or float16, got {v.dtype}"
-    B, S, R, _, N = args.q.shape
-    _, _, H, P = v.shape
     if R > 4:
         return f"the CUDA kernels need R ≤ 4, got R = {R}"
     if P > 128 or P % 4 != 0:
         return f"the CUDA kernels need P ≤ 128 and a multiple of 4, got P = {P}"
     if N > 128 or N % 16 != 0:
         return f"the CUDA kernels need N ≤ 128 and a multiple of 16, got N = {N}"
-    if B * S >= _MAX_TOKENS or H >= _MAX_HEADS:
+    if tokens >= _MAX_TOKENS or H >= _MAX_HEADS:
         return "the CUDA kernels need B · S < 2²⁹ and H < 2¹⁵"
     return None
 
 
-def saved_size(args: ScanArgs) -> int:
-    """The bytes of the checkpoints, in the layout that the kernels name. B, S and H may be symbolic."""
+def empty_checkpoints(args: ScanArgs) -> Tensor:
     B, S, R, _, N = args.q.shape
     _, _, H, P = args.v.shape
+    return args.v.new_empty(saved_size(B * S, H, P, R, N), dtype=torch.uint8)
+
+
+def saved_size(tokens: int, H: int, P: int, R: int, N: int) -> int:
+    """The bytes of the checkpoints, in the layout that the kernels name. `tokens` and H may be symbolic."""
     interval, size = _checkpoint_layout(int(R), int(P), int(N))
-    return (B * S + interval - 1) // interval * H * size
+    return (tokens + interval - 1) // interval * H * size
 
 
 @functools.cache
@@ -71,20 +79,35 @@ def forward(args: ScanArgs, return_state: bool, save: bool) -> tuple[Tensor, Sta
     v = args.v
     y = v.new_empty(output_shape(args), dtype=torch.bfloat16 if args.by_rank else None)
     state = empty_state(args) if return_state else None
-    saved = v.new_empty(saved_size(args), dtype=torch.uint8) if save else None
-    if not compiled.launch("cuda_scan_forward", v, *args[:_CALL], y, *(state or NO_STATE), saved):
-        raise RuntimeError("mamba3: the CUDA kernels refused a call that had passed its checks")
+    saved = empty_checkpoints(args) if save else None
+    fill(args, y, state, saved)
     return y.to(v.dtype) if args.by_rank else y, state, saved
+
+
+def fill(args: ScanArgs, y: Tensor, state: State | None, saved: Tensor | None) -> None:
+    if not compiled.launch("cuda_scan_forward", args.v, *args[:_CALL], y, *(state or NO_STATE), saved):
+        raise RuntimeError("mamba3: the CUDA kernels refused a call that had passed its checks")
 
 
 def backward(args: ScanArgs, saved: Tensor | None, dy: Tensor, dstate: Sequence[Tensor | None]) -> Gradients:
     inputs = args.floating
     grads = {name: None if x is None else _empty_gradient(name, x, args.v.dtype) for name, x in inputs.items()}
-    compiled.launch("cuda_scan_backward", dy, *args[:_CALL], saved, dy, *dstate, *grads.values())
+    fill_gradients(args, saved, dy, dstate, grads)
     return {
         name: grad if grad is None or grad.dtype is inputs[name].dtype else grad.to(inputs[name].dtype)
         for name, grad in grads.items()
     }
+
+
+def fill_gradients(
+    args: ScanArgs, saved: Tensor | None, dy: Tensor, dstate: Sequence[Tensor | None], grads: Gradients
+) -> None:
+    """`grads` has the names of `args.floating`, none in float64.
+
+    Those that have an axis of tokens may be strided, with rows of q and k at multiples of 16 bytes, and of v and z at
+    multiples of 8. Angles that are expanded along the heads get the sum over them.
+    """
+    compiled.launch("cuda_scan_backward", dy, *args[:_CALL], saved, dy, *dstate, *grads.values())
 
 
 def summary(args: ScanArgs, dy: Tensor | None) -> State:

@@ -1,6 +1,5 @@
 """The scan's two operators, and the shortest way past them."""
 
-import torch
 from torch import Tensor
 
 from ..._runtime.op import Gradients, Operator, empty_gradients, is_direct, needs_gradient
@@ -25,9 +24,8 @@ def run_checked(args: ScanArgs, backend: str, return_state: bool) -> tuple[Tenso
 
 
 def _fake_forward(args: ScanArgs, backend: str, return_state: bool, save: bool) -> backends.Results:
-    v, saves = args.v, backends.uses_cuda(args, backend) and save
-    saved = v.new_empty(cuda.saved_size(args), dtype=torch.uint8) if saves else None
-    return v.new_empty(output_shape(args)), empty_state(args) if return_state else None, saved
+    saved = cuda.empty_checkpoints(args) if backends.uses_cuda(args, backend) and save else None
+    return args.v.new_empty(output_shape(args)), empty_state(args) if return_state else None, saved
 
 
 def _fake_backward(args: ScanArgs, *others: object) -> Gradients:
