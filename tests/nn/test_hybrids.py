@@ -73,6 +73,17 @@ def test_packed_training_is_that_of_each_sequence(target):
     assert error(gradients(model, model(packed, packed, offsets((9, 9))).loss), want) < limit(target.dtype)
 
 
+@torch.no_grad()
+def test_a_padded_batch_fills_a_cache_with_each_row_alone(target):
+    model, tokens, then = hybrid(target), ids(3, 7), ids(3, 1, seed=1)
+    mask = torch.tensor([[0, 0, 0, 1, 1, 1, 1], [1, 1, 0, 0, 0, 0, 0], [1] * 7], device=DEVICE).bool()
+    cache = model.allocate_inference_cache(3)
+    first, second = model(tokens, cache=cache, attention_mask=mask).logits, model(then, cache=cache).logits
+    for i, real in enumerate(mask):
+        want = model(torch.cat((tokens[i, real], then[i]))[None]).logits[0]
+        assert error(torch.cat((first[i, real], second[i])), want) < limit(target.dtype)
+
+
 def test_float32_parameters_under_autocast():
     model, tokens = hybrid((BFLOAT16.backend, torch.float32)), ids(2, 6)
     with torch.autocast(DEVICE, torch.bfloat16):
