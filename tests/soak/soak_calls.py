@@ -245,6 +245,18 @@ def hyper_connections(B, S, H, n=4):
     return trained(function, **streams, **projection, logits=normal(B, S, n, n))
 
 
+def hyper_connection(B, S, H, n=4, dtype=BF16):
+    """`HyperConnection`'s path, whose backward writes the stream's gradient once."""
+    h, M = 64 * H, n * (n + 2)
+    options = {"mhc_mult": n, "post_mult_value": 2.0, "sinkhorn_repeat": 10}
+
+    def function(residual, fn, scale, base):
+        return {"stream": mamba3.ops.mhc.api.connect(residual, torch.tanh, fn, scale, base, **options)}
+
+    projection = {"fn": normal(M, n * h) / (n * h) ** 0.5, "scale": 1 + normal(3) / 4, "base": normal(M)}
+    return trained(function, residual=normal(B, S, n, h, dtype=dtype), **projection)
+
+
 def reductions(B, S, H):
     """A product of (B, S) and (16 H, S), whole and from two shards, and the sums along both axes."""
 
@@ -314,6 +326,9 @@ CALLS = {
     "stages-packed": (packed_stages, (1, 4096, 32), {"sequences": 12}),
     "mhc-full": (hyper_connections, (2, 1024, 20), {}),
     "mhc-few": (hyper_connections, (1, 48, 20), {}),
+    "mhc-connection-full": (hyper_connection, (2, 1024, 20), {}),
+    "mhc-connection-float32": (hyper_connection, (1, 1000, 20), {"dtype": torch.float32}),
+    "mhc-connection-in-place": (hyper_connection, (1, 1000, 20), {"n": 5}),
     "det-full": (reductions, (1024, 2048, 64), {}),
     "det-long": (reductions, (64, 16384, 4), {}),
 }

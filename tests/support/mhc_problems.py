@@ -40,6 +40,12 @@ def draw(name, lead=(2, 5), n=4, h=48, dtype=BF16, weighted=False):
     return {"residual": residual, "mhc_mult": n} | projection | ({"norm_weight": normal(n * h)} if weighted else {})
 
 
+def connection(residual, fn, scale, base, mhc_mult, branch=torch.clone):
+    """What `HyperConnection` computes from these parameters."""
+    options = {"mhc_mult": mhc_mult, "post_mult_value": 2.0, "sinkhorn_repeat": 10}
+    return mamba3.ops.mhc.api.connect(residual, branch, fn, scale, base, **options)
+
+
 def each_tensor(function, arguments):
     return {name: function(x) if isinstance(x, torch.Tensor) else x for name, x in arguments.items()}
 

@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from harness import DEVICE, GPU, assert_same_bits, mamba3, needs_gpu
-from mhc_problems import BF16, NAMES, assert_near, check, draw, each_tensor, mhc, with_gradients
+from mhc_problems import BF16, NAMES, assert_near, check, connection, draw, each_tensor, mhc, with_gradients
 from recording import Recorder, opcheck, replayed
 
 
@@ -15,12 +15,20 @@ def chain(residual, fn, scale, base, mhc_mult):
     """Every operator once."""
     layer_input, (post, comb) = mhc.mhc_pre(residual, fn, scale, base)
     stream = mhc.mhc_post(layer_input, residual, post, mhc.sinkhorn_normalize(comb))
+    stream = connection(stream, fn, scale, base, mhc_mult)
     return mhc.expand_to_mhc(mhc.mhc_head(stream, fn[:4], scale[0], base[:4]), mhc_mult)
 
 
 @pytest.mark.skipif(GPU, reason="a GPU's time is better spent running them")
 @pytest.mark.parametrize(
-    ("gpu", "n", "dtype"), [("sm_80", 4, BF16), ("sm_90", 4, BF16), ("gfx942", 4, BF16), ("sm_80", 8, torch.float32)]
+    ("gpu", "n", "dtype"),
+    [
+        ("sm_80", 4, BF16),
+        ("sm_90", 4, BF16),
+        ("gfx942", 4, BF16),
+        ("sm_80", 4, torch.float32),
+        ("sm_80", 8, torch.float32),
+    ],
 )
 def test_the_kernels_compile(gpu, n, dtype, monkeypatch):
     pytest.importorskip("triton")
@@ -31,10 +39,13 @@ def test_the_kernels_compile(gpu, n, dtype, monkeypatch):
         counts = []
         for T in (300, 1, 16):
             with_gradients(mhc.mhc_pre, draw("mhc_pre", (T,), n, 256, dtype))
-            if n == 4:
-                with_gradients(mhc.mhc_post, draw("mhc_post", (T,), n, 256, dtype))
+            with_gradients(connection, draw("mhc_pre", (T,), n, 256, dtype))
+            with_gradients(mhc.mhc_post, draw("mhc_post", (T,), n, 256, dtype))
             counts.append(sum(map(len, kernels.values())))
-    assert len(kernels) == 7 and len(set(counts)) == 1, "another count of tokens compiled more"
+    assert ("_linked_backward" in kernels) == (n == 4 and gpu != "gfx942")
+    assert len(kernels.keys() - {"_linked_backward"}) == 7 and len(set(counts)) == 1, (
+        "another count of tokens compiled more"
+    )
     assert_shared_memory_fits(kernels, gpu)
     code = [x.asm.get("ptx") or x.asm["amdgcn"] for binaries in kernels.values() for x in binaries.values()]
     assert not any(word in text for text in code for word in (".tf32", "_xf32", "atom.", "_atomic_"))

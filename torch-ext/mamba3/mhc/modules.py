@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._runtime.checks import check_count
 from .._runtime.weight_decay import PartlyUndecayed, mark_undecayed
-from ..ops.mhc.api import check_copies, mhc_head, mhc_post, mhc_pre
+from ..ops.mhc.api import check_copies, connect, mhc_head
 
 INITIAL_SCALE = 0.01  # the mixes start nearly constant, yet differ enough for the copies to part
 INITIAL_DIAGONAL = 4.0  # comb's logit for a copy to stay itself; the softmax is not yet flat there
@@ -74,8 +74,9 @@ class Mixing(_Projection):
         self.sinkhorn_repeat = check_count("sinkhorn_repeat", sinkhorn_repeat)
 
     def forward(self, residual: Tensor, branch: Callable[[Tensor], Tensor]) -> Tensor:
-        layer_input, (post, comb) = mhc_pre(
+        return connect(
             residual,
+            branch,
             self.fn,
             self.scale,
             self.base,
@@ -83,7 +84,6 @@ class Mixing(_Projection):
             post_mult_value=POST_MULT,
             sinkhorn_repeat=self.sinkhorn_repeat,
         )
-        return mhc_post(branch(layer_input), residual, post, comb)
 
 
 class HyperConnection(nn.Module):

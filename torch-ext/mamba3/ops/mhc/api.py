@@ -1,5 +1,7 @@
 """The public functions. Arithmetic is float32, or float64 if any tensor is."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from . import operators
 from .args import Pre
 
 MIN_COPIES, MAX_COPIES = 2, 8  # a thread holds a token's n(n + 1) mixes, and their gradients, in registers
+EPS = 1e-6
 _COPIES = f"n from {MIN_COPIES} to {MAX_COPIES}"
 
 _STREAM = {"residual": "..., n, h"}
@@ -19,6 +22,7 @@ _PRE, _HEAD = (
     Shapes(_STREAM | {"fn": f"{M}, n·h", "scale": scale, "base": M, "norm_weight": optional("n·h")}, where=_DERIVED)
     for M, scale in (("n(n + 2)", "3"), ("n", "1 | "))
 )
+_BRANCH = Shapes(_STREAM | {"x": "..., h"})
 _POST = Shapes(
     _STREAM | {"x": "..., h", "post_layer_mix": "..., n, 1", "comb_res_mix": "..., n, n", "out": optional("..., n, h")}
 )
@@ -41,11 +45,11 @@ def mhc_pre(
     base: Tensor,
     *,
     norm_weight: Tensor | None = None,
-    norm_eps: float = 1e-6,
+    norm_eps: float = EPS,
     mhc_mult: int = 4,
     post_mult_value: float = 1.0,
-    pre_eps: float = 1e-6,
-    sinkhorn_eps: float = 1e-6,
+    pre_eps: float = EPS,
+    sinkhorn_eps: float = EPS,
     sinkhorn_repeat: int = 10,
     n_splits: int = 16,
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
@@ -103,6 +107,34 @@ def mhc_post(
     return out.copy_(operators.post(x, stream, post, comb).view(residual.shape))
 
 
+def connect(
+    residual: Tensor,
+    branch: Callable[[Tensor], Tensor],
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    *,
+    mhc_mult: int,
+    post_mult_value: float,
+    sinkhorn_repeat: int,
+) -> Tensor:
+    """`mhc_pre`, `branch` and `mhc_post`, with the same bits. Its backward writes the stream's gradient only once."""
+    tensors = _projection(_PRE, residual, fn, scale, base, None, mhc_mult, 1)
+    p = Pre(*tensors, EPS, EPS, post_mult_value, EPS, check_count("sinkhorn_repeat", sinkhorn_repeat))
+    *lead, n, h = residual.shape
+    if torch.is_grad_enabled():
+        layer_input, post, comb, _, link = operators.linked_pre(p, dense=torch.compiler.is_compiling())
+    else:
+        (layer_input, post, comb, _), link = operators.pre(p), None
+    x = branch(layer_input.view(*lead, h))
+    _BRANCH.check(residual, x)
+    wide = wide_dtype(x, post)
+    x, post, comb = x.reshape(-1, h), post.to(wide), comb.to(wide)
+    if link is None:
+        return _shaped(operators.post(x, p.residual, post, comb), residual.shape)
+    return _shaped(operators.linked_post(x, p.residual.detach(), post, comb, link), residual.shape)
+
+
 def mhc_head(
     residual: Tensor,
     fn: Tensor,
@@ -110,9 +142,9 @@ def mhc_head(
     base: Tensor,
     *,
     norm_weight: Tensor | None = None,
-    norm_eps: float = 1e-6,
+    norm_eps: float = EPS,
     mhc_mult: int = 4,
-    pre_eps: float = 1e-6,
+    pre_eps: float = EPS,
     n_splits: int = 16,
 ) -> Tensor:
     """Closes the stream with the mix pre alone, and returns (..., h).
@@ -125,7 +157,7 @@ def mhc_head(
     return _shaped(hidden, (*residual.shape[:-2], residual.shape[-1]))
 
 
-def sinkhorn_normalize(x: Tensor, repeat: int = 10, eps: float = 1e-6) -> Tensor:
+def sinkhorn_normalize(x: Tensor, repeat: int = 10, eps: float = EPS) -> Tensor:
     """Returns nearly doubly stochastic matrices in the shape and dtype of the logits `x` (..., n, n).
 
     Softmax of each row plus `eps`, a normalisation of the columns, then `repeat` − 1 rounds of rows and columns. Each

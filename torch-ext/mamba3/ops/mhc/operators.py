@@ -72,4 +72,46 @@ def pre_backward(p: Pre, kept: Kept, dinput: Tensor, dpost: Tensor, dcomb: Tenso
     return empty_gradients(residual=p.residual, fn=p.fn, scale=p.scale, base=p.base)
 
 
+# `pre` and `post` around one branch, with one gradient of the stream between them. The stream's gradient has the term
+# comb · dout, which `post_backward` writes out for autograd to add to the rest. Here dout itself travels, as the
+# gradient of `link`, and the kernel that writes the rest mixes it in. So `link` must go from `linked_pre` to
+# `linked_post` and nowhere else, together with the same stream and the same comb.
+
+
+@_operator("linked_pre", results=("input", "post", "comb", "kept", "link"))
+def linked_pre(p: Pre, dense: bool) -> tuple[Tensor, Tensor, Tensor, Kept, Tensor]:
+    """Nothing reads the link's values, so it is one element, expanded.
+
+    A compiler asks for a `dense` one, which is never written and lives only while the branch runs forward: at a graph
+    break, torch 2.12 copies each result's gradient into that result's strides.
+    """
+    layer_input, post, comb, kept = pre.function(p)
+    link = p.residual.new_empty(p.residual.shape) if dense else p.residual.new_zeros(()).expand(p.residual.shape)
+    return layer_input, post, comb, kept, link
+
+
+@_operator("linked_pre_backward", backward_of=linked_pre)
+def linked_pre_backward(
+    p: Pre, kept: Kept, dinput: Tensor, dpost: Tensor, dcomb: Tensor, comb: Tensor, dlink: Tensor | None
+) -> Gradients:
+    return pre_backward.function(p, kept, dinput, dpost, dcomb)
+
+
+@_operator("linked_post")
+def linked_post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor, link: Tensor) -> Tensor:
+    return residual.new_empty(*residual.shape)
+
+
+@_operator("linked_post_backward", backward_of=linked_post)
+def linked_post_backward(x: Tensor, residual: Tensor, post: Tensor, dout: Tensor) -> Gradients:
+    T, n, _ = residual.shape
+    return empty_gradients(x=x, post=post) | {"comb": post.new_empty(T, n, n)}
+
+
+def _linked_post_gradients(x: Tensor, residual: Tensor, post: Tensor, dout: Tensor) -> Gradients:
+    return linked_post_backward(x, residual, post, dout) | {"link": dout}  # no operator may return its argument
+
+
+linked_post.differentiate(_linked_post_gradients)
+
 FAKE_OPS = tuple(name for name in NAMES if "::mhc_" in name)

@@ -22,11 +22,20 @@ def post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor, out: Tensor) -
 
 def post_backward(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor, dout: Tensor, *grads: Tensor) -> None:
     dx, dresidual, dpost, dcomb = grads
+    linked_post_backward(x, residual, post, dout, dx, dpost, dcomb)
+    dresidual.copy_(_unmixed(comb, dout))
+
+
+def linked_post(x: Tensor, residual: Tensor, weights: Tensor, comb: Tensor, link: Tensor, out: Tensor) -> None:
+    post(x, residual, weights, comb, out)
+
+
+def linked_post_backward(x: Tensor, residual: Tensor, post: Tensor, dout: Tensor, *grads: Tensor) -> None:
+    dx, dpost, dcomb = grads
     dout = dout.to(post.dtype)
     dx.copy_((post[..., None] * dout).sum(1))
     dpost.copy_((x[:, None] * dout).sum(2))
     for i in range(residual.shape[1]):
-        dresidual[:, i] = (comb[:, i, :, None] * dout).sum(1)
         dcomb[:, i] = (residual[:, i, None] * dout).sum(2)
 
 
@@ -61,6 +70,23 @@ def pre(p: Pre, layer_input: Tensor, post: Tensor, comb: Tensor, kept: Kept) -> 
 
 
 def pre_backward(p: Pre, kept: Kept, dinput: Tensor, dpost: Tensor, dcomb: Tensor, *grads: Tensor) -> None:
+    linked_pre_backward(p, kept, dinput, dpost, dcomb, None, None, *grads)
+
+
+def linked_pre(p: Pre, dense: bool, layer_input: Tensor, post: Tensor, comb: Tensor, kept: Kept, link: Tensor) -> None:
+    pre(p, layer_input, post, comb, kept)
+
+
+def linked_pre_backward(
+    p: Pre,
+    kept: Kept,
+    dinput: Tensor,
+    dpost: Tensor,
+    dcomb: Tensor,
+    comb: Tensor | None,
+    dout: Tensor | None,
+    *grads: Tensor,
+) -> None:
     dresidual, dfn, dscale, dbase = grads
     stream, (z_pre, *others) = p.residual.to(p.fn.dtype), _logits(p, kept.m)
     dz = [(stream * dinput[:, None]).sum(2) * _slope(z_pre)]
@@ -75,7 +101,13 @@ def pre_backward(p: Pre, kept: Kept, dinput: Tensor, dpost: Tensor, dcomb: Tenso
     g = torch.cat([d * scale for d, scale in zip(dz, p.scale, strict=True)], 1) * rstd  # the gradient of fn r
     dfn.copy_(g.T @ r)
     dr = g @ p.fn - r * ((g * kept.m).sum(1, keepdim=True) * rstd / r.shape[1])
-    dresidual.copy_(dr.reshape(stream.shape) + kept.pre[..., None] * dinput[:, None])
+    dr = dr.reshape(stream.shape) + kept.pre[..., None] * dinput[:, None]
+    dresidual.copy_(dr if comb is None or dout is None else dr + _unmixed(comb, dout))
+
+
+def _unmixed(comb: Tensor, dout: Tensor) -> Tensor:
+    """The stream's gradient through `post`: Σ_j comb[i, j] · dout[j]."""
+    return torch.stack([(row[..., None] * dout).sum(1) for row in comb.unbind(1)], 1)
 
 
 def _parts(p: Pre, x: Tensor) -> tuple[Tensor, ...]:

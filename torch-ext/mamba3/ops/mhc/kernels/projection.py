@@ -62,9 +62,9 @@ def project(p: Pre) -> tuple[Tensor, Tensor]:
 def project_backward(
     p: Pre, pre: Tensor, dinput: Tensor, g: Tensor, shrink: Tensor, dresidual: Tensor, dfn: Tensor
 ) -> None:
-    """dresidual[i] = pre[i] · dinput + (g fn)[i] − shrink · residual[i], and dfn = gᵀ r.
+    """dresidual[i] = pre[i] · dinput[i] + (g fn)[i] − shrink · residual[i], and dfn = gᵀ r.
 
-    g, the gradient of fn r, comes as terms: (T, 3, padded rows).
+    g, the gradient of fn r, comes as terms: (T, 3, padded rows). `dinput` is (T, n, h), and may be `dresidual`.
     """
     (T, n, h), M = p.residual.shape, len(p.fn)
     small = p.residual.dtype != torch.bfloat16 or M > _ROWS or torch.version.hip
@@ -170,7 +170,8 @@ def _project_backward(
         t = (tl.arange(0, TOKENS).to(tl.int64) + tl.cast(tile, tl.int64) * TOKENS)[:, None]
         inside = (t < T) & (c < h)
         r = tl.load(residual + t * strides[0] + i * strides[1] + c * strides[2], mask=inside, other=0.0)
-        dy = tl.load(dinput + t * dinput_strides[0] + c * dinput_strides[1], mask=inside, other=0.0)
+        offsets = t * dinput_strides[0] + i * dinput_strides[1] + c * dinput_strides[2]
+        dy = tl.load(dinput + offsets, mask=inside, other=0.0)
         grads = load_terms(g + t * (3 * ROWS) + rows[None, :], ROWS, t < T)
         weight, factor = tl.load(pre + t * N + i, mask=t < T, other=0.0), tl.load(shrink + t, mask=t < T, other=0.0)
         dr = product(grads, w, ORDERS) + (weight * dy.to(tl.float32) - factor * r.to(tl.float32))

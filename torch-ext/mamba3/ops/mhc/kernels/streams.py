@@ -25,6 +25,7 @@ class Tiling(NamedTuple):
 FORWARD = Tiling(4, 1024)
 BACKWARD = Tiling(4, 1024, 3)  # a program walks along its tokens, so only stages keep enough loads in flight
 
+_SHARED_BYTES = 96 * 1024  # for the tiles of every stage but one; sm_86 and sm_89 have 99 KiB
 _PIECE = tl.constexpr(8)  # columns of a thread: 16 bytes of bfloat16
 
 
@@ -58,6 +59,10 @@ def post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor, out: Tensor) -
     launch(_mix, _programs(tiles, T, h), *inputs, out, T, h, N=n, J=n, REVERSE=False, **tiles)
 
 
+def linked_post(x: Tensor, residual: Tensor, weights: Tensor, comb: Tensor, link: Tensor, out: Tensor) -> None:
+    post(x, residual, weights, comb, out)
+
+
 def gather(residual: Tensor, pre: Tensor, out: Tensor) -> None:
     """out = Σ_i pre[i] · residual[i]. It starts with the last tokens, which the kernel before it left in L2."""
     T, n, h = residual.shape
@@ -66,11 +71,21 @@ def gather(residual: Tensor, pre: Tensor, out: Tensor) -> None:
     launch(_mix, _programs(tiles, T, h), *inputs, out, T, h, N=n, J=1, REVERSE=True, **tiles)
 
 
-def post_backward(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor, dout: Tensor, *grads: Tensor) -> None:
+def post_backward(
+    x: Tensor, residual: Tensor, post: Tensor, comb: Tensor | None, dout: Tensor, *grads: Tensor | None
+) -> None:
     T, n, h = residual.shape
     tiles = _tiles(BACKWARD, h)
-    inputs = residual, residual.stride(), comb.contiguous(), x, x.stride(), post.contiguous(), dout, dout.stride()
-    launch(_mix_backward, cdiv(T, tiles["TOKENS"]), *inputs, *grads, T, h, n, n, BACKWARD.stages, **tiles)
+    stage = tiles["TOKENS"] * tiles["COLUMNS"] * (x.itemsize + n * (residual.itemsize + dout.itemsize))
+    stages = min(BACKWARD.stages, 1 + _SHARED_BYTES // stage)
+    comb = None if comb is None else comb.contiguous()
+    inputs = residual, residual.stride(), comb, x, x.stride(), post.contiguous(), dout, dout.stride()
+    launch(_mix_backward, cdiv(T, tiles["TOKENS"]), *inputs, *grads, T, h, n, n, stages, **tiles)
+
+
+def linked_post_backward(x: Tensor, residual: Tensor, post: Tensor, dout: Tensor, *grads: Tensor) -> None:
+    dx, dpost, dcomb = grads
+    post_backward(x, residual, post, None, dout, dx, None, dpost, dcomb)
 
 
 def gather_backward(residual: Tensor, dout: Tensor, dpre: Tensor) -> None:
@@ -91,7 +106,7 @@ def _place(program: tl.tensor, h: tl.tensor, TOKENS: tl.constexpr, COLUMNS: tl.c
 
 
 @triton.jit
-def _load_copies(
+def load_copies(
     stream: tl.tensor, strides: tl.tuple, t: tl.tensor, c: tl.tensor, inside: tl.tensor, N: tl.constexpr
 ) -> tl.tuple:
     copies = ()  # type: tl.tuple
@@ -186,11 +201,11 @@ def _mix(
     inside = (t < T) & (c < h)
     weights = _load_mixes(comb, t, T, N * J)
     if x is None:
-        tiles = _load_copies(residual, residual_strides, t, c, inside, N)
+        tiles = load_copies(residual, residual_strides, t, c, inside, N)
     else:
         weights = _load_mixes(post, t, T, J) + weights
         branch = tl.load(x + t * x_strides[0] + c * x_strides[1], mask=inside, other=0.0).to(tl.float32)
-        tiles = (branch,) + _load_copies(residual, residual_strides, t, c, inside, N)
+        tiles = (branch,) + load_copies(residual, residual_strides, t, c, inside, N)
     for j in tl.static_range(J):
         total = _weighted(weights, j, J, tiles)
         tl.store(out + (t * J + j) * h + c, total, mask=inside)
@@ -218,23 +233,26 @@ def _mix_backward(
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Without x, it writes only dcomb."""
+    """Without comb it writes no dresidual, and without x as well only dcomb."""
     t = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     comb_sums = _zero_sums(N * J, TOKENS, COLUMNS)
     if x is not None:
         post_sums = _zero_sums(J, TOKENS, COLUMNS)
-        posts, combs = _load_mixes(post, t, T, J), _load_mixes(comb, t, T, N * J)
+        posts = _load_mixes(post, t, T, J)
+    if comb is not None:
+        combs = _load_mixes(comb, t, T, N * J)
     for tile in tl.range(tl.cdiv(h, COLUMNS), num_stages=STAGES):
         c = (tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]).to(tl.int64)
         inside = (t < T) & (c < h)
-        grads = _load_copies(dout, dout_strides, t, c, inside, J)
-        copies = _load_copies(residual, residual_strides, t, c, inside, N)
+        grads = load_copies(dout, dout_strides, t, c, inside, J)
+        copies = load_copies(residual, residual_strides, t, c, inside, N)
         if x is not None:
             branch = tl.load(x + t * x_strides[0] + c * x_strides[1], mask=inside, other=0.0).to(tl.float32)
             post_sums = _add_products(post_sums, (branch,), grads)
         comb_sums = _add_products(comb_sums, copies, grads)
         if x is not None:
             tl.store(dx + t * h + c, _weighted(posts, 0, 1, grads), mask=inside)
+        if comb is not None:
             for i in tl.static_range(N):
                 tl.store(dresidual + (t * N + i) * h + c, _weighted(combs, i * J, 1, grads), mask=inside)
     _store_sums(dcomb, comb_sums, t, T, 16 if N * J <= 16 else 64)
