@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import re
 import subprocess
@@ -14,12 +15,15 @@ ROOT = Path(__file__).resolve().parents[1]
 REPO_ID = tomlkit.loads((ROOT / "build.toml").read_text())["general"]["hub"]["repo-id"]
 NAMED = re.search(r"/mamba3=([^:]+)", os.environ.get("LOCAL_KERNELS", ""))
 os.environ["LOCAL_KERNELS"] = ":".join(f"{name}={NAMED[1] if NAMED else ROOT}" for name in (REPO_ID, "org/mamba3"))
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # before transformers or TRL is imported
 sys.path.insert(0, str(ROOT / "tests/support"))  # here, because kernel-builder writes its own pyproject.toml
 pytest.register_assert_rewrite("harness", "properties", "recording")
 
 COMPLETE = (ROOT / "tests/fixtures").is_dir()  # kernel-builder copies only the Python files
 if not COMPLETE:  # these read data files as they are imported
     collect_ignore = ["nn/test_checkpoints.py", "nn/test_config.py", "nn/test_hub.py"]
+if not COMPLETE or importlib.util.find_spec("transformers") is None:
+    collect_ignore_glob = ["hf/*"]
 
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))

@@ -5,7 +5,7 @@ A page's `python` blocks run in order in one namespace, which starts empty, and 
 - A `python signature` block is not run: each `[results = ]name(parameters)` in it must be all of that signature.
 - A page that calls `init_process_group` runs on two gloo ranks.
 - `page_stand_ins.py` stands in for Hub repositories and for `mamba_ssm`.
-- A block that imports transformers is left out where that is absent, so no other block may need its names.
+- A block that imports transformers or peft is left out where that is absent, so no other block may need its names.
 """
 
 import gc
@@ -23,7 +23,7 @@ import pages
 from harness import mamba3
 from pages import PAGES, ROOT
 
-OPTIONAL = ["transformers"]
+OPTIONAL = ["transformers", "peft"]
 SCRIPT = re.compile(r"(\./)?(\.ci|benchmarks|examples|scripts|tests)/[\w./-]+")
 
 

@@ -12,6 +12,7 @@ PACKAGE = Path(__file__).parents[1] / "torch-ext/mamba3"
 # What each part may import, besides itself and `_runtime`.
 BELOW = {
     "layers": {"nn", "distributed", "ssd", "ops"},
+    "hf": {"nn", "layers", "ops"},
     "diagnosis": {"ops"},
     "nn": {"distributed", "ssd", "ops", "graphs", "mhc"},
     "distributed": {"ops"},
@@ -69,7 +70,9 @@ def test_the_package_imports_itself_relatively(imports):
 def test_loading_needs_only_the_standard_library_and_torch(imports):
     known = {*sys.stdlib_module_names, "torch"}
     foreign = [x for x in imports if not (x.relative or x.lazy or x.target[0] in known)]
+    foreign = [x for x in foreign if not (x.source[0] == "hf" and x.target[0] in ("transformers", "kernels"))]
     assert [x for x in foreign if not (x.target[0] == "triton" and "kernels" in x.source)] == []
+    assert [x for x in imports if x.relative and x.target[0] == "hf" and x.source[0] != "hf"] == []
 
 
 def test_triton_kernels_are_imported_lazily(imports):

@@ -42,6 +42,7 @@ class Project:
     root: Path
     name: str
     version: int
+    repo_id: str | None
     license: str
     python_depends: list[str]
     package_suffixes: list[str]
@@ -59,6 +60,7 @@ class Project:
                 root=root,
                 name=general["name"],
                 version=general["version"],
+                repo_id=general.get("hub", {}).get("repo-id"),
                 license=general["license"],
                 python_depends=general.get("python-depends", []),
                 package_suffixes=[f".{extension}" for extension in binding.get("pyext", ["py", "pyi"])],

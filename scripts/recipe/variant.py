@@ -17,6 +17,7 @@ import torch
 ops = torch.ops.{namespace}
 TOOLKIT = {variant.toolkit!r}
 NOT_COMPILED = {variant.not_compiled!r}
+REPO_ID = {variant.project.repo_id!r}
 
 
 def add_op_namespace_prefix(op_name: str) -> str:

@@ -66,6 +66,11 @@ def test_padding_on_the_right_needs_no_mixer_that_packs():
     assert error(model(tokens, attention_mask=mask_of("right")).logits[:1, :5], model(tokens[:1, :5]).logits) < 1e-4
 
 
+def test_attention_that_is_not_causal_sees_no_padding():
+    model, tokens = small(attn_layer_idx=[0], attn_cfg={"num_heads": 2, "causal": False}), ids(3, 8)
+    assert error(model(tokens, attention_mask=mask_of("right")).logits[:1, :5], model(tokens[:1, :5]).logits) < 1e-4
+
+
 def test_one_compiled_graph_takes_every_mask(fresh_compiler):
     model, tokens = small(FLOAT64, n_layer=1), ids(3, 8)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from harness import DEVICE, GPU, error, mamba3
-from models import ids, small
+from models import HYBRID, ids, small
 
 
 def test_the_output_is_indexed_like_those_of_transformers():
@@ -59,7 +59,11 @@ def test_an_exported_program_is_saved_and_loaded(labelled):
 
 
 @pytest.mark.parametrize("way", ["cpu_offload", "disk_offload", "dispatch_model"])
-@pytest.mark.parametrize("changed", [{"ssm_cfg": {"headdim": 16, "is_outproj_norm": True}}, {"mhc_mult": 2}], ids=str)
+@pytest.mark.parametrize(
+    "changed",
+    [{"ssm_cfg": {"headdim": 16, "is_outproj_norm": True}}, {"mhc_mult": 2}, HYBRID],
+    ids=["output norm", "mhc", "hybrid"],
+)
 @torch.no_grad()
 def test_offloading(way, changed, tmp_path):
     accelerate = pytest.importorskip("accelerate")

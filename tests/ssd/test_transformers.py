@@ -22,7 +22,7 @@ import transformers
 
 pytestmark = pytest.mark.filterwarnings("ignore:mamba3 falls back")  # the CUDA scan takes no float32
 
-NAMES = [name for name in mamba3.layers.__all__ if name.islower()]
+NAMES = [name for name in mamba3.layers.__all__ if name in mamba3.ssd.__all__]
 UNFUSED = ["causal_conv1d_fn", "mamba_chunk_scan_combined"]
 COMMON = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 2, "initializer_range": 0.1, "eos_token_id": None}
 CONFIGS = {

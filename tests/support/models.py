@@ -9,6 +9,11 @@ from harness import DEVICE, mamba3
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 LAYER = {"d_state": 32, "headdim": 16, "is_mimo": True, "mimo_rank": 2}
+HYBRID = {
+    "ssm_cfg": {"layer": "Mamba2", "d_state": 16, "headdim": 16},
+    "attn_layer_idx": [1],
+    "attn_cfg": {"num_heads": 4, "num_heads_kv": 2, "causal": True, "rotary_emb_dim": 4, "d_conv": 2},
+}
 VOCABULARY = 50  # padded to 56
 
 

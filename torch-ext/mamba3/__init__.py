@@ -1,5 +1,8 @@
 """Mamba-3 on precompiled CUDA kernels, with a PyTorch form for every other device."""
 
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
 from . import det, distributed, graphs, layers, mhc, ssd
 from ._runtime import compiled, op
 from .diagnosis import report
@@ -18,6 +21,14 @@ from .ops.step.api import step
 from .ops.step.upstream import mamba3_siso_step
 
 FAKE_OPS: tuple[str, ...] = (*op.NAMES, *compiled.NAMES)
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """`hf` needs transformers, so it is imported on first use, and `import *` leaves it out."""
+    if name != "hf":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _importlib.import_module(".hf", __name__)
+
 
 __all__ = [
     "FAKE_OPS",

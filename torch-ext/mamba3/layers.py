@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from . import ssd
+from ._runtime.op import needs_gradient
 from .nn import functional
 from .ops.mamba2_scan import NO_LIMIT
-from .ops.scan import api
+from .ops.scan import api, upstream
 from .ops.scan.state import State
 from .ops.step import api as decode
+from .ops.step.upstream import mamba3_siso_step
 from .ssd import keywords
 
 __all__ = [
@@ -19,6 +22,7 @@ __all__ = [
     "Mamba3Step",
     "causal_conv1d_fn",
     "causal_conv1d_update",
+    "mamba3_siso_combined",
     "mamba_chunk_scan_combined",
     "mamba_split_conv1d_scan_combined",
     "selective_state_update",
@@ -111,6 +115,53 @@ class causal_conv1d_update(nn.Module):
         activation: str | None = None,
     ) -> Tensor:
         return ssd.causal_conv1d_update(hidden_states, conv_state, weight, bias, activation)
+
+
+class mamba3_siso_combined(nn.Module):
+    """`mamba3.mamba3_siso_combined`, with `cu_seqlens` among the keywords.
+
+    A single token that continues from `Input_States` and needs no gradient takes the step's kernel, on a copy of them.
+    """
+
+    has_backward = True
+    can_torch_compile = True
+
+    def forward(
+        self,
+        Q: Tensor,
+        K: Tensor,
+        V: Tensor,
+        ADT: Tensor,
+        DT: Tensor,
+        Trap: Tensor,
+        Q_bias: Tensor,
+        K_bias: Tensor,
+        Angles: Tensor,
+        D: Tensor | None = None,
+        Z: Tensor | None = None,
+        Input_States: Sequence[Tensor] | None = None,
+        chunk_size: int = 64,
+        return_final_states: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        tensors, cu_seqlens = (Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z), kwargs.get("cu_seqlens")
+        continues = Input_States is not None and cu_seqlens is None and all(x is not None for x in Input_States)
+        if not continues or not _is_one_token(tensors) or needs_gradient((*tensors, *(Input_States or ()))):
+            return upstream.mamba3_siso_combined(*tensors, Input_States, chunk_size, return_final_states, cu_seqlens)
+        y, (angle, ssm, k, v) = mamba3_siso_step(
+            *(Q[:, 0], K[:, 0], V[:, 0].to(torch.bfloat16), ADT[..., 0], DT[..., 0], Trap[..., 0], Q_bias, K_bias),
+            *(Angles[:, 0], D, None if Z is None else Z[:, 0], Input_States),
+        )
+        return (y[:, None], angle, ssm, k.to(v.dtype), v) if return_final_states else y[:, None]
+
+
+def _is_one_token(tensors: tuple[Any, ...]) -> bool:
+    """False for a malformed call too, which the scan then refuses."""
+    Q, K, V, ADT, DT, Trap, _, _, Angles, _, Z = tensors
+    by_token = all(
+        isinstance(x, Tensor) and x.dim() == 4 and x.shape[1] == 1 for x in (Q, K, V, Angles, V if Z is None else Z)
+    )
+    return by_token and all(isinstance(x, Tensor) and x.dim() == 3 and x.shape[2] == 1 for x in (ADT, DT, Trap))
 
 
 class mamba_chunk_scan_combined(nn.Module):

@@ -7,9 +7,10 @@ from typing import Any
 from .. import _ops
 
 FOLDER = Path(__file__).parents[1]
-# The version of a local build's nvcc, or why it has no CUDA kernels. kernel-builder's `_ops` has neither name.
+# A local build's nvcc, why it has no CUDA kernels, and its place on the Hub. kernel-builder's `_ops` has none of them.
 TOOLKIT: tuple[int, int] | None = getattr(_ops, "TOOLKIT", None)
 NOT_COMPILED: str | None = getattr(_ops, "NOT_COMPILED", None)
+REPO_ID: str | None = getattr(_ops, "REPO_ID", None)
 
 
 def _read_metadata() -> dict[str, Any]:

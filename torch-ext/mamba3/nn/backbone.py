@@ -67,6 +67,10 @@ class Stack(nn.Module):
         """Each layer's mixer, without its wrappers."""
         return [unwrapped(block.mixer) for block in self.layers]
 
+    def _sees_ahead(self) -> bool:
+        """Whether padding on the right would change the tokens before it."""
+        return not all(getattr(mixer, "causal", True) for mixer in self.mixers())
+
     def _is_hooked(self) -> bool:
         """Whether accelerate has spread the model over devices, or offloaded it."""
         return offloading.is_hooked(self) or offloading.is_hooked(self.embedding)

@@ -21,11 +21,11 @@ class Layout:
     places: Tensor | None = None  # (B · S,), each token's index in the packed row, if tokens move
 
     @classmethod
-    def of(cls, B: int, S: int, attention_mask: Tensor | None, offsets: Tensor | None, needs_ends: bool) -> "Layout":
+    def of(cls, B: int, S: int, attention_mask: Tensor | None, offsets: Tensor | None, must_pack: bool) -> "Layout":
         """`offsets` (n + 1,) bound the sequences in the joined rows, padding included. None means one in each row.
 
-        Padding on the right changes nothing before it, so it can stay, unless the caller `needs_ends`: each sequence's
-        last token or state. To know that, the mask is read on the host where it can be.
+        Padding on the right changes nothing before it, so it can stay, unless the caller `must_pack` to get each
+        sequence's last token or state. To know where the padding is, the mask is read on the host where it can be.
         """
         mask = None if attention_mask is None or B * S == 0 else attention_mask[:, -S:] != 0
         if mask is not None and offsets is not None:  # the mixers will see other offsets, made from these
@@ -36,7 +36,7 @@ class Layout:
             full, on_the_right = torch.stack((mask.all(), (mask[:, :-1] >= mask[:, 1:]).all())).tolist()
             if full:
                 mask = None
-            elif on_the_right and offsets is None and not needs_ends:
+            elif on_the_right and offsets is None and not must_pack:
                 return cls(None, mask)
         if mask is None:
             return cls(offsets, None, None if offsets is None or B == 1 else (B, S))
@@ -49,7 +49,7 @@ class Layout:
 
     def pack(self, x: Tensor, fill: int = 0) -> Tensor:
         """(B, S, ...) as the mixers take it, with `fill` for the padding."""
-        x = self._filled(x, fill)
+        x = self.fill(x, fill)
         if self.rows is None:
             return x
         x = x.flatten(0, 1)
@@ -60,7 +60,7 @@ class Layout:
         if self.rows is not None:
             x = x[0] if self.places is None else x[0].index_select(0, self.places.to(x.device))
             x = x.unflatten(0, self.rows)
-        return self._filled(x, 0)
+        return self.fill(x, 0)
 
     def count_targets(self, labels: Tensor) -> Tensor:
         """How many of the packed `labels` the loss scores: not the first of a sequence, and none past the last."""
@@ -71,5 +71,6 @@ class Layout:
         counted = counted & (torch.arange(S, device=labels.device) < offsets[-1])
         return pad(counted, (0, 1)).index_fill(1, offsets, False).sum()
 
-    def _filled(self, x: Tensor, fill: int) -> Tensor:
+    def fill(self, x: Tensor, fill: int) -> Tensor:
+        """(B, S, ...) with `fill` for the padding, and every token in its place."""
         return x if self.mask is None else torch.where(self.mask.to(x.device)[(..., *[None] * (x.dim() - 2))], x, fill)

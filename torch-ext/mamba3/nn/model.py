@@ -143,7 +143,9 @@ class Mamba3LM(LanguageModel):
             shape = check_batch(input_ids, inputs_embeds, self.config.d_model, device)
             check_inputs(shape, labels, cu_seqlens, cache, device)
             check_mask(attention_mask, shape, cache is not None, device)
-            layout = Layout.of(*shape, attention_mask, cu_seqlens, needs_ends=last_only or cache is not None)
+            if attention_mask is not None:
+                must_pack = last_only or cache is not None or self.backbone._sees_ahead()
+                layout = Layout.of(*shape, attention_mask, cu_seqlens, must_pack)
         else:
             others = attention_mask is not None or inputs_embeds is not None
             pieces = context_parallel.agree_on_call(
