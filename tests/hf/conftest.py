@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 
@@ -12,5 +14,5 @@ def offline(monkeypatch):
 def fresh_accelerator():
     """accelerate keeps one Trainer's precision for the whole process."""
     yield
-    state = pytest.importorskip("accelerate.state")
-    state.AcceleratorState._reset_state(reset_partial_state=True)
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)

@@ -49,6 +49,8 @@ def test_the_auto_classes(kind, tmp_path):
     model, tokens = tiny(kind), ids(1, 5)
     model.save_pretrained(tmp_path)
     hf.register(), hf.register()
+    made = transformers.AutoModelForCausalLM.from_config(hf.Mamba3Config(d_model=32, n_layer=1, vocab_size=8))
+    assert type(made) is hf.Mamba3ForCausalLM
     config = transformers.AutoConfig.from_pretrained(tmp_path)
     assert (config.model_type, config.hidden_size, config.num_hidden_layers) == ("mamba3_lm", 32, 2)
     assert (config.vocab_size, config.architecture()) == (56, small(**KINDS[kind]).config)

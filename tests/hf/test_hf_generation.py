@@ -54,6 +54,7 @@ def test_beam_search(kind):
 def test_a_cache_is_continued(kind):
     model, tokens = exact(kind), ids(2, 5)
     first = model.generate(tokens, max_new_tokens=3, return_dict_in_generate=True)
+    assert first.cache and repr(first.cache) == "Mamba3Cache(layers=2, length=7)"
     longer = torch.cat((first.sequences, ids(2, 4, seed=1)), dim=1)
     want, seen = model.generate(longer, max_new_tokens=4), []
     model.backbone.embedding.register_forward_hook(lambda _, given, __: seen.append(given[0].shape[1]))

@@ -63,6 +63,13 @@ class Mamba3Cache(transformers.Cache):
         self._length = length
         return result
 
+    def __len__(self) -> int:
+        """The layers that have a state, so that a cache in use is true."""
+        return len(self._states or ())
+
+    def __repr__(self) -> str:
+        return f"Mamba3Cache(layers={len(self)}, length={self._length})"
+
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """The columns seen so far, padding included."""
         return self._length

@@ -42,7 +42,7 @@ class Mamba3Config(PreTrainedConfig):
     pad_token_id: int | None = None
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
-    auto_map: dict[str, str] | None = None
+    auto_map: dict[str, str] = field(default_factory=dict)  # TRL reads it even if the file has none
 
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)
@@ -84,7 +84,7 @@ class Mamba3Config(PreTrainedConfig):
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> None:
         """Writes `config.json`, and the file that its `auto_map` names."""
-        self.auto_map = (self.auto_map or {}) | remote.AUTO_MAP
+        self.auto_map = self.auto_map | remote.AUTO_MAP
         remote.write(Path(save_directory))
         super().save_pretrained(save_directory, push_to_hub, **kwargs)
 
