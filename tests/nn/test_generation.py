@@ -1,4 +1,5 @@
 import gc
+import math
 import weakref
 from pathlib import Path
 
@@ -161,6 +162,10 @@ def test_a_generator_decides_the_sample_and_spares_the_global_one(model):
         ({"temperature": 1, "top_p": 0.75}, [2, 4, 0, 3]),
         ({"temperature": 1, "top_p": 1e-60}, [0, 1, 0, 0]),
         ({"temperature": 1, "top_k": 3, "top_p": 0.75}, [0, 4, 0, 3]),
+        ({"temperature": 1, "min_p": 0.4}, [2, 4, 0, 3]),
+        ({"temperature": 0.5, "min_p": 0.4}, [0, 16, 0, 9]),
+        ({"temperature": 1, "top_p": 0.5, "min_p": 1}, [0, 1, 0, 0]),
+        ({"temperature": 1, "top_p": 0.75, "min_p": 0.4}, [2, 4, 0, 3]),
     ],
     ids=str,
 )
@@ -170,6 +175,59 @@ def test_the_distribution_of_samples(options, weights):
     want = torch.tensor(weights) / sum(weights)
     assert torch.equal(shares == 0, want == 0)
     assert (shares - want).abs().max() < 0.015
+
+
+@torch.no_grad()
+def test_the_repetition_penalty_counts_each_token_once_and_no_padding(model):
+    prompts, scores = [[3, 3, 4, 55], [7]], []
+    rows = model.generate(prompts, 5, repetition_penalty=3, logits_processor=lambda _, x: scores.append(x) or x)
+    assert lists(rows) == lists(model.generate(prompts, 5, repetition_penalty=3))
+    for i, row in enumerate(rows):
+        for step, want in enumerate(model(row[None, :-1]).logits[0, -5:, :VOCABULARY]):
+            for token in set(row[: step - 5].tolist()) - {55}:
+                want[token] *= 3 if want[token] < 0 else 1 / 3
+            torch.testing.assert_close(scores[step][i], want, atol=1e-4, rtol=1e-3)
+
+
+def test_a_processor_sees_the_result_so_far_and_decides(model):
+    script, seen = torch.tensor([[4, 9, 1, 1], [5, 6, 7, 9]], device=DEVICE), []
+
+    def force(input_ids, logits):
+        seen.append(input_ids)
+        logits.fill_(-math.inf).scatter_(1, script[:, len(seen) - 1, None], 0)
+        return logits.masked_fill(input_ids[:, -1:] == 9, math.nan)  # a row that has stopped
+
+    rows = model.generate(ids(2, 3), 9, 1.0, eos_token_id=9, pad_token_id=-1, logits_processor=force)
+    assert lists(rows[:, 3:]) == [[4, 9, -1, -1], [5, 6, 7, 9]]
+    assert list(map(lists, seen)) == [lists(rows[:, :end]) for end in range(3, 7)]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("options", [{}, {"temperature": 2, "top_k": 9, "repetition_penalty": 2}], ids=str)
+def test_logprobs_are_the_models_own(model, options):
+    prompts = ids(2, 3)
+    stop = int(model.generate(prompts, 6, generator=seeded(), **options)[0, 4])
+    options = options | {"eos_token_id": stop, "return_logprobs": True}
+    _, table = model.generate(prompts, 6, generator=seeded(), **options)
+    rows, logprobs = model.generate(lists(prompts), 6, generator=seeded(), **options)
+    assert len(logprobs[0]) < table.shape[1]
+    assert torch.equal(table, nn.utils.rnn.pad_sequence(logprobs, batch_first=True))
+    for row, got in zip(rows, logprobs, strict=True):
+        want = model(row[None, :-1]).logits[0, 2:, :VOCABULARY].log_softmax(1).gather(1, row[3:, None])[:, 0]
+        torch.testing.assert_close(got, want, atol=1e-4, rtol=0)
+    assert model.generate(prompts, 0, return_logprobs=True)[1].shape == (2, 0)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"temperature": 1, "top_p": 0.9}, {"temperature": 1, "top_k": 5, "repetition_penalty": 2}], ids=str
+)
+def test_logits_that_are_nan_raise(options):
+    model, streamer, calls = small(), Streamer(), torch.zeros((), device=DEVICE)
+    spoiled = torch.arange(3 * 56, device=DEVICE).view(3, 1, 56) == 56 + 20
+    model.lm_head.register_forward_hook(lambda _, x, y: y.masked_fill(spoiled & (calls.add_(1) == 4), math.nan))
+    with pytest.raises(RuntimeError, match="row 1 has no token to choose after 3 new ones"):
+        model.generate(PROMPTS, 8, streamer=streamer, return_logprobs=bool(options), **options)
+    assert (len(streamer.values), streamer.ends) == (4, 1)
 
 
 @pytest.mark.parametrize(
@@ -290,6 +348,11 @@ def test_a_mixer_without_a_cache_is_refused():
         ({"temperature": float("nan")}, ValueError, "temperature"),
         ({"top_k": -1}, ValueError, "top_k"),
         ({"top_p": 0}, ValueError, "top_p"),
+        ({"min_p": 1.5}, ValueError, "min_p"),
+        ({"repetition_penalty": 0}, ValueError, "repetition_penalty"),
+        ({"logits_processor": [print]}, TypeError, "logits_processor must be a function"),
+        ({"logits_processor": lambda ids, logits: None}, TypeError, "must return a tensor of logits, got NoneType"),
+        ({"logits_processor": lambda ids, logits: logits[0]}, ValueError, r"must return shape \(3, 50\)"),
         ({"generator": 0}, TypeError, "generator"),
         ({"eos_token_id": VOCABULARY}, ValueError, "eos_token_id"),
         ({"pad_token_id": "x"}, TypeError, "pad_token_id"),

@@ -1,7 +1,7 @@
 """The attention of hybrid models, with the options and the parameter names of `mamba_ssm`'s MHA."""
 
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,21 +12,12 @@ from ..ops.attention import api as attention
 from ..ops.packing import count_sequences
 from ..ops.scan.api import zero_tail
 from ..ops.swiglu import swiglu
+from .attention_state import AttentionState
 from .block import Device
 from .conv import CausalConv1d, zero_conv_state
 from .states import check_input, check_state, find_state
 
 MLP_MULTIPLE = 256
-
-
-class AttentionState(NamedTuple):
-    """Every field has a row for each slot, and zeros are an empty slot."""
-
-    kv: Tensor  # (slots, room + 1, 2, num_heads_kv, head_dim), the keys after their rotation
-    conv: Tensor  # (slots, the width of q, k and v, d_conv), the convolution's last inputs
-    lengths: Tensor  # (slots,), int64
-    grows: Tensor  # (slots, 1) if kv may grow, else (slots, 0). A shape outlives any copying or reordering of the rows
-
 
 _STATE = Shapes(
     {

@@ -1,7 +1,7 @@
 """What a model's mixers carry from one call to the next."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 from .._runtime import torch_compat
+from . import saved_states
+
+Slots = Iterable[int] | Tensor
 
 
 @dataclass
@@ -36,19 +39,19 @@ class Cache:
         return replace(self, state_indices=state_indices)
 
     @torch.no_grad()
-    def clear(self, slots: Iterable[int] | Tensor | None = None) -> None:
+    def clear(self, slots: Slots | None = None) -> None:
         """Zero these slots, or all, so that new sequences can start in them.
 
         `slots` holds their numbers, of which a negative one is padding, or is a mask with a bool for every slot.
         """
-        tensors = [x for x in torch_compat.tree_leaves(self.key_value_memory_dict) if isinstance(x, Tensor)]
+        tensors = self._tensors()
         if slots is None:
             self.seqlen_offset = 0
             for x in tensors:
                 x.zero_()
             return
         size = min((len(x) for x in tensors), default=None)
-        live = _chosen(slots, size)
+        live = [slot for slot in _numbers("slots", slots, size) if slot >= 0]
         if not live or size is None:
             return
         if max(live) >= size:
@@ -57,19 +60,63 @@ class Cache:
         for x in tensors:
             x.index_fill_(0, indices[x.device], 0)
 
+    @torch.no_grad()
+    def copy_slots(self, sources: Slots, targets: Slots) -> None:
+        """Give each slot of `targets` what the slot at the same place in `sources` held before the call."""
+        read, written = self._slots("sources", sources, distinct=False), self._slots("targets", targets)
+        if len(read) != len(written):
+            raise ValueError(f"sources and targets must be equally long, got {len(read)} and {len(written)}")
+        tensors = self._tensors()
+        pairs = {x: torch.tensor([read, written], dtype=torch.int64, device=x) for x in {x.device for x in tensors}}
+        for x in tensors:
+            source, target = pairs[x.device]
+            x.index_copy_(0, target, x.index_select(0, source))
 
-def _chosen(slots: Iterable[int] | Tensor, size: int | None) -> list[int]:
-    """The slots' numbers, without padding. `size` is None for a cache that has no states yet."""
+    @torch.no_grad()
+    def state_dict(self, slots: Slots | None = None) -> dict[str, Tensor]:
+        """Copies of these `slots`, or of all, as plain tensors by name. torch.save and safetensors take them."""
+        tensors = saved_states.save(self.key_value_memory_dict, self._slots("slots", slots, distinct=False))
+        return tensors | {"seqlen_offset": torch.tensor(self.seqlen_offset, device="cpu")}
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: Mapping[str, Tensor], slots: Slots | None = None) -> None:
+        """Copy a `state_dict` into these `slots`, or into all and `seqlen_offset`. An error changes no slot."""
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"state_dict must be a dictionary of tensors, got {type(state_dict).__name__}")
+        tensors = dict(state_dict)
+        offset = tensors.pop("seqlen_offset", None)
+        if not (isinstance(offset, Tensor) and offset.numel() == 1):
+            raise ValueError("state_dict must have seqlen_offset, a tensor of one number, as a Cache's has")
+        saved_states.load(self.key_value_memory_dict, tensors, self._slots("slots", slots))
+        if slots is None:
+            self.seqlen_offset = int(offset)
+
+    def _tensors(self) -> list[Tensor]:
+        return [x for x in torch_compat.tree_leaves(self.key_value_memory_dict) if isinstance(x, Tensor)]
+
+    def _slots(self, name: str, slots: Slots | None, distinct: bool = True) -> list[int]:
+        """The checked numbers of slots that must all exist. None means every slot."""
+        size = min((len(x) for x in self._tensors() if x.dim()), default=0)
+        numbers = list(range(size)) if slots is None else _numbers(name, slots, size)
+        if stray := [slot for slot in numbers if not 0 <= slot < size]:
+            raise ValueError(f"{name} must be 0 or more and below the cache's {size}, got {stray[0]}")
+        if distinct and len(set(numbers)) < len(numbers):
+            raise ValueError(f"{name} must not repeat a slot, got {numbers!r:.60}")
+        return numbers
+
+
+def _numbers(name: str, slots: Slots, size: int | None) -> list[int]:
+    """Those of a list or of a mask. `size` is None for a cache that has no states yet."""
     try:
         values = [_plain(slot) for slot in _plain(slots)]
         numbers = [operator.index(slot) for slot in values]
     except TypeError:
-        raise TypeError(f"slots must be a list or a 1-D tensor of integers or of bools, got {slots!r:.60}") from None
+        raise TypeError(f"{name} must be a list or a 1-D tensor of integers or of bools, got {slots!r:.60}") from None
     flags = sum(isinstance(slot, bool) for slot in values)
     if not flags:
-        return [slot for slot in numbers if slot >= 0]
+        return numbers
     if flags < len(values):
-        raise TypeError(f"slots must be all integers or all bools, got {slots!r:.60}")
+        raise TypeError(f"{name} must be all integers or all bools, got {slots!r:.60}")
     if size is not None and flags != size:
         raise ValueError(f"a mask of slots must have a bool for each of the cache's {size}, got {flags}")
     return [slot for slot, chosen in enumerate(values) if chosen]

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -27,6 +26,7 @@ from .checkpoints.api import outline, save
 from .checkpoints.formats import Format
 from .checks import check_batch, check_inputs, check_mask
 from .config import Mamba3Config
+from .generation.choosing import Chooser, LogitsProcessor
 from .generation.decoding import decode
 from .generation.prompts import Batch, Prompts
 from .generation.sampling import Sampler
@@ -191,15 +191,29 @@ class Mamba3LM(LanguageModel):
         streamer: Streamer | None = None,
         cuda_graph: bool = True,
         ssm_dtype: torch.dtype | None = None,
+        cache: Cache | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        logits_processor: LogitsProcessor | None = None,
+        return_logprobs: bool = False,
     ) -> Any:
         """`input_ids` with up to `max_new_tokens` more: a tensor for (B, S), and a list of 1-D tensors for a list.
 
-        `attention_mask` (B, S) is zero where a tensor of prompts is padding. A `temperature` of 0 is greedy; otherwise
-        `generator` draws from the `top_k` likeliest tokens, and of those the fewest that hold `top_p`. A row ends with
-        the first `eos_token_id` that it emits. In a tensor, `pad_token_id`, by default the first of those, follows
-        until all rows have ended. The `put` of `streamer` gets the prompts and then each step's tokens (B,), on the
-        CPU, and its `end` is called last. On a GPU, `cuda_graph` replays the step from a graph that lasts for this
-        call. An `ssm_dtype` of bfloat16 halves the states' memory and traffic, and rounds them at every token.
+        `attention_mask` (B, S) is zero where a tensor of prompts is padding. The call continues from `cache`, and
+        leaves in it all but each row's last token, with which the next turn starts.
+
+        `repetition_penalty` lowers the logits of the call's tokens so far, and `logits_processor`(ids, logits) returns
+        the logits to choose from. A `temperature` of 0 is greedy; otherwise `generator` draws from the `top_k`
+        likeliest tokens, of those the fewest that hold `top_p`, and of those the ones with `min_p` of the likeliest's
+        probability. Logits that are NaN raise. `return_logprobs` makes the result a pair, whose second half has the new
+        tokens' log-probabilities under the model's own logits.
+
+        A row ends with the first `eos_token_id` that it emits. In a tensor, `pad_token_id`, by default the first of
+        those, follows until all rows have ended. The `put` of `streamer` gets the prompts and then each step's tokens
+        (B,), on the CPU, and its `end` is called last. An `ssm_dtype` of bfloat16 halves the states' memory and
+        traffic, and rounds them at every token.
+
+        On a GPU, `cuda_graph` replays the step from a graph that lasts for this call.
         """
         if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
             raise TypeError(f"streamer must have the methods put and end, got {type(streamer).__name__}")
@@ -211,20 +225,18 @@ class Mamba3LM(LanguageModel):
                 )
             if not (isinstance(max_new_tokens, Integral) and max_new_tokens >= 0):
                 raise ValueError(f"max_new_tokens must be an integer, 0 or more, got {max_new_tokens!r}")
-            sampler = Sampler(temperature, top_k, top_p, generator)
+            sampler = Sampler(temperature, top_k, top_p, min_p, generator)
             if generator is not None and temperature and generator.device.type != self.device.type:
                 raise ValueError(f"generator must be on the model's device, {self.device}, got {generator.device}")
             prompts = Prompts.read(input_ids, attention_mask, self.config.padded_vocab_size)
-            transcript = Transcript(len(prompts.rows), eos_token_id, pad_token_id, self.config.vocab_size)
-            if streamer is not None:
-                streamer.put(prompts.padded(transcript.pad))
+            transcript = Transcript(len(prompts.rows), eos_token_id, pad_token_id, self.config.vocab_size, streamer)
+            choose = Chooser(sampler, repetition_penalty, logits_processor, return_logprobs, prompts, transcript)
             if cuda_graph and self.device.type == "cuda" and self.backbone._is_hooked():
                 warn("generate runs without a CUDA graph under accelerate's hooks; cuda_graph=False silences this")
                 cuda_graph = False
-            if prompts.rows and max_new_tokens:
-                with closing(decode(self, prompts, max_new_tokens, sampler, cuda_graph, ssm_dtype)) as steps:
-                    transcript.record(steps, streamer)
-            return transcript.after(prompts, self.device)
+            decode(self, prompts, max_new_tokens, choose, transcript, cache, cuda_graph, ssm_dtype)
+            rows = transcript.after(prompts, self.device)
+            return (rows, transcript.beside(prompts, choose.logprobs, self.device)) if return_logprobs else rows
         finally:
             if streamer is not None:  # after an error too: another thread may be waiting on it
                 streamer.end()

@@ -1,6 +1,7 @@
 """The device's part of generation: a prefill, and then a step for each token."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing, nullcontext
 
 import torch
 from torch import Tensor
@@ -8,52 +9,93 @@ from torch import Tensor
 from ..._runtime import compiled
 from ..._runtime.warnings import warn
 from ...graphs import GraphManager, capture, cuda
+from ...ops.sampling.api import NO_TOKEN, likeliest
 from ...ops.step.api import empty_backlog
 from ..base import LanguageModel
 from ..cache import Cache
 from ..layer import Mamba3
 from ..projection import calls_output_norm
+from .choosing import Chooser
+from .conversation import continued, knows_pools
 from .prompts import Prompts
-from .sampling import Sampler
+from .transcript import Transcript
 
 MIN_GRAPH_STEPS = 4  # a capture runs the step's Python twice and builds the graph, which so few replays do not repay
 MIN_BACKLOG_BYTES = 2**24  # of one layer's ssm; below it a step waits on latency, not on memory
 
 
 def decode(
-    model: LanguageModel, prompts: Prompts, count: int, sample: Sampler, cuda_graph: bool, ssm_dtype: torch.dtype | None
-) -> Generator[list[int], None, None]:
-    """`count` tokens for each prompt, a step at a time. Close it to release the states and the graph."""
-    input_ids, cu_seqlens = prompts.pack(model.device)
-    longest, vocabulary = max(map(len, prompts.rows)), model.config.vocab_size
-    cache = model.allocate_inference_cache(len(prompts.rows), longest + count, ssm_dtype=ssm_dtype)
-    tokens = sample(model(input_ids, cu_seqlens=cu_seqlens, cache=cache, last_only=True).logits[:, 0, :vocabulary])
-    cache.seqlen_offset = longest
-    yield tokens.flatten().tolist()
-    _add_backlogs(model, cache)
+    model: LanguageModel,
+    prompts: Prompts,
+    count: int,
+    choose: Chooser,
+    transcript: Transcript,
+    cache: Cache | None,
+    cuda_graph: bool,
+    ssm_dtype: torch.dtype | None,
+) -> None:
+    """Fills the transcript with up to `count` tokens for each prompt."""
+    stops = bool(transcript.stops)
+    with nullcontext() if cache is None else continued(model, cache, prompts, count, stops, ssm_dtype) as given:
+        transcript.begin(prompts)
+        if not (prompts.rows and count):
+            if given is not None and any(len(row) > 1 for row in prompts.rows):
+                _prefill(model, Prompts([row[:-1] for row in prompts.rows], None), given)
+            return
+        longest = max(map(len, prompts.rows))
+        working = given or model.allocate_inference_cache(len(prompts.rows), longest + count, ssm_dtype=ssm_dtype)
+        start = working.seqlen_offset
+        # A step that is queued early must be one that nobody can see: not a processor, not a streamer that ends the
+        # call and keeps the cache, and not a mixer that would write although its row has become padding.
+        ahead = choose.processor is None and (given is None or (transcript.streamer is None and knows_pools(model)))
+        read = _read_behind if ahead and _is_asynchronous(model.device) else _read
+        steps = _steps(model, prompts, count, choose, working, given is None, cuda_graph)
+        with closing(steps):
+            transcript.record(read(steps))
+        working.seqlen_offset = start + longest + len(transcript.steps) - 1  # without a step that was all padding
 
-    # A greedy choice goes into the graph, so that no logits are copied out of it. A random one stays outside, where
+
+def _prefill(model: LanguageModel, prompts: Prompts, cache: Cache) -> Tensor:
+    """The logits (B, vocab_size) after each prompt."""
+    input_ids, cu_seqlens = prompts.pack(model.device)
+    logits = model(input_ids, cu_seqlens=cu_seqlens, cache=cache, last_only=True).logits
+    cache.seqlen_offset += max(map(len, prompts.rows))
+    return logits[:, 0, : model.config.vocab_size]
+
+
+def _steps(
+    model: LanguageModel, prompts: Prompts, count: int, choose: Chooser, cache: Cache, private: bool, cuda_graph: bool
+) -> Generator[Tensor, None, None]:
+    """Each step's tokens (B, 1). Close it to release the graph."""
+    slots, vocabulary = cache.state_indices, model.config.vocab_size
+    ends = None if slots is None else slots.new_tensor([NO_TOKEN, *choose.transcript.stops])
+    tokens = choose(_prefill(model, prompts, cache))
+    yield tokens
+    if private:
+        _add_backlogs(model, cache)
+
+    # A greedy choice goes into the graph, so that no logits are copied out of it. Any other stays outside, where
     # any generator works, and draws what it would without a graph.
     def step(tokens: Tensor) -> Tensor:
-        logits = model(tokens, cache=cache).logits[:, 0, :vocabulary]
-        return sample(logits) if sample.greedy else logits
+        logits = model(tokens.clamp(min=0), cache=cache).logits[:, 0, :vocabulary]
+        return likeliest(logits) if greedy else logits
 
-    def steps(run: Callable[[Tensor], Tensor], tokens: Tensor) -> Iterator[Tensor]:
-        for _ in range(count - 1):
-            tokens = run(tokens) if sample.greedy else sample(run(tokens))
-            cache.seqlen_offset += 1
-            yield tokens
-
-    if not (cuda_graph and cuda.serves(tokens.device) and count > MIN_GRAPH_STEPS and _capturable(model)):
-        yield from _read_behind(steps(step, tokens))
-        return
-    manager = GraphManager()
+    greedy, manager = choose.is_argmax, GraphManager()
+    captures = cuda_graph and cuda.serves(tokens.device) and count > MIN_GRAPH_STEPS and _capturable(model)
+    run = capture(manager=manager)(step) if captures else step
     try:
-        yield from _read_behind(steps(capture(manager=manager)(step), tokens))
+        for _ in range(count - 1):
+            if slots is not None and ends is not None:
+                slots.masked_fill_((tokens == ends).any(1), -1)
+            result = run(tokens)
+            cache.seqlen_offset += 1
+            tokens = result if greedy else choose(result)
+            yield tokens
     finally:
-        manager.clear()
-        # No later allocation can use a dead graph's pool, and torch returns it to the driver only here.
-        torch.cuda.empty_cache()
+        if captures:
+            manager.clear()
+            # No later allocation can use a dead graph's pool, and torch returns it to the driver only here.
+            torch.cuda.empty_cache()
 
 
 def _add_backlogs(model: LanguageModel, cache: Cache) -> None:
@@ -80,21 +122,29 @@ def _capturable(model: LanguageModel) -> bool:
     return True
 
 
+def _is_asynchronous(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _read(steps: Iterator[Tensor]) -> Iterator[list[int]]:
+    return (tokens.flatten().tolist() for tokens in steps)
+
+
 def _read_behind(steps: Iterator[Tensor]) -> Iterator[list[int]]:
-    """The values of each tensor. The host waits for one only after it has queued the next, so a GPU never idles."""
+    """After the first tokens, the host waits for a step only once it has queued the next, so a GPU never idles."""
+    yield next(steps).flatten().tolist()
     pending = None
     for tokens in steps:
-        if not tokens.is_cuda:
-            yield tokens.flatten().tolist()
-            continue
-        copy = tokens.to("cpu", non_blocking=True)  # into pinned memory
-        arrived, pending = pending, (copy, torch.cuda.current_stream(tokens.device).record_event())
+        copy = tokens.to("cpu", non_blocking=True, copy=True)  # into pinned memory
+        copied = torch.cuda.current_stream(tokens.device).record_event() if tokens.is_cuda else None
+        arrived, pending = pending, (copy, copied)
         if arrived is not None:
             yield _values(*arrived)
     if pending is not None:
         yield _values(*pending)
 
 
-def _values(copy: Tensor, copied: torch.cuda.Event) -> list[int]:
-    copied.synchronize()
+def _values(copy: Tensor, copied: torch.cuda.Event | None) -> list[int]:
+    if copied is not None:
+        copied.synchronize()
     return copy.flatten().tolist()
