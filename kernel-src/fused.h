@@ -73,6 +73,26 @@ cudaError_t scan_inputs(const ScanInputs& a, cudaStream_t stream);
 int scan_inputs_parts(const ScanInputs& a, int processors);
 cudaError_t scan_inputs_backward(const ScanInputs& a, const ScanInputGradients& g, cudaStream_t stream);
 
+// ---- Mamba-2's dt = clamp(softplus(raw + bias)), and A dt. These are not matrices
+
+struct Mamba2Steps {
+  int B, S, H;
+  Values raw;      // (B, S, H)
+  Values A, bias;  // (H); the second may be absent
+  bool softplus;
+  float lowest, highest;
+  Values dt, adt;  // (B, H, S): the results, or in backward their gradients
+};
+
+struct Mamba2StepGradients {
+  Values raw;
+  Partials A, bias;
+};
+
+cudaError_t mamba2_steps(const Mamba2Steps& a, cudaStream_t stream);
+int64_t mamba2_steps_parts(const Mamba2Steps& a);
+cudaError_t mamba2_steps_backward(const Mamba2Steps& a, const Mamba2StepGradients& g, cudaStream_t stream);
+
 // ---- Each row's cross-entropy
 
 struct CrossEntropy {

@@ -18,8 +18,8 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
        {kScanForward, kScanSummary, kScanBackward, kStep, kUpdateState, kMoveStates, kClearPadding}) {
     ops.def(schema);
   }
-  for (const char* schema :
-       {kAddNorm, kAddNormBackward, kSwiglu, kSwigluBackward, kScanInputs, kScanInputsBackward, kCrossEntropy}) {
+  for (const char* schema : {kAddNorm, kAddNormBackward, kSwiglu, kSwigluBackward, kScanInputs, kScanInputsBackward,
+                             kMamba2Steps, kMamba2StepsBackward, kCrossEntropy}) {
     ops.def(schema);
   }
   for (const char* schema : {kConvForward, kConvBackward, kConvUpdate, kNormForward, kNormBackward}) ops.def(schema);
@@ -50,6 +50,8 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, ops) {
   ops.impl("cuda_swiglu_backward", &boxed<run_swiglu_backward>);
   ops.impl("cuda_scan_inputs", &boxed<run_scan_inputs>);
   ops.impl("cuda_scan_inputs_backward", &boxed<run_scan_inputs_backward>);
+  ops.impl("cuda_mamba2_steps", &boxed<run_mamba2_steps>);
+  ops.impl("cuda_mamba2_steps_backward", &boxed<run_mamba2_steps_backward>);
   ops.impl("cuda_cross_entropy", &boxed<run_cross_entropy>);
   ops.impl("cuda_conv_forward", &boxed<run_conv_forward>);
   ops.impl("cuda_conv_backward", &boxed<run_conv_backward>);

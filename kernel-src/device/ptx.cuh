@@ -103,6 +103,24 @@ MAMBA3_DEVICE uint4 load_vector_if(bool wanted, bool wide, const void* address) 
   return x;
 }
 
+// ---- Between thread blocks
+
+// Sets a counter. Whoever acquires that value sees all that this thread has seen or written.
+MAMBA3_DEVICE void release_if(bool wanted, int* counter, int value) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.release.gpu.global.s32 [%0], %1;}" ::"l"(counter),
+               "r"(value), "r"(int{wanted})
+               : "memory");
+}
+
+// Waits until a counter has reached `least`.
+MAMBA3_DEVICE void acquire_if(bool wanted, const int* counter, int least) {
+  asm volatile(
+      "{.reg .pred p; .reg .s32 seen; setp.ne.b32 p, %2, 0;"
+      "again: @p ld.acquire.gpu.global.s32 seen, [%0]; setp.lt.and.s32 p, seen, %1, p; @p bra again;}" ::"l"(counter),
+      "r"(least), "r"(int{wanted})
+      : "memory");
+}
+
 // ---- 8 x 8 matrices of 16-bit values, one register each: lane 4g + c holds row g, columns 2c and 2c + 1
 
 MAMBA3_DEVICE uint32_t transpose_matrix(uint32_t matrix) {
@@ -200,6 +218,27 @@ struct F16 {
     return result;
   }
 };
+
+// ---- Additions that L2 makes itself, from sm_90 on. The thread does not wait for them
+
+#if __CUDA_ARCH__ >= 900
+#define MAMBA3_ADDS_IN_MEMORY
+
+#define MAMBA3_ADD_IF(operation, words, ...)                                                       \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p red.global.add." operation " [%0], " words \
+               ";}" ::"l"(address),                                                                \
+               "r"(int{wanted}), __VA_ARGS__)
+
+MAMBA3_DEVICE void add_if(Bf16, bool wanted, uint2* address, uint2 x) {
+  MAMBA3_ADD_IF("noftz.v2.bf16x2", "{%2, %3}", "r"(x.x), "r"(x.y));
+}
+
+MAMBA3_DEVICE void add_if(Bf16, bool wanted, uint4* address, uint4 x) {
+  MAMBA3_ADD_IF("noftz.v4.bf16x2", "{%2, %3, %4, %5}", "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w));
+}
+
+#undef MAMBA3_ADD_IF
+#endif
 
 // ---- One-instruction functions
 

@@ -116,8 +116,8 @@ class Backward : Pass {
   Backward(const Shape& shape, const Operands& in, const void* checkpoints, const Rows& dy, const State& dfinal,
            const Operands& grad, const Queue& queue)
       : Pass(shape, in, queue), grad(grad) {
-    const BackwardPlan plan = plan_backward(p, kernels.slots);
-    sweep.slicing = plan.slicing, sweep.carry.cut = plan.cut;
+    sweep.carry.cut = cut_backward(p, kernels.slots), sweep.slicing = slice_units(p, sweep.carry.cut);
+    p.counter_count = 2 * (1 + sweep.carry.cut.segments * p.units);  // the turns of both sweeps
     sweep.checkpoints = static_cast<const uint4*>(checkpoints);
     sweep.upstream = {dy, normed || p.by_rank, dfinal.ssm};
     outputs = {{cut_forward(p, kernels.slots)}, {}, true};
@@ -141,6 +141,7 @@ class Backward : Pass {
   void lay_out(Arena& arena) {
     take_tables(arena, p);
     take_carry(arena, p, sweep.carry);
+    arena.take(p.counters, p.counter_count);
     const int64_t unit_tokens = int64_t{p.units} * p.tokens;
     arena.take(p.mamba2 ? sweep.sums.mamba2.read : sweep.sums.level, unit_tokens);
     arena.take(p.mamba2 ? sweep.sums.mamba2.write : sweep.sums.later, unit_tokens);
@@ -182,7 +183,7 @@ class Backward : Pass {
 
   void run_queries() {
     GradientSweep queries = sweep;
-    queries.dvalue = grad.z, queries.ssm = final_ssm, queries.bias = q_bias.data;
+    queries.dvalue = grad.z, queries.ssm = final_ssm, queries.bias = q_bias.data, queries.turns = p.counters;
     if (!normed) queries.mimo = mimo_o.data, queries.mimo_z = mimo_z.data;
     check(kernels.gradients(p, queries, false, stream));
     check(sum_slices(p, sweep.dkeys, sweep.slicing, grad.q, stream));
@@ -191,7 +192,7 @@ class Backward : Pass {
   void run_keys() {
     GradientSweep keys = sweep;
     keys.dvalue = grad.v, keys.ssm = grad.initial.ssm, keys.bias = k_bias.data;
-    keys.mimo = mimo_v.data, keys.D = D.data;
+    keys.mimo = mimo_v.data, keys.D = D.data, keys.turns = p.counters + p.counter_count / 2;
     run_carry({sweep.carry, sweep.upstream}, true);
     check(kernels.gradients(p, keys, true, stream));
     check(sum_slices(p, sweep.dkeys, sweep.slicing, grad.k, stream));

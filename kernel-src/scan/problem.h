@@ -63,6 +63,8 @@ struct Problem : Shape {
   Weight* weights;      // (H, tokens)
   uint16_t* phases;     // (H, rotated_panels, tokens, 32): the angle since the chunk's start, in 2^-16 turns
   uint32_t* bases;      // (H, max_chunks, 32 * rotated_panels): the angle at the chunk's start, in 2^-32 turns
+  int* counters;        // which are cleared with the tables
+  int counter_count;
 };
 
 // The numbers in one unit's padded state.

@@ -76,37 +76,26 @@ inline Cut cut_summary(const Problem& p, int slots) {
   return {p.B * per_row, per_row, Cut::kInRows, false};
 }
 
-struct BackwardPlan {
-  Slicing slicing;
-  Cut cut;
-};
-
-// Long slices leave less to sum afterwards, but each unit rounds the running sum to bfloat16 once more, and they need
-// more segments to fill the device, each with a carried state. With R units a slice the sums take 2 N bytes for each
-// token and unit at any rank; a shorter slice is taken where it fills the device better, up to twice that. Mamba-2's
-// sweeps have the registers for slices of 4.
-inline BackwardPlan plan_backward(const Problem& p, int slots) {
-  // In the time of both sweeps over one interval: summing one interval of a slice, and carrying one segment's state.
-  constexpr double kSumShare = 0.23, kCarryShare = 0.08;
-  const double setup = 1.0 * p.chunk_tokens / (1 << p.interval_shift);  // one chunk
-  const int group_units = p.units / p.G;
-  const int longest =
-      static_cast<int>(std::clamp(p.intervals * (p.units / (0.9 * slots)), 1.0, p.mamba2 ? 4.0 : p.ranks));
-  BackwardPlan best{};
-  double least = 0;
-  for (int length = longest; 2 * length >= longest; --length) {
-    const int per_group = ceil_div(group_units, length), units = ceil_div(group_units, per_group);
-    const int64_t slices = int64_t{p.G} * per_group;
-    const Estimate cut = best_length(p.intervals, 1, slices, slots, setup);
-    const int segments = ceil_div(p.intervals, cut.length);
-    const double time =
-        cut.time * units + (kSumShare * slices * p.intervals + kCarryShare * segments * p.units) / slots;
-    if (length < longest && time >= least) continue;
-    const bool whole = segments == 1 || (!p.cu_seqlens.data && (int64_t{cut.length} << p.interval_shift) % p.S == 0);
-    best = {{units, per_group}, {segments, cut.length, Cut::kIntervals, whole}};
-    least = length == longest ? kClearGain * time : time;
+// Either whole rows a segment, or whole intervals, for which the reverse sweep needs a carry.
+inline Cut cut_backward(const Problem& p, int slots) {
+  constexpr double kSetup = 1.5, kCarryShare = 0.18, kCarryLaunches = 1;  // in chunks of both gradient sweeps
+  const int row = p.likely_chunks / p.B, interval = (1 << p.interval_shift) / p.chunk_tokens;
+  const Estimate even = best_length(p.intervals * interval, interval, p.units, slots, kSetup);
+  const Estimate whole = best_length(p.likely_chunks, row, p.units, slots, kSetup);
+  if (!p.cu_seqlens.data && whole.time <= even.time * (1 + kCarryShare) + kCarryLaunches) {
+    return {ceil_div(p.B, whole.length / row), whole.length / row, Cut::kRows, true};
   }
-  return best;
+  const int length = even.length / interval;
+  return {ceil_div(p.intervals, length), length, Cut::kIntervals, length >= p.intervals};
+}
+
+// Long slices leave less to sum afterwards. But each unit rounds the running sum to bfloat16 once more, and runs about
+// half a chunk behind the one before it, which a short segment feels.
+inline Slicing slice_units(const Problem& p, const Cut& cut) {
+  constexpr int kLongest = 4, kChunksForEach = 4;
+  const int group_units = p.units / p.G;
+  const int per_group = ceil_div(group_units, std::min(kLongest, 1 + p.likely_chunks / cut.segments / kChunksForEach));
+  return {ceil_div(group_units, per_group), per_group};
 }
 
 // Parts of the tokens for the norm's kernels, whose blocks are small and bound by memory.

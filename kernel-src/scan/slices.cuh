@@ -15,7 +15,7 @@ MAMBA3_DEVICE uint2* slice_plane(const Problem& p, uint2* dkeys, int slice, int 
   return dkeys + (int64_t{slice} * kSweepWarps + plane) * plane_size(p) + slot * p.panels * 8 * p.ranks;
 }
 
-// One panel of one chunk of a plane. The same thread reads and writes each element.
+// One panel of one chunk of a plane.
 template <class C>
 class SliceSum {
  public:
@@ -38,20 +38,18 @@ class SliceSum {
     return sum;
   }
 
-  MAMBA3_DEVICE void store(int tokens, const Fragment& sum) const {
-    each(tokens, [&](bool exists, uint2* address, int j) {
-      if constexpr (kRanks == 1) {
-        store_if(exists, address, {sum.at(j, 0), sum.at(j, 1)});
-      } else {
-        store_if(exists, reinterpret_cast<uint4*>(address),
-                 {sum.at(j, 0), sum.at(j, 1), sum.at(j + C::kTokenGroups, 0), sum.at(j + C::kTokenGroups, 1)});
-      }
+  // Stores `sum`, or `adds` it to what is there.
+  MAMBA3_DEVICE void put(int tokens, bool adds, Fragment sum) const {
+#ifdef MAMBA3_ADDS_IN_MEMORY
+    each_word(tokens, sum, [&](bool exists, auto* address, auto x) {
+      store_if(exists && !adds, address, x), add_if(Bf16{}, exists && adds, address, x);
     });
-  }
-
-  // Asks L2 for all panels of a chunk of a plane, one line a lane.
-  static MAMBA3_DEVICE void prefetch(const uint2* plane, int tokens) {
-    prefetch_to_l2_if(32 * lane() < tokens * kSlot, plane + 16 * lane());
+#else
+    const Fragment earlier = load(adds ? tokens : 0);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) sum.x[i] = Bf16::add(sum.x[i], earlier.x[i]);
+    each_word(tokens, sum, [&](bool exists, auto* address, auto x) { store_if(exists, address, x); });
+#endif
   }
 
  private:
@@ -67,6 +65,18 @@ class SliceSum {
         body(8 * k < tokens - 2 * lane_column(), first_ + 4 * k * kSlot + 8 * r, r * C::kTokenGroups + k);
       }
     }
+  }
+
+  template <class Body>
+  MAMBA3_DEVICE void each_word(int tokens, const Fragment& sum, Body body) const {
+    each(tokens, [&](bool exists, uint2* address, int j) {
+      if constexpr (kRanks == 1) {
+        body(exists, address, uint2{sum.at(j, 0), sum.at(j, 1)});
+      } else {
+        body(exists, reinterpret_cast<uint4*>(address),
+             uint4{sum.at(j, 0), sum.at(j, 1), sum.at(j + C::kTokenGroups, 0), sum.at(j + C::kTokenGroups, 1)});
+      }
+    });
   }
 
   uint2* first_;

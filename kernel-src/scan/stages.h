@@ -68,7 +68,7 @@ struct NormGradients {
 
 cudaError_t normalize_backward(const Problem& p, const NormGradients& g, cudaStream_t stream);
 
-// A thread block sweeps one segment for each unit of one slice in turn, and sums their dq or dk.
+// The units of one slice add their dq or dk into one buffer.
 struct Slicing {
   int length;     // units a slice
   int per_group;  // slices
@@ -107,6 +107,7 @@ struct TokenSums {
 struct GradientSweep {
   Carry carry;  // its states serve the reverse sweep; the forward one starts from the checkpoints
   Slicing slicing;
+  int* turns;  // (1 + segments * units), zeros: see turns.cuh
   Upstream upstream;
   const uint4* checkpoints;
   TokenSums sums;

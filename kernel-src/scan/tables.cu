@@ -80,6 +80,10 @@ MAMBA3_DEVICE void link_sequence(const Problem& p, const State& final, int from,
   }
 }
 
+MAMBA3_DEVICE void clear_counters(const Problem& p) {
+  for (int i = threadIdx.x; blockIdx.x == 0 && i < p.counter_count; i += blockDim.x) p.counters[i] = 0;
+}
+
 constexpr int kChunkWarps = 4;
 
 // The chunks that have blocks of their own. Where seq_idx makes more chunks, those take turns.
@@ -88,6 +92,7 @@ constexpr int chunk_blocks(const Problem& p) { return p.likely_chunks + (p.seq_i
 template <Dtype D>
 __global__ void __launch_bounds__(32 * kChunkWarps, kMaxWarps / kChunkWarps)
     chunks_kernel(const __grid_constant__ Problem p) {
+  clear_counters(p);
   const unsigned head_groups = (p.H + kChunkWarps - 1) / kChunkWarps;
   const int head = blockIdx.x % head_groups * kChunkWarps + warp();
   if (head >= p.H) return;
@@ -116,6 +121,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps)
 template <Dtype D>
 __global__ void __launch_bounds__(32 * kMaxWarps)
     short_rows_kernel(const __grid_constant__ Problem p, const __grid_constant__ State final) {
+  clear_counters(p);
   const int batch = blockIdx.x / p.H, head = blockIdx.x % p.H, chunks = dense_chunks(p), first = batch * chunks;
   if (warp() < chunks)
     write_tables<D>(p, dense_chunk(p, batch, warp(), head == 0 && lane() == 0), first + warp(), head);

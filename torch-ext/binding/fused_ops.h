@@ -112,6 +112,42 @@ inline void run_scan_inputs_backward(BoxedCall& call) {
                 ScanInputGradients{call.values(call.tensor()), {partials(), partials()}, partials()});
 }
 
+#define MAMBA3_STEPS(type) \
+  "Tensor raw, Tensor A, Tensor? bias, bool softplus, float lowest, float highest, " type " dt, " type " adt"
+
+inline Mamba2Steps take_mamba2_steps(BoxedCall& call, const Tensor* raw) {
+  return {narrow(raw->size(0)),
+          narrow(raw->size(1)),
+          narrow(raw->size(2)),
+          call.values(raw),
+          call.values(call.tensor()),
+          call.values(call.maybe_tensor()),
+          call.scalar<bool>(),
+          static_cast<float>(call.scalar<double>()),
+          static_cast<float>(call.scalar<double>()),
+          call.values(call.tensor()),
+          call.values(call.tensor())};
+}
+
+constexpr char kMamba2Steps[] = MAMBA3_SCHEMA("mamba2_steps", MAMBA3_STEPS("Tensor!"));
+
+inline void run_mamba2_steps(BoxedCall& call) {
+  const Tensor* raw = call.tensor();
+  launch_beside(call, *raw, mamba2_steps, take_mamba2_steps(call, raw));
+}
+
+// Here dt and adt are the gradients of those results.
+constexpr char kMamba2StepsBackward[] =
+    MAMBA3_SCHEMA("mamba2_steps_backward", MAMBA3_STEPS("Tensor") ", Tensor! draw, Tensor! dA, Tensor!? dbias");
+
+inline void run_mamba2_steps_backward(BoxedCall& call) {
+  const Tensor* raw = call.tensor();
+  const Mamba2Steps a = take_mamba2_steps(call, raw);
+  const Mamba2StepGradients g{call.values(call.tensor()), partials_of(call, call.tensor(), mamba2_steps_parts(a)),
+                              partials_of(call, call.maybe_tensor(), mamba2_steps_parts(a))};
+  launch_beside(call, *raw, mamba2_steps_backward, a, g);
+}
+
 constexpr char kCrossEntropy[] =
     MAMBA3_SCHEMA("cross_entropy", "Tensor! logits, Tensor targets, Tensor! losses, float scale");
 

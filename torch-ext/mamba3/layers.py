@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from . import ssd
 from ._runtime.op import needs_gradient
 from .nn import functional
-from .ops.mamba2_scan import NO_LIMIT
+from .ops.mamba2_steps import NO_LIMIT
 from .ops.scan import api, upstream
 from .ops.scan.state import State
 from .ops.step import api as decode

@@ -16,6 +16,7 @@
 #include "scan/slices.cuh"
 #include "scan/sweeps/decay_sums.cuh"
 #include "scan/sweeps/key_gradients.cuh"
+#include "scan/sweeps/turns.cuh"
 #include "scan/sweeps/value_gradients.cuh"
 
 namespace mamba3 {
@@ -42,6 +43,7 @@ struct GradientShared {
   Mimo<C> mimo;
   DescriptorRing<GradientDescriptor> descriptors;
   uint64_t arrivals;
+  Turns turns;
   std::conditional_t<C::kMamba2, DecayShares<C>, TokenShares<C>> shares;
 };
 
@@ -52,17 +54,16 @@ struct GradientSweeper {
   const Problem& p;
   const GradientSweep& sweep;
   GradientShared<C>& shared;
-  KeyFetcher<C, 2>& fetcher;
   const Unit unit;
   const int segment, slice;
-  const bool adds;  // an earlier unit has started the slice's sum
+  const bool adds;  // an earlier unit starts the slice's sum
 
+  KeyFetcher<C, 2> fetcher{shared.arrivals};
   Carried<C> rS{};
   BiasSum<C> dbias;
   ValueGradients<C> dvalues;
 
   static constexpr Key kReads = Reverse ? kK : kQ, kWrites = Reverse ? kQ : kK;
-  static constexpr bool kSums = C::R > 1 || C::kMamba2;  // else plan_backward gives a slice one unit
   // Mamba-2's dadt needs the very state whose product with dS the reverse sweep takes at each checkpoint.
   static constexpr bool kRestarts = C::kMamba2 && !Reverse;
   // At R = 1, v takes 16 registers that the products need. It waits in A's tile, each warp's in its own rows.
@@ -77,7 +78,8 @@ struct GradientSweeper {
     shared.mimo.fill(p, unit);
     if constexpr (C::kMamba2) shared.shares.clear_remainder();
     if (span.begin < span.end) sweep_span(span);
-    __syncthreads();  // publishes mimo, also where there was no chunk
+    __syncthreads();  // publishes mimo, also where there was no chunk, and follows the last chunk's additions
+    shared.turns.pass(span.end - span.begin);
     if constexpr (!C::kMamba2) dbias.store(p, sweep.bias + (unit.part(p, segment) * p.H + unit.head) * p.R * p.N);
     dvalues.template store<Reverse>(p, sweep, segment, unit, shared.mimo);
   }
@@ -88,7 +90,7 @@ struct GradientSweeper {
                                           [&](GradientDescriptor& descriptor, int index) { fill(descriptor, index); });
     shared.bias[kReader].fill(p, kReads, unit.head);
     shared.bias[kWriter].fill(p, kWrites, unit.head);
-    __syncthreads();  // publishes the descriptors, the parameters and the fetcher's barrier
+    __syncthreads();  // publishes the descriptors, the parameters, the turns and the fetcher's barrier
     const Source first(chunks.here());
     fetcher.refill(p, first, unit.group, kReads, shared.keys, shared.phases, [&] { shared.weights[0].fetch(first); });
     fetch_values(chunks.here(), count(first.chunk));
@@ -103,7 +105,7 @@ struct GradientSweeper {
       if (kRestarts && has_checkpoint(entered)) resume(chunks.here());
       for (int bits = entered.bits;; ++chunks.step) {
         const int events = bits & kEvents;
-        bits = sweep_chunk(chunks.here(), chunks.next(), chunks.parity(), bits & Chunk::kCount);
+        bits = sweep_chunk(chunks.here(), chunks.next(), chunks.step, bits & Chunk::kCount);
         if (MAMBA3_SELDOM(!chunks.quiet(events | (kRestarts ? bits & Chunk::kOpensInterval : 0)))) break;
       }
       const Chunk left = chunks.here().chunk;
@@ -117,8 +119,8 @@ struct GradientSweeper {
   }
 
   // Returns the next chunk's bits.
-  MAMBA3_DEVICE int sweep_chunk(const GradientDescriptor& here, const GradientDescriptor& next, int parity,
-                                int tokens) {
+  MAMBA3_DEVICE int sweep_chunk(const GradientDescriptor& here, const GradientDescriptor& next, int step, int tokens) {
+    const int parity = step & 1;
     const Weights<C>& weights = shared.weights[parity];
 
     // The work on the values hides the wait for the keys.
@@ -134,7 +136,7 @@ struct GradientSweeper {
     publish_tiles();  // publishes the values, the state and the keys
 
     Accumulator rA, rdA, rO;
-    update_state_and_score(rA, rdA, rVw_writing, decay);
+    update_state_and_score(rA, rdA, rVw_writing, decay, [&] { shared.turns.pass(step); });
     read_state_and_mask(rO, rA, rdA, weights);
     uint2* const plane = here.dkeys[warp()];
     float* const dtheta = here.dtheta;
@@ -145,17 +147,16 @@ struct GradientSweeper {
     Accumulator rdKr[C::kPanels];
     finish_values(rO, here, tokens, [&] { start_key_gradient(rdKr[0], 0); });
     const Source source(next);
-    Fragment earlier[C::kPanels] = {}, own[C::kPanels];
-#pragma unroll
-    for (int m = 0; m < C::kPanels && kSums; ++m) earlier[m] = SliceSum<C>(plane, m).load(adds ? tokens : 0);
+    Fragment own[C::kPanels];
     if constexpr (C::R > 1) fetch_values(next, count(source.chunk));
     finish_keys(own, rdKr, dtheta, of_queries, tokens, [&] {
       if constexpr (C::R == 1) fetch_values(next, count(source.chunk));
       shared.shares.template store<Reverse>(sweep.sums, here.token, weights, tokens);
+      shared.turns.await(step + 1);
     });
-    // The refill's barrier frees every tile, and the tokens' shares.
+    // The refill's barrier frees every tile and the tokens' shares, and tells all warps that it is their turn.
     fetcher.refill(p, source, unit.group, kReads, shared.keys, shared.phases, [] {});
-    add_to_slice(own, earlier, plane, tokens);
+    add_to_slice(own, plane, tokens);
     return source.chunk.bits;
   }
 
@@ -179,8 +180,10 @@ struct GradientSweeper {
     }
   }
 
-  // S += (Vw writing)^T Kw, A = Kr Kw^T and dA = Vr Vw^T.
-  MAMBA3_DEVICE void update_state_and_score(Accumulator& rA, Accumulator& rdA, Fragment& rVw_writing, float decay) {
+  // S += (Vw writing)^T Kw, A = Kr Kw^T and dA = Vr Vw^T. `meanwhile` runs beside them.
+  template <class Meanwhile>
+  MAMBA3_DEVICE void update_state_and_score(Accumulator& rA, Accumulator& rdA, Fragment& rVw_writing, float decay,
+                                            Meanwhile meanwhile) {
     const Keys<C>&sKr = shared.keys[kReader], &sKw = shared.keys[kWriter];
     const auto multiply_values = [&] { multiply<kSet, kPlain, kPlain>(rdA, shared.Vr, shared.Vw); };
     constexpr bool kEarly = C::kMamba2 && (Reverse || !Out);  // only then are there registers for it
@@ -197,6 +200,7 @@ struct GradientSweeper {
     if constexpr (!kEarly) multiply_values();
     end_products();
     if constexpr (C::kMamba2) shared.shares.add_whole(whole);
+    meanwhile();
     if constexpr (Out) {
       rS.template await_products<0>(rVw_writing, rA, rdA);
     } else {
@@ -264,14 +268,11 @@ struct GradientSweeper {
   }
 
   // Adds this unit's dq or dk to the bias's gradient, and to the sum of the slice's earlier units.
-  MAMBA3_DEVICE void add_to_slice(Fragment (&own)[C::kPanels], const Fragment (&earlier)[C::kPanels], uint2* plane,
-                                  int tokens) {
+  MAMBA3_DEVICE void add_to_slice(const Fragment (&own)[C::kPanels], uint2* plane, int tokens) {
 #pragma unroll
     for (int m = 0; m < C::kPanels; ++m) {
       if constexpr (!C::kMamba2) dbias.add(own[m], m);
-#pragma unroll
-      for (int i = 0; i < 16 && kSums; ++i) own[m].x[i] = Bf16::add(own[m].x[i], earlier[m].x[i]);
-      SliceSum<C>(plane, m).store(tokens, own[m]);
+      SliceSum<C>(plane, m).put(tokens, adds, own[m]);
     }
   }
 
@@ -368,7 +369,6 @@ struct GradientSweeper {
     const int t = threadIdx.x;
     shared.weights[parity ^ 1].fetch(source);
     prefetch.start(prefetch.first(next), count(source.chunk));
-    if constexpr (kSums) SliceSum<C>::prefetch(descriptor.dkeys[warp()], adds ? tokens : 0);
     if constexpr (Reverse)
       prefetch_to_l2_if(descriptor.checkpoint && t < 64 * C::kPanels, descriptor.checkpoint + 8 * t);
     if constexpr (kRestarts) prefetch_to_l2_if(next.checkpoint && t < 64 * C::kPanels, next.checkpoint + 8 * t);
@@ -419,19 +419,14 @@ struct GradientSweeper {
 template <class C, bool Reverse, bool Out = true>
 __global__ void __launch_bounds__(kThreads, kSweepsPerSm)
     gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ GradientSweep sweep) {
-  const int slices = p.G * sweep.slicing.per_group, group_units = p.units / p.G;
-  const int segment = blockIdx.x / slices, slice = blockIdx.x % slices;
-  const int group = slice / sweep.slicing.per_group;
-  const int first = group * group_units + slice % sweep.slicing.per_group * sweep.slicing.length;
-  const int end = min(first + sweep.slicing.length, (group + 1) * group_units);
-  const Span span = segment_span(p, sweep.carry.cut, segment);
   auto& shared = shared_memory<GradientShared<C>>();
-  KeyFetcher<C, 2> fetcher(shared.arrivals);
-  for (int unit = first; unit < end; ++unit) {
-    GradientSweeper<C, Reverse, Out> sweeper{p, sweep, shared, fetcher, Unit(p, unit), segment, slice, unit > first};
-    sweeper.run(span);
-    __syncthreads();  // frees the parameters for the next unit's
-  }
+  const int ticket = shared.turns.draw_ticket(sweep.turns), segment = ticket / p.units;
+  const Unit unit(p, ticket % p.units);
+  const int group_units = p.units / p.G, in_group = unit.index % group_units, length = sweep.slicing.length;
+  const int slice = unit.group * sweep.slicing.per_group + in_group / length, turn = in_group % length;
+  shared.turns.join(sweep.turns, turn == 0, turn + 1 == length || in_group + 1 == group_units);
+  GradientSweeper<C, Reverse, Out> sweeper{p, sweep, shared, unit, segment, slice, turn > 0};
+  sweeper.run(segment_span(p, sweep.carry.cut, segment));
 }
 
 }  // namespace mamba3

@@ -37,7 +37,7 @@ Sweeps compiled_sweeps() {
       [](const Problem& p, const GradientSweep& sweep, bool reverse, cudaStream_t stream) {
         return with_config<Io, R, Mamba2>(p, [&](auto config) {
           using C = decltype(config);
-          const int64_t blocks = int64_t{sweep.carry.cut.segments} * p.G * sweep.slicing.per_group;
+          const int64_t blocks = int64_t{sweep.carry.cut.segments} * p.units;
           if (Mamba2 && !reverse && !p.in.z.data) {
             return launch_sweep<gradients_kernel<C, false, !Mamba2>, GradientShared<C>>(blocks, p, sweep, stream);
           }

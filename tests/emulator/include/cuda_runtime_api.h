@@ -97,6 +97,8 @@ Value __shfl_down_sync(unsigned, Value x, int step) {
   return emulator::shuffle(x, threadIdx.x % 32 + step);
 }
 
+inline int atomicAdd(int* counter, int step) { return (*counter += step) - step; }
+
 using std::max;
 using std::min;
 inline float __uint_as_float(uint32_t x) { return emulator::bits<float>(x); }

@@ -14,7 +14,8 @@ from .._runtime.op import needs_gradient
 from .._runtime.precision import autocast_dtype, wide_dtype
 from .._runtime.weight_decay import PartlyUndecayed, mark_undecayed
 from ..ops.mamba2_mixer.api import mamba_split_conv1d_scan_combined
-from ..ops.mamba2_scan import NO_LIMIT, check_limit, mamba_chunk_scan_combined, step_sizes
+from ..ops.mamba2_scan import mamba_chunk_scan_combined
+from ..ops.mamba2_steps import NO_LIMIT, check_limit, step_sizes
 from ..ops.packing import as_seq_idx, count_sequences
 from ..ops.pools.api import read_rows, write_rows
 from ..ops.scan.api import check_seq_idx, zero_tail

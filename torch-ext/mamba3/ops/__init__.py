@@ -8,6 +8,7 @@ _MODULES = (
     "state_update",
     "conv.api",
     "gated_norm",
+    "mamba2_steps",
     "mamba2_mixer.api",
     "stages.api",
     "det.api",

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, softplus
+from torch.nn.functional import pad
 
 from .._runtime.backends import check_backend
 from .._runtime.checks import INTEGERS, Shapes, Sizes, optional
+from . import mamba2_steps
+from .mamba2_steps import NO_LIMIT, Steps, check_limit
 from .scan import checks, operators
 from .scan.args import ScanArgs
 from .scan.padding import zero_tail
-
-NO_LIMIT = (0.0, math.inf)
 
 # What the scan shares with its stages and with the selective scan.
 POSITIVE = ("H", "P", "G", "N")
@@ -85,7 +85,7 @@ def mamba_chunk_scan_combined(
         raise ValueError("return_varlen_states needs cu_seqlens, got cu_seqlens=None")
     check_state_dtype(state_dtype)
 
-    dt = step_sizes(zero_tail(dt, cu_seqlens), dt_bias, dt_softplus, dt_limit, x.dtype)
+    steps = Steps(zero_tail(dt, cu_seqlens), A, dt_bias, bool(dt_softplus), *check_limit(dt_limit), x.dtype, backend)
     initial = initial_states
     if cu_seqlens is not None and n == 0:  # no tokens either: the row hands its state on
         cu_seqlens, initial = None, initial if initial is not None and len(initial) else None
@@ -93,7 +93,7 @@ def mamba_chunk_scan_combined(
         opens_row = torch.arange(n, device=device) == (cu_seqlens[1:-1] < cu_seqlens[-1].clamp(max=1)).sum()
         initial = torch.where(opens_row[:, None, None, None], initial, 0)
     seq_idx = seq_idx if cu_seqlens is None else None
-    args = scan_args(x, dt, A, B, C, D, z=z, state_ssm=initial, cu_seqlens=cu_seqlens, seq_idx=seq_idx, chunk_size=hint)
+    args = scan_args(x, steps, B, C, D, z=z, state_ssm=initial, cu_seqlens=cu_seqlens, seq_idx=seq_idx, chunk_size=hint)
     y, state = operators.run_checked(args, backend, bool(return_final_states or return_varlen_states))
     if state is None:
         return y
@@ -131,39 +131,19 @@ def check_groups(sizes: Sizes) -> Sizes:
     return sizes
 
 
-def check_limit(limit: Sequence[float]) -> tuple[float, float]:
-    if not (isinstance(limit, (tuple, list)) and len(limit) == 2 and all(isinstance(x, (int, float)) for x in limit)):
-        raise TypeError(f"dt_limit must be a pair of numbers, got {limit!r}")
-    low, high = limit
-    if not low <= high:
-        raise ValueError(f"dt_limit must be (lowest, highest), got {limit!r}")
-    return float(low), float(high)
-
-
 def check_state_dtype(state_dtype: torch.dtype | None) -> None:
     if state_dtype is not None and not (isinstance(state_dtype, torch.dtype) and state_dtype.is_floating_point):
         raise TypeError(f"state_dtype must be a floating torch.dtype or None, got {state_dtype!r}")
 
 
-def step_sizes(
-    dt: Tensor, bias: Tensor | None, use_softplus: bool, limit: Sequence[float], dtype: torch.dtype
-) -> Tensor:
-    """dt after its bias, softplus and clamp, in float32 or with a float64 x in that."""
-    low, high = check_limit(limit)
-    wide = torch.promote_types(dtype, torch.float32)
-    dt = dt.to(wide) if bias is None else (dt + bias.to(wide)).to(wide)
-    dt = softplus(dt) if use_softplus else dt
-    lowest = 0 if use_softplus else -math.inf
-    return dt if low <= lowest and high == math.inf else dt.clamp(low, high)
-
-
-def scan_args(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, **fields: Any) -> ScanArgs:
-    """The Mamba-3 scan's record, with any other `fields`, for a dt from `step_sizes`."""
+def scan_args(x: Tensor, steps: Steps, B: Tensor, C: Tensor, D: Tensor | None, **fields: Any) -> ScanArgs:
+    """The Mamba-3 scan's record, with any other `fields`."""
+    dt, adt = mamba2_steps.forward(steps)
     if B.shape[3] % 2 != 0:  # the scan takes its columns in pairs
         B, C = pad(B, (0, 1)), pad(C, (0, 1))
         if fields.get("state_ssm") is not None:
             fields["state_ssm"] = pad(fields["state_ssm"], (0, 1))
     if D is not None and D.dim() == 1:  # widened first, so that its gradient is summed before it is rounded
         D = D.to(dt.dtype)[:, None].expand(x.shape[2:])
-    fields |= {"q": C.unsqueeze(2), "k": B.unsqueeze(2), "v": x, "D": D, "adt": (dt * A.to(dt.dtype)).mT, "dt": dt.mT}
+    fields |= {"q": C.unsqueeze(2), "k": B.unsqueeze(2), "v": x, "D": D, "adt": adt, "dt": dt}
     return ScanArgs._make((_DEFAULTS | fields).values())

@@ -9,7 +9,8 @@ from torch.nn.functional import silu
 
 from .._runtime.backends import choose
 from .._runtime.checks import Shapes, optional
-from ..ops.mamba2_scan import NO_LIMIT, POSITIVE, READOUT, TOKENS, check_groups, scan_args, step_sizes
+from ..ops.mamba2_scan import POSITIVE, READOUT, TOKENS, check_groups, scan_args
+from ..ops.mamba2_steps import NO_LIMIT, Steps, check_limit, step_sizes
 from ..ops.scan.operators import run_checked
 
 _SHAPES = Shapes(
@@ -40,8 +41,8 @@ def ssd_selective_scan(
     (batch, _, H, P), N = x.shape, B.shape[3]
     limit = (-math.inf, math.inf) if dt_limit == NO_LIMIT else dt_limit
     if dt.dim() == 3 and A.dim() == 1 and (dt_bias is None or dt_bias.dim() == 1):
-        dt = step_sizes(dt, dt_bias, dt_softplus, limit, x.dtype)
-        return run_checked(scan_args(x, dt, A, B, C, D, z=z), "auto", False)[0]
+        steps = Steps(dt, A, dt_bias, bool(dt_softplus), *check_limit(limit), x.dtype, "auto")
+        return run_checked(scan_args(x, steps, B, C, D, z=z), "auto", False)[0]
 
     if not torch.compiler.is_compiling():
         choose("the CUDA kernels need one dt and one A for each head", "auto", warn=x.is_cuda)

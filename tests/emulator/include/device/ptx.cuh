@@ -39,6 +39,15 @@ void store_if(bool wanted, Value* address, Value x) {
   if (wanted) *address = x;
 }
 
+inline void release_if(bool wanted, int* counter, int value) {
+  if (wanted) *counter = value;
+}
+
+// Blocks run one at a time, so one that had to wait would wait for ever.
+inline void acquire_if(bool wanted, const int* counter, int least) {
+  if (wanted && *counter < least) std::abort();
+}
+
 // The element of a matrix that half `e` of this lane's register holds.
 template <bool Transposed>
 uint16_t& matrix_element(const emulator::Words* rows, int matrix, int e) {

@@ -11,7 +11,8 @@ from ..._runtime.checks import Shapes, check_count, check_number, optional
 from ..._runtime.op import is_direct, tensors_in
 from ..._runtime.precision import autocast_dtype
 from ..conv.api import is_silu
-from ..mamba2_scan import NO_LIMIT, SEQ_IDX, check_limit, check_state_dtype
+from ..mamba2_scan import SEQ_IDX, check_state_dtype
+from ..mamba2_steps import NO_LIMIT, check_limit
 from ..scan.checks import chunk_hint
 from . import passes
 from .args import Mixer

@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._runtime.op import Gradients, empty_gradients, operator
-from .. import gated_norm, mamba2_scan
+from .. import gated_norm, mamba2_scan, mamba2_steps
 from ..conv import api as conv
 from ..conv.args import Conv, empty_result
 from ..gated_norm import Norm
+from ..mamba2_steps import Steps
 from ..scan import backends, cuda
 from ..scan.args import ScanArgs
 from ..scan.state import State
@@ -82,10 +83,13 @@ def _scan_args(m: Mixer, given: Columns, xBC: Tensor) -> ScanArgs:
     x, B, C = xBC.split([m.width, m.G * m.N, m.G * m.N], dim=-1)
     x, B, C = x.unflatten(2, (m.H, m.P)), B.unflatten(2, (m.G, m.N)), C.unflatten(2, (m.G, m.N))
     z = given.z.unflatten(2, (m.H, m.P)) if m.norm_weight is None else None
-    dt = mamba2_scan.step_sizes(given.dt, m.dt_bias, True, (m.dt_min, m.dt_max), x.dtype)
     return mamba2_scan.scan_args(
-        x, dt, m.A, B, C, m.D, z=z, state_ssm=m.initial, seq_idx=m.seq_idx, chunk_size=m.chunk_size
+        x, _steps(m, given), B, C, m.D, z=z, state_ssm=m.initial, seq_idx=m.seq_idx, chunk_size=m.chunk_size
     )
+
+
+def _steps(m: Mixer, given: Columns) -> Steps:
+    return Steps(given.dt, m.A, m.dt_bias, True, m.dt_min, m.dt_max, m.zxbcdt.dtype, m.backend)
 
 
 def _after_scan(
@@ -131,15 +135,8 @@ def _through_scan(
     if "state_ssm" in scan:
         grads["initial"] = scan["state_ssm"][..., : m.N]
     grads["D"] = scan["D"] if m.D.dim() == 2 else scan["D"].sum(1)
-
-    dt, dadt = args.dt.mT, scan["adt"].mT
-    biased = given.dt + m.dt_bias.to(dt.dtype)
-    ddt = torch.addcmul(scan["dt"].mT, dadt, m.A.to(dt.dtype)) * torch.sigmoid(biased)
-    if (m.dt_min, m.dt_max) != mamba2_scan.NO_LIMIT:
-        unclamped = functional.softplus(biased)
-        ddt = torch.where((unclamped >= m.dt_min) & (unclamped <= m.dt_max), ddt, 0)
-    d.dt.copy_(ddt)
-    grads["A"], grads["dt_bias"] = (dadt * dt).sum((0, 1)), ddt.sum((0, 1))
+    grads |= empty_gradients(A=m.A, dt_bias=m.dt_bias)
+    mamba2_steps.backward.fill(_steps(m, given), scan["dt"], scan["adt"], d.dt, grads["A"], grads["dt_bias"])
     return scan["v"].flatten(2), torch.cat([scan[name][..., : m.N].flatten(2) for name in ("k", "q")], dim=2)
 
 

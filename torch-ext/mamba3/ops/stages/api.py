@@ -10,7 +10,8 @@ from torch import Tensor
 from ..._runtime.checks import INTEGERS, Shapes, Sizes, Spec, optional
 from ..._runtime.op import is_plain
 from ..._runtime.precision import FLOATS
-from ..mamba2_scan import NO_LIMIT, POSITIVE, READOUT, SEQ_IDX, TOKENS, check_groups, check_limit
+from ..mamba2_scan import POSITIVE, READOUT, SEQ_IDX, TOKENS, check_groups
+from ..mamba2_steps import NO_LIMIT, check_limit
 from ..scan.checks import chunk_hint, count_packed
 from . import operators
 from .args import ChunkScan, Cumsum, Passing, Tokens
