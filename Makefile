@@ -10,7 +10,7 @@ endif
 
 CXX_SOURCES = $(shell find kernel-src torch-ext tests scripts -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
 
-.PHONY: build demo test bench lint clean
+.PHONY: build demo test test-vllm bench lint clean
 
 build: $(SETUP)
 	$(PYTHON) scripts/build.py $(if $(ARCHS),--archs "$(ARCHS)") $(if $(JOBS),--jobs $(JOBS))
@@ -20,6 +20,13 @@ demo: build
 
 test: build
 	$(PYTHON) -m pytest $(ARGS)
+
+# vLLM finds a plugin by its entry point, so these tests take the package from a wheel. They keep
+# bytecode, since each of vLLM's processes would compile thousands of modules again.
+test-vllm: .venv-vllm/.installed
+	.venv-vllm/bin/python -m pip install --quiet --no-compile --no-deps --no-build-isolation -C archs=none .
+	PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX="$(CURDIR)/.venv-vllm/bytecode" \
+	  .venv-vllm/bin/python -m pytest -m "" --confcutdir tests/vllm_plugin tests/vllm_plugin $(ARGS)
 
 bench: build
 	$(PYTHON) benchmarks/scan.py $(ARGS)
@@ -39,4 +46,8 @@ clean:
 	@python3 -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "Building needs Python 3.11 or later.")'
 	test -x .venv/bin/python || python3 -m venv .venv
 	.venv/bin/python -m pip install --quiet -r $<
+	touch $@
+
+.venv-vllm/.installed: scripts/vllm_environment.py scripts/requirements-vllm.txt $(SETUP)
+	$(PYTHON) $< $(@D)
 	touch $@

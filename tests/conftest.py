@@ -20,8 +20,9 @@ sys.path.insert(0, str(ROOT / "tests/support"))  # here, because kernel-builder 
 pytest.register_assert_rewrite("harness", "properties", "recording")
 
 COMPLETE = (ROOT / "tests/fixtures").is_dir()  # kernel-builder copies only the Python files
+collect_ignore = ["vllm_plugin"]  # `make test-vllm` runs these, in another environment
 if not COMPLETE:  # these read data files as they are imported
-    collect_ignore = ["nn/test_checkpoints.py", "nn/test_config.py", "nn/test_hub.py"]
+    collect_ignore += ["nn/test_checkpoints.py", "nn/test_config.py", "nn/test_hub.py"]
 if not COMPLETE or importlib.util.find_spec("transformers") is None:
     collect_ignore_glob = ["hf/*"]
 

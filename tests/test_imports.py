@@ -13,6 +13,7 @@ PACKAGE = Path(__file__).parents[1] / "torch-ext/mamba3"
 BELOW = {
     "layers": {"nn", "distributed", "ssd", "ops"},
     "hf": {"nn", "layers", "ops"},
+    "vllm": {"nn", "ops"},
     "diagnosis": {"ops"},
     "nn": {"distributed", "ssd", "ops", "graphs", "mhc"},
     "distributed": {"ops"},
@@ -71,8 +72,9 @@ def test_loading_needs_only_the_standard_library_and_torch(imports):
     known = {*sys.stdlib_module_names, "torch"}
     foreign = [x for x in imports if not (x.relative or x.lazy or x.target[0] in known)]
     foreign = [x for x in foreign if not (x.source[0] == "hf" and x.target[0] in ("transformers", "kernels"))]
+    foreign = [x for x in foreign if not (x.source[0] == "vllm" and x.target[0] in ("transformers", "vllm"))]
     assert [x for x in foreign if not (x.target[0] == "triton" and "kernels" in x.source)] == []
-    assert [x for x in imports if x.relative and x.target[0] == "hf" and x.source[0] != "hf"] == []
+    assert [x for x in imports if x.relative and x.target[0] in ("hf", "vllm") and x.source[0] != x.target[0]] == []
 
 
 def test_triton_kernels_are_imported_lazily(imports):

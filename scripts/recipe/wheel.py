@@ -47,6 +47,7 @@ def build_wheel(wheel_directory: str, config_settings: Settings = None, metadata
         info = f"{project.python_name}-{version}.dist-info"
         files = {f"{project.python_name}/{name}": data for name, data in variant.files().items()}
         files[f"{info}/METADATA"] = _metadata(project, version)
+        files[f"{info}/entry_points.txt"] = _entry_points(project)
         files[f"{info}/licenses/LICENSE"] = (project.root / "LICENSE").read_bytes()
     purelib = str(portable).lower()
     files[f"{info}/WHEEL"] = f"Wheel-Version: 1.0\nGenerator: recipe\nRoot-Is-Purelib: {purelib}\nTag: {tag}\n".encode()
@@ -119,6 +120,13 @@ def _metadata(project: Project, version: str) -> bytes:
     for extra, names in table["optional-dependencies"].items():
         lines += [f"Provides-Extra: {extra}", *(f'Requires-Dist: {name}; extra == "{extra}"' for name in names)]
     return "\n".join([*lines, "", (project.root / table["readme"]).read_text(encoding="utf-8")]).encode()
+
+
+def _entry_points(project: Project) -> bytes:
+    lines = []
+    for group, entries in read_toml(project.root / "pyproject.toml")["project"]["entry-points"].items():
+        lines += [f"[{group}]", *(f"{name} = {target}" for name, target in entries.items()), ""]
+    return "\n".join(lines).encode()
 
 
 def _digest(data: bytes) -> str:

@@ -1,0 +1,102 @@
+"""What the plugin does before an engine starts."""
+
+import importlib.metadata
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from packaging.requirements import Requirement
+from transformers import LlamaConfig
+from vllm import EngineArgs
+from vllm.config import CompilationMode
+from vllm.plugins import load_general_plugins
+from vllm.transformers_utils.config import get_config
+
+import mamba3.vllm
+from engines import FIXTURES, running, written_by_mamba_ssm
+from mamba3.vllm import config, registry
+
+ENTRIES = json.loads((FIXTURES / "lm_hybrid/config.json").read_text())
+
+
+def configured(folder, changes, **options):
+    (folder / "config.json").write_text(json.dumps(ENTRIES | changes))
+    return EngineArgs(str(folder), skip_tokenizer_init=True, **options).create_engine_config()
+
+
+def test_importing_the_package_or_the_plugin_imports_no_vllm():
+    script = "import sys, mamba3, mamba3.vllm; sys.exit('vllm' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_extra_admits_the_supported_versions():
+    (needed,) = [x for x in map(Requirement, importlib.metadata.requires("mamba3")) if x.name == "vllm"]
+    assert needed.marker.evaluate({"extra": "vllm"}) and not needed.marker.evaluate({"extra": "hub"})
+    assert tuple(needed.specifier.filter(f"0.{minor}" for minor in range(100))) == mamba3.vllm.SUPPORTED
+
+
+@pytest.mark.parametrize("version", ["0.34.0", "0.350.1", "1.0.0rc1"])
+def test_another_version_gets_a_warning_and_no_change(version, monkeypatch, caplog):
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: version)
+    monkeypatch.setattr(registry, "fill_tables", lambda: pytest.fail("it changed vLLM's tables"))
+    monkeypatch.setattr(mamba3.vllm.logging.getLogger("vllm"), "propagate", True)
+    mamba3.vllm.register()
+    assert f"but {version} is installed" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("entries", "kind"),
+    [
+        (LlamaConfig().to_dict(), "LlamaConfig"),
+        ({"model_type": "mamba2", "ssm_cfg": {"layer": "Mamba3"}}, "Mamba2Config"),
+    ],
+)
+def test_other_models_keep_their_configuration(tmp_path, entries, kind):
+    load_general_plugins()
+    mamba3.vllm.register()  # a second time
+    (tmp_path / "config.json").write_text(json.dumps(entries))
+    assert type(get_config(tmp_path, False)).__name__ == kind
+
+
+def test_the_defaults(tmp_path):
+    engine = configured(tmp_path, {})
+    assert engine.model_config.is_hybrid and engine.model_config.get_vocab_size() == 250
+    assert engine.compilation_config.mode == CompilationMode.NONE
+    assert (engine.model_config.dtype, config.ssm_dtype(engine)) == (torch.bfloat16, torch.float32)
+    assert configured(tmp_path, {}, max_model_len=1 << 20).model_config.max_model_len == 1 << 20
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({"model_type": "mamba3_lm", "ssm_cfg": {"layer": "Mamba2"}}, {}, "this one has none"),
+        ({"attn_layer_idx": [0, 1, 2]}, {}, "this one has none"),
+        ({"d_model": None}, {}, "lacks d_model"),
+        ({"attn_cfg": {"num_heads": 4, "causal": False}}, {}, "causal attention only"),
+        ({"attn_cfg": {"num_heads": 4, "causal": True, "d_conv": 4}}, {}, "attn_cfg.d_conv is 4"),
+        ({"attn_cfg": {"num_heads": 4, "causal": True, "window": 8}}, {}, "has window, which MHA does not take"),
+        ({"attn_layer_idx": []}, {"tensor_parallel_size": 3}, "must divide the 4 Mamba-3 heads"),
+        (
+            {"attn_layer_idx": [], "ssm_cfg": {"layer": "Mamba3", "expand": 3, "ngroups": 3}},
+            {"tensor_parallel_size": 2},
+            "their 3 groups",
+        ),
+        ({}, {"mamba_ssm_cache_dtype": "float16"}, "must be float32 or bfloat16"),
+        ({}, {"quantization": "fp8"}, "no quantised weights"),
+    ],
+)
+def test_what_cannot_be_served_is_refused(tmp_path, monkeypatch, changes, options, message):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # vLLM waits, and reads a file with a fault again
+    with pytest.raises(ValueError, match=message):
+        configured(tmp_path, changes, **options)
+
+
+def test_a_checkpoint_that_lacks_a_weight_is_refused(tmp_path):
+    path = written_by_mamba_ssm("lm_siso_norm", tmp_path)
+    weights = torch.load(path / "pytorch_model.bin")
+    del weights["backbone.layers.1.mixer.dt_bias"]
+    torch.save(weights, path / "pytorch_model.bin")
+    with pytest.raises(ValueError, match=r"not initialized.*layers\.1\.mixer\.dt_bias"), running(path):
+        pass

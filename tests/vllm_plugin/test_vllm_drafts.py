@@ -1,0 +1,39 @@
+"""Speculative decoding: a SISO model that `mamba3.hf` saved, and a hybrid. So few tokens make drafts often right."""
+
+import pytest
+
+from engines import BLOCK, DRAFTS, random_checkpoint, running
+
+SISO = {"ssm_cfg": {"d_state": 16, "headdim": 16, "ngroups": 2, "is_outproj_norm": True}, "d_intermediate": 40}
+HYBRID = {
+    "n_layer": 3,
+    "ssm_cfg": {"d_state": 16, "headdim": 16, "is_mimo": True, "mimo_rank": 2},
+    "attn_layer_idx": [1],
+    "attn_cfg": {"num_heads": 4, "num_heads_kv": 2, "head_dim": 32, "causal": True, "rotary_emb_dim": 8},
+}
+CASES = {"siso": (SISO, True), "siso without a prefix cache": (SISO, False), "hybrid": (HYBRID, True)}
+
+
+@pytest.fixture(scope="module", params=CASES)
+def engine(request, tmp_path_factory):
+    entries, caches = CASES[request.param]
+    folder = tmp_path_factory.mktemp("drafts")
+    path = random_checkpoint(folder, through_transformers=True, vocab_size=4, tie_embeddings=False, **entries)
+    with running(path, speculative_config=dict(DRAFTS), enable_prefix_caching=caches) as engine:
+        engine.caches = caches
+        yield engine
+
+
+def test_any_part_of_a_draft_is_accepted(engine):
+    """The seed is one whose n-grams give both models drafts that are right up to each of their tokens."""
+    engine.check(engine.prompts(1, BLOCK - 6, 60, 12, BLOCK - 2, seed=6), 20)
+    assert {count for accepted in engine.calls("draft") for count in accepted} == {1, 2, 3, 4}
+    assert ["draft", "prefill"] in [[call.kind for call in step] for step in engine.steps]
+
+
+def test_the_next_turn_of_a_conversation(engine):
+    """The first turn's drafts cross the end of a block."""
+    (prompt,) = engine.prompts(2 * BLOCK - 5, seed=1)
+    (first,) = engine.check([prompt], 12)
+    (second,) = engine.check([[*prompt, *first.outputs[0].token_ids, 1, 2]], 4)
+    assert (second.num_cached_tokens >= BLOCK) == engine.caches

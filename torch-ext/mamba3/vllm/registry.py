@@ -1,0 +1,30 @@
+"""The tables in which vLLM looks a model up. Only a process that serves ours imports the model's modules."""
+
+from vllm import ModelRegistry
+from vllm.config import CompilationMode, VllmConfig
+from vllm.model_executor.models.config import MODELS_CONFIG_MAP, MambaModelConfig
+from vllm.transformers_utils.config import _CONFIG_FORMAT_TO_CONFIG_PARSER
+from vllm.v1.attention.backends.registry import register_backend
+
+from .config import ATTENTION_FREE, HYBRID, Parser, check_engine
+
+
+class EngineDefaults(MambaModelConfig):
+    @classmethod
+    def verify_and_update_config(cls, vllm_config: VllmConfig) -> None:
+        check_engine(vllm_config)
+        # The model runs on fused kernels already. Without a compiler, vLLM captures whole decoding steps.
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+        super().verify_and_update_config(vllm_config)
+
+
+def fill_tables() -> None:
+    if HYBRID in MODELS_CONFIG_MAP:
+        return
+    for name in (ATTENTION_FREE, HYBRID):
+        ModelRegistry.register_model(name, f"{__package__}.model:{name}")
+        MODELS_CONFIG_MAP[name] = EngineDefaults
+    register_backend("MAMBA3_POOLS", f"{__package__}.mixer.Backend", is_mamba=True)
+    # `register_config_parser` would warn the users of every other model, whose configurations pass through unchanged.
+    parsers = _CONFIG_FORMAT_TO_CONFIG_PARSER
+    parsers["hf"] = type(Parser.__name__, (Parser, parsers["hf"]), {})
