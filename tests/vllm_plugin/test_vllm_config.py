@@ -75,7 +75,6 @@ def test_the_defaults(tmp_path):
         ({"attn_layer_idx": [0, 1, 2]}, {}, "this one has none"),
         ({"d_model": None}, {}, "lacks d_model"),
         ({"attn_cfg": {"num_heads": 4, "causal": False}}, {}, "causal attention only"),
-        ({"attn_cfg": {"num_heads": 4, "causal": True, "d_conv": 4}}, {}, "attn_cfg.d_conv is 4"),
         ({"attn_cfg": {"num_heads": 4, "causal": True, "window": 8}}, {}, "has window, which MHA does not take"),
         ({"attn_layer_idx": []}, {"tensor_parallel_size": 3}, "must divide the 4 Mamba-3 heads"),
         (

@@ -14,7 +14,7 @@ HYBRID = {
     "mhc_mult": 2,
     "ssm_cfg": {"d_state": 6, "headdim": 8, "ngroups": 2, "is_mimo": True, "mimo_rank": 3, "is_outproj_norm": True},
     "attn_layer_idx": [1],
-    "attn_cfg": {"num_heads": 4, "num_heads_kv": 1, "head_dim": 32, "causal": True, "mlp_dim": 256}
+    "attn_cfg": {"num_heads": 4, "num_heads_kv": 1, "head_dim": 32, "causal": True, "mlp_dim": 256, "d_conv": 4}
     | {"softmax_scale": 0.1, "rotary_emb_dim": 32, "rotary_emb_base": 100.0, "rotary_emb_interleaved": True},
 }
 

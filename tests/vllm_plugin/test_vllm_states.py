@@ -5,6 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import mamba3
+from mamba3.nn.conv import CausalConv1d
 from mamba3.nn.projection import project, scan_args
 from mamba3.vllm import states
 
@@ -69,6 +70,26 @@ def test_a_replayed_draft_with_padding(layer):
             torch.testing.assert_close((y[token, None], *state_in(pool, slots[row][j])), (exact, *state))
     assert not y[6:].any()
     assert (pool.pages != before.pages).any(1).nonzero().flatten().tolist() == [1, 2, 4, 7, 8, 9]
+
+
+def test_a_replayed_draft_of_the_convolution():
+    torch.manual_seed(0)
+    conv, x = CausalConv1d(5, 3, True, None, None, None, None).requires_grad_(False), torch.randn(1, 5, 5)
+    like = [torch.empty(1, 3, 5, device="meta")]
+    pool = states.Pool(torch.zeros(SLOTS, states.page_words(like), dtype=states.WORD), like)
+    before = pool.fields()[0].normal_().clone()
+
+    def run(pages, x, offsets, *indices):
+        return states.conv_draft(states.ConvArgs(conv, x, offsets), "auto", pool._replace(pages=pages), *indices)
+
+    indices = [torch.tensor(values) for values in ([0, 2, 3, 3], [[4, 2], [1, 3], [0, 0]], [2, 1, 1])]
+    graph = make_fx(run, tracing_mode="fake", _allow_non_fake_inputs=True)(
+        pool.pages, x, *map(torch.zeros_like, indices)
+    )
+    y, after = graph(pool.pages, x, *indices), pool.fields()[0]
+    first, second = torch.cat((before[1], x[0, :2])), torch.cat((before[0], x[0, 2:3]))
+    exact = torch.cat((conv(first[None])[0, 3:], conv(second[None])[0, 3:], torch.zeros(2, 5)))
+    torch.testing.assert_close((y, after[3], after[1], after[0]), (exact, first[1:4], first[2:], second[1:]))
 
 
 @pytest.mark.parametrize("ssm_dtype", [torch.float32, torch.bfloat16])

@@ -1,15 +1,44 @@
 """One rank's heads of a hybrid's `MHA`, on vLLM's paged attention."""
 
+from collections.abc import Sequence
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import Attention
 
 from ..nn.config import Mamba3Config
+from ..nn.conv import CausalConv1d
 from ..ops.attention.api import rotate
 from ..ops.swiglu import swiglu
+from . import states
 from .config import mixers_on_meta
-from .parallel import InProjection, OutProjection, Segment, share
+from .parallel import InProjection, OutProjection, Segment, by_rank, divide_rows, share
+from .stateful import Function, Stateful, states_on_meta
+
+
+class PagedConv1d(CausalConv1d, Stateful):
+    """The convolution of this rank's share of the `segments`."""
+
+    def __init__(self, vllm_config: VllmConfig, config: Mamba3Config, segments: Sequence[Segment], prefix: str) -> None:
+        like = states_on_meta(vllm_config, config)[1]
+        _, width, channels = like[0].shape
+        super().__init__(channels, width, True, None, None, None, None)
+        divide_rows(self)
+        self.order = by_rank(segments, vllm_config.parallel_config.tensor_parallel_size)
+        self._attach(vllm_config, config, prefix, like, channels)
+
+    def arrange(self, x: Tensor) -> Tensor:
+        """The checkpoint's weight or bias, for vLLM's loader."""
+        return x[self.order]
+
+    def _functions(self) -> tuple[Function, Function, Function]:
+        return states.conv_prefill, states.conv_step, states.conv_draft
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        """(tokens, channels) -> the same."""
+        return self._advance(x, partial(states.ConvArgs, super().forward)).contiguous()
 
 
 class PagedMHA(nn.Module):
@@ -18,7 +47,9 @@ class PagedMHA(nn.Module):
         whole, ranks = mixers_on_meta(config)[1], vllm_config.parallel_config.tensor_parallel_size
         H, G, D = whole.num_heads, whole.num_heads_kv, whole.head_dim
         mlp = [Segment(whole.mlp_dim // 2)] if whole.mlp_dim else []
-        columns, rows = [Segment(H, D), Segment(G, D), Segment(G, D), *mlp, *mlp], [Segment(H, D), *mlp]
+        qkv = [Segment(H, D), Segment(G, D), Segment(G, D)]
+        columns, rows = [*qkv, *mlp, *mlp], [qkv[0], *mlp]
+        self.conv1d = PagedConv1d(vllm_config, config, qkv, f"{prefix}.conv1d") if whole.d_conv else None
         self.in_proj = InProjection(config.d_model, columns, whole.in_proj.bias is not None, f"{prefix}.in_proj")
         self.out_proj = OutProjection(rows, config.d_model, whole.out_proj.bias is not None, f"{prefix}.out_proj")
 
@@ -31,8 +62,11 @@ class PagedMHA(nn.Module):
 
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
         """`x` is (1, tokens, d_model), and `positions` (tokens,) has each token's place in its sequence."""
-        (H, G, D), projection = self.sizes, self.in_proj(x[0])
-        qk, v, mlp = projection.tensor_split([(H + G) * D, (H + 2 * G) * D], dim=1)
+        H, G, D = self.sizes
+        qkv, mlp = self.in_proj(x[0]).tensor_split([(H + 2 * G) * D], dim=1)
+        if self.conv1d is not None:
+            qkv = self.conv1d(qkv)
+        qk, v = qkv.split([(H + G) * D, G * D], dim=1)
         if self.rotary[0]:
             qk = rotate(qk.unflatten(1, (H + G, D)), positions, *self.rotary).flatten(1)
         y = self.attn(*qk.split([H * D, G * D], dim=1), v)

@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedConfig
 from vllm.config import VllmConfig
 from vllm.transformers_utils.config_parser_base import ConfigParserBase
+from vllm.transformers_utils.utils import without_trust_remote_code
 
 from ..nn.config import LAYER, Mamba3Config
 from ..nn.mixers import make_mixer, with_mixers
@@ -32,7 +33,7 @@ class Parser(ConfigParserBase):
         code_revision: str | None = None,
         **kwargs: Any,
     ) -> tuple[dict[str, Any], PreTrainedConfig]:
-        entries = PreTrainedConfig.get_config_dict(model, revision=revision, token=kwargs.get("token"))[0]
+        entries = PreTrainedConfig.get_config_dict(model, revision=revision, **without_trust_remote_code(kwargs))[0]
         if not _is_ours(entries):
             return super().parse(model, trust_remote_code, revision, code_revision, **kwargs)
         names = _names_for_vllm(_checked(entries))
@@ -91,8 +92,6 @@ def _checked(entries: dict[str, Any]) -> Mamba3Config:
         raise ValueError("mamba3's vLLM plugin serves models that have Mamba3 layers, and this one has none")
     if config.attn_layer_idx and not config.attn_cfg.get("causal"):
         raise ValueError("vLLM serves causal attention only, but attn_cfg.causal is not true")
-    if config.attn_layer_idx and (width := config.attn_cfg.get("d_conv")):
-        raise ValueError(f"mamba3's vLLM plugin has no convolution before attention, but attn_cfg.d_conv is {width}")
     return config
 
 

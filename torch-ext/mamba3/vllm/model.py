@@ -21,10 +21,11 @@ from ..nn.config import Mamba3Config
 from ..nn.wrappers import plain_name
 from ..ops.swiglu import swiglu
 from . import states
-from .attention import PagedMHA
+from .attention import PagedConv1d, PagedMHA
 from .config import architecture
-from .mixer import Mixer, state_on_meta
+from .mixer import Mixer
 from .parallel import InProjection, OutProjection, Segment
+from .stateful import page_shape
 
 
 class ParallelMLP(nn.Module):
@@ -72,7 +73,7 @@ class _LanguageModel(nn.Module):
 
     @classmethod
     def get_mamba_state_shape_from_config(cls, vllm_config: VllmConfig) -> tuple[tuple[int]]:
-        return ((states.page_words(state_on_meta(vllm_config, architecture(vllm_config))),),)
+        return page_shape(vllm_config, architecture(vllm_config))
 
     @classmethod
     def get_mamba_state_dtype_from_config(cls, vllm_config: VllmConfig) -> tuple[torch.dtype]:
@@ -117,7 +118,7 @@ class _LanguageModel(nn.Module):
 
     def _load(self, name: str, x: Tensor) -> None:
         module, parameter = self.get_submodule(name.rpartition(".")[0]), self.get_parameter(name)
-        if isinstance(module, (InProjection, OutProjection)):
+        if isinstance(module, (InProjection, OutProjection, PagedConv1d)):
             x = module.arrange(x)
         elif name in (EMBEDDING, HEAD):
             x = x[: self.architecture.vocab_size]

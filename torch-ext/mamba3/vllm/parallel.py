@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.distributed import get_tensor_model_parallel_world_size
 from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelLinear
+from vllm.model_executor.model_loader.weight_utils import sharded_weight_loader
+from vllm.model_executor.utils import set_weight_attrs
 
 
 class Segment(NamedTuple):
@@ -35,6 +37,12 @@ def by_rank(segments: Sequence[Segment], ranks: int) -> Tensor:
             for piece, (units, width) in zip(pieces, segments, strict=True)
         ]
     )
+
+
+def divide_rows(module: nn.Module) -> None:
+    """Each of the module's own parameters loads this rank's share of the first axis."""
+    for parameter in module.parameters(recurse=False):
+        set_weight_attrs(parameter, {"weight_loader": sharded_weight_loader(0)})
 
 
 class InProjection(ColumnParallelLinear):

@@ -24,7 +24,7 @@ def fill_tables() -> None:
     for name in (ATTENTION_FREE, HYBRID):
         ModelRegistry.register_model(name, f"{__package__}.model:{name}")
         MODELS_CONFIG_MAP[name] = EngineDefaults
-    register_backend("MAMBA3_POOLS", f"{__package__}.mixer.Backend", is_mamba=True)
+    register_backend("MAMBA3_POOLS", f"{__package__}.stateful.Backend", is_mamba=True)
     # `register_config_parser` would warn the users of every other model, whose configurations pass through unchanged.
     parsers = _CONFIG_FORMAT_TO_CONFIG_PARSER
     parsers["hf"] = type(Parser.__name__, (Parser, parsers["hf"]), {})
