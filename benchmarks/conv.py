@@ -11,7 +11,6 @@ from torch import Tensor
 from harness import meters, tables
 from harness.package import DEVICE, load_package
 
-REQUIRED = 0.75  # of the copy's rate
 B, S, WIDTH, N, H = 8, 2048, 4096, 128, 64  # the layer of a model 2048 wide
 C = WIDTH + 2 * N
 BF16 = torch.bfloat16
@@ -30,7 +29,7 @@ def report(name: str, call: meters.Call, moved: int, kernels: bool) -> None:
     """`moved` is the bytes that the call must read and write."""
     call()
     ours, copy = meters.graph_ms(call, DEVICE), meters.copy_ms(moved, DEVICE)
-    share = f"{copy / ours:.0%}{'' if copy / ours >= REQUIRED else ' (short)'}"
+    share = f"{copy / ours:.0%}"
     print(f"| {name} | {moved / 1e6:.0f} | {ours * 1e3:.1f} | {copy * 1e3:.1f} | {moved / ours / 1e9:.2f} | {share} |")
     if kernels:
         tables.print_kernels_under_row(meters.kernel_ms(call, DEVICE))

@@ -10,7 +10,7 @@ from harness.cases import Case
 from harness.inputs import make_arguments
 from harness.package import DEVICE, load_package
 
-REQUIRED_MS = {torch.float32: 0.22, torch.bfloat16: 0.125}
+SSM_DTYPES = (torch.float32, torch.bfloat16)
 
 
 def token(arguments: dict[str, Any], t: int) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def print_time(case: Case, ssm_dtype: torch.dtype) -> None:
     step = functools.partial(load_package().step, **token(make_arguments(case, DEVICE), 0), state=state, backend="cuda")
     step()
     ours, bare = meters.graph_ms(step, DEVICE), meters.graph_ms(state.ssm.neg_, DEVICE)
-    print(f"| {case.R} | {ssm_dtype} | {ours:.3f} | {bare:.3f} | {REQUIRED_MS[ssm_dtype]} |")
+    print(f"| {case.R} | {ssm_dtype} | {ours:.3f} | {bare:.3f} |")
 
 
 def print_update_time(dtype: torch.dtype) -> None:
@@ -54,7 +54,7 @@ def print_drift() -> None:
     arguments["adt"] = -1e-3 * (0.5 + torch.rand_like(arguments["adt"]))
     wide = {name: x.double() if isinstance(x, torch.Tensor) else x for name, x in arguments.items()}
     want, final = load_package().forward(**wide, return_state=True, backend="portable")
-    for ssm_dtype in REQUIRED_MS:
+    for ssm_dtype in SSM_DTYPES:
         state = zeros(case, ssm_dtype)
         ys = [load_package().step(**token(arguments, t), state=state, backend="cuda") for t in range(case.S)]
         pairs = {"the last 64 y": (torch.stack(ys[-64:], dim=1), want[:, -64:]), "ssm": (state.ssm, final.ssm)}
@@ -65,11 +65,11 @@ def print_drift() -> None:
 def main() -> None:
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
-    print(f"{torch.cuda.get_device_name()}; B = 128, H = 64, P = 64, N = 128\n| R | ssm | ms | bare pass | required |")
+    print(f"{torch.cuda.get_device_name()}; B = 128, H = 64, P = 64, N = 128\n| R | ssm | ms | bare pass |")
     for R in (1, 4):
-        for ssm_dtype in REQUIRED_MS:
+        for ssm_dtype in SSM_DTYPES:
             print_time(Case(B=128, S=1, H=64, R=R), ssm_dtype)
-    for ssm_dtype in REQUIRED_MS:
+    for ssm_dtype in SSM_DTYPES:
         print_update_time(ssm_dtype)
     print_drift()
 

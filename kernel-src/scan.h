@@ -10,14 +10,14 @@
 namespace mamba3 {
 
 struct Shape {
-  int B, S, H, G, P, N, R, Na;  // B * S < 2^29, H < 2^15; P a multiple of 4 and N of 16, both up to 128; R up to 4
+  int B, S, H, G, P, N, R, Na;  // B * S < 2^29, H < 2^15; P a multiple of 4 and N of 16, both up to 256; R up to 8
   int sequences;                // rows of a state: B, or as many as cu_seqlens packs
-  Dtype dtype;                  // of every Rows: Bfloat16 or Float16
+  Dtype dtype;                  // of every Rows
   // R = 1 with lambda = 1, and no biases, angles, mimo or norm. A state is its ssm alone, and D is (H, P).
   bool mamba2;
   bool interleaved;
   float norm_eps;
-  bool by_rank;          // y and dy are each rank's Y, in bfloat16. Not with z, mimo_o or norm_weight
+  bool by_rank;          // y and dy are each rank's Y; a 16-bit dy is bfloat16. Not with z, mimo_o or norm_weight
   bool batch_invariant;  // the forward pass cuts no sequence
   // At most one of these. The tokens past the last offset are padding, and get zeros in every result. With seq_idx a
   // row's first sequence takes the row's state, and its last one gives it.
@@ -30,7 +30,7 @@ struct State {
   Values k, v;   // (n, R, H, N) and (n, H, P)
 };
 
-// The inputs, or their gradients. The rows of q and k are 16-byte aligned, all other rows 8-byte aligned.
+// The inputs, or their gradients. The rows of q and k are 16-byte aligned, and all other rows to 4 elements.
 // The gradients of the parameters (q_bias to norm_weight) are contiguous.
 struct Operands {
   Rows q, k, v, z;
@@ -54,7 +54,8 @@ struct CheckpointLayout {
   int bytes;     // of one checkpoint
 };
 
-CheckpointLayout checkpoint_layout(int R, int P, int N);
+// `wide` is whether the dtype is float32.
+CheckpointLayout checkpoint_layout(bool wide, int R, int P, int N);
 
 // `final` and `checkpoints` may be absent. These functions throw std::runtime_error if a launch fails.
 void scan_forward(const Shape& shape, const Operands& in, const Rows& y, const State& final, void* checkpoints,

@@ -8,7 +8,7 @@ namespace mamba3 {
 // The tensors are those of the scan without their S axis, and `y` is (B, H, P). Those whose last axis is P or N can be
 // moved as vectors of two (device/vec2.cuh), and an axis R spans under 2^31 elements.
 struct Step {
-  int B, H, G, P, N, R, Na;  // P and N multiples of 16, up to 512; R up to 4
+  int B, H, G, P, N, R, Na;  // P and N multiples of 16, up to 512; R up to 4, or up to 8 with P and N up to 256
   bool interleaved;
   float norm_eps;
   Values q, k, v, q_bias, k_bias, mimo_v, mimo_o, angles, adt, dt, trap, z, mimo_z, D, norm_weight;

@@ -21,7 +21,7 @@ struct Integers {
   bool wide;
 };
 
-// A 16-bit tensor that is moved in vectors: its last axis is contiguous. Strides are in bytes.
+// A tensor that is moved in vectors: its last axis is contiguous. Strides are in bytes.
 struct Rows {
   char* data;
   int64_t batch, head;

@@ -15,7 +15,7 @@ from recording import Recorder, opcheck
 
 pytestmark = [pytest.mark.skipif(GPU, reason="the real kernels run here"), pytest.mark.usefixtures("emulator")]
 
-TARGETS = [Target("cuda", torch.bfloat16), Target("cuda", torch.float16)]
+TARGETS = [Target("cuda", torch.bfloat16), Target("cuda", torch.float16), Target("cuda", torch.float32)]
 SMALL = replace(STATEFUL, B=1, H=2)
 
 
@@ -28,6 +28,13 @@ SIZES = [
     replace(SMALL, S=1, P=32, N=32, R=2, Na=16),
     replace(SMALL, lengths=(0, 3, 0, 70, 1, 16, 0), G=2, P=32, N=32, R=4, Na=7),
     Case(lengths=(15, 150, 0, 33), H=5, P=32, N=64, R=2, Na=32, final=True),
+    replace(SMALL, S=21, R=8, N=128, Na=32),
+    replace(SMALL, lengths=(9, 0, 12), H=1, P=32, N=48, R=5, Na=24, norm=True, rotary="interleaved"),
+    replace(SMALL, S=37, N=256, Na=64),
+    replace(SMALL, S=70, N=176, R=1, Na=88, norm=True),
+    replace(SMALL, lengths=(35, 0, 3), P=32, N=208, R=2, Na=70, gate=False, rotary="interleaved"),
+    replace(SMALL, S=35, H=1, P=256, N=32, R=2, norm=True),
+    replace(SMALL, S=66, H=1, P=132, N=16, R=1, Na=8, norm=True),
 ]
 
 
@@ -42,14 +49,15 @@ LONG = [
     replace(SMALL, B=3, S=600, H=1, R=1, Na=8, decay=0.02, norm=True),
     replace(SMALL, lengths=(500, 0, 3, 128, 260), H=5, R=2, P=32, N=32, decay=0.02, rotary="interleaved"),
     Case(B=2, S=256, H=3, P=128, N=32, decay=0.1),
+    replace(SMALL, S=270, H=1, P=32, N=256, R=8, Na=100, decay=0.02),
 ]
 
 
-@pytest.mark.parametrize("processors", [1, 5])
+@pytest.mark.parametrize("target, processors", [(TARGETS[0], 1), *((target, 5) for target in TARGETS)], ids=str)
 @pytest.mark.parametrize("case", LONG, ids=str)
-def test_segments_and_slices(case, processors, monkeypatch):
+def test_segments_and_slices(target, case, processors, monkeypatch):
     monkeypatch.setenv("EMULATED_PROCESSORS", str(processors))
-    check(TARGETS[0], case)
+    check(target, case)
 
 
 def test_bad_offsets_divide_the_tokens(monkeypatch):

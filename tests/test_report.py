@@ -35,10 +35,10 @@ def test_it_prints_the_variant_the_versions_and_the_device(capsys):
     ("sizes", "dtype", "forward", "step"),
     [
         ({}, torch.bfloat16, None, None),
-        ({}, torch.float32, "got torch.float32", None),
+        ({}, torch.float32, None, None),
         ({}, torch.float64, "got torch.float64", "float64"),
-        ({"R": 8}, torch.float16, "got R = 8", "got R = 8"),
-        ({"N": 256}, torch.float16, "got N = 256", None),
+        ({"R": 9}, torch.float16, "got R = 9", "got R = 9"),
+        ({"N": 272}, torch.float16, "got N = 272", None),
         ({"P": 20}, torch.bfloat16, None, "got P = 20"),
     ],
 )

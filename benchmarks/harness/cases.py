@@ -54,6 +54,16 @@ SUITES: dict[str, dict[str, Case]] = {
         "mamba2": Case(H=64, R=1, mamba2=True),
         "mamba2-long": Case(B=1, S=16384, R=1, mamba2=True),
     },
+    "sizes": {
+        "mamba2-float32": Case(H=64, R=1, mamba2=True, dtype="float32"),
+        "mamba2-n256": Case(H=64, R=1, N=256, mamba2=True),
+        "mamba2-float16": Case(H=64, R=1, mamba2=True, dtype="float16"),
+        "float32": Case(dtype="float32"),
+        "siso-float32": Case(R=1, dtype="float32"),
+        "n256": Case(N=256, Na=64),
+        "r8": Case(R=8),
+        "siso-small": Case(R=1, P=32, N=16, Na=4),
+    },
     "lengths": {f"length-{2**power}": Case(B=1, S=2**power) for power in range(9, 17)},
     "neighbours": {
         "headline": HEADLINE,

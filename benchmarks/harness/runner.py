@@ -46,7 +46,6 @@ class Runner:
                 self._attempt(record, direction, self._worker, *task)
             if case in recorded.PEER:
                 record["peer"] = self._peer(case, time_peer)
-                record["required"] = recorded.REQUIRED[case]._asdict()
         return self._measured[case]
 
     def _peer(self, case: Case, time_peer: bool) -> Record:

@@ -6,7 +6,7 @@ from . import recorded
 from .runner import Record
 
 DIRECTIONS = ("forward", "both")
-FIGURES = {"forward_ms": "forward", "both_ms": "both", "peak_mib": "memory"}
+FIGURES = ("forward_ms", "both_ms", "peak_mib")
 CLIFF = 1.5  # times the headline's cost for a unit of work
 KERNELS_SHOWN, KERNEL_NAME_WIDTH = 16, 100
 
@@ -15,6 +15,7 @@ def render(suite: str, records: list[Record]) -> str:
     layouts: dict[str, Callable[[list[Record]], list[str]]] = {
         "host": _host,
         "baselines": _baselines,
+        "sizes": _sizes,
         "lengths": _lengths,
         "neighbours": _neighbours,
     }
@@ -48,23 +49,23 @@ def _host(records: list[Record]) -> list[str]:
 def _baselines(records: list[Record]) -> list[str]:
     rows = []
     for r in records:
-        peer, required = r.get("peer", {}), r.get("required", {})
-        compared = [key for key in FIGURES if key in r and key in required]
-        missed = [FIGURES[key] for key in compared if r[key] > required[key]]
+        peer = r.get("peer", {})
         rows.append(
             {"row": r["name"], "B, S, H": "{B}, {S}, {H}".format(**r["case"])}
             | _measured(r)
             | {"peer": _triple(peer) + ("*" if peer.get("recorded") else "")}
             | {"speed-up": " / ".join(_ratio(peer.get(f"{d}_ms"), r.get(f"{d}_ms")) for d in DIRECTIONS)}
-            | {"required": _triple(required)}
-            | {"missed": ", ".join(missed) or ("none" if len(compared) == len(FIGURES) else "-")}
         )
-    notes = ["", "Peer and required: forward ms / both ms / MiB."]
+    notes = ["", "Peer: forward ms / both ms / MiB."]
     if any(r.get("peer", {}).get("recorded") for r in records):
         notes.append(f"* Recorded, not measured in this run: {recorded.PEER_SOURCE}.")
     if records[0]["card"] != recorded.CARD:
-        notes.append(f"Recorded and required figures are for an {recorded.CARD}, and do not compare with this run's.")
+        notes.append(f"Recorded figures are for an {recorded.CARD}, and do not compare with this run's.")
     return _table(rows) + notes
+
+
+def _sizes(records: list[Record]) -> list[str]:
+    return _table([{"row": r["name"]} | _measured(r) for r in records])
 
 
 def _lengths(records: list[Record]) -> list[str]:

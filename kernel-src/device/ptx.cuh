@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #define MAMBA3_DEVICE __device__ __forceinline__
 #define MAMBA3_SELDOM(condition) __builtin_expect(static_cast<bool>(condition), false)
@@ -169,14 +170,28 @@ MAMBA3_DEVICE void store_matrices(uint32_t row, const uint32_t* m) {
 #endif
 }
 
-// d (16 x 8, float32) += a (16 x 16, bfloat16) * b (16 x 8, bfloat16), by one warp.
+struct Bf16;
+struct F16;
+struct F32 {};
+
+// d (16 x 8, float32) += a (16 x 16) * b (16 x 8), by one warp.
+template <class Type = Bf16>
 MAMBA3_DEVICE void warp_mma(float* d, const uint32_t* a, const uint32_t* b) {
-  asm volatile(
-      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-      "{%0, %1, %2, %3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+#define MAMBA3_MMA(types)                                            \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." types        \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, " \
+               "{%0, %1, %2, %3};"                                   \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])      \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (std::is_same_v<Type, F16>) {
+    MAMBA3_MMA("f16.f16");
+  } else {
+    MAMBA3_MMA("bf16.bf16");
+  }
+#undef MAMBA3_MMA
 }
+
+MAMBA3_DEVICE uint32_t max_lanes(uint32_t x) { return __reduce_max_sync(~0u, x); }
 
 // ---- Pairs of 16-bit floats in one register, the first in the low half
 
@@ -235,6 +250,19 @@ MAMBA3_DEVICE void add_if(Bf16, bool wanted, uint2* address, uint2 x) {
 
 MAMBA3_DEVICE void add_if(Bf16, bool wanted, uint4* address, uint4 x) {
   MAMBA3_ADD_IF("noftz.v4.bf16x2", "{%2, %3, %4, %5}", "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w));
+}
+
+MAMBA3_DEVICE void add_if(F16, bool wanted, uint2* address, uint2 x) {
+  MAMBA3_ADD_IF("noftz.v2.f16x2", "{%2, %3}", "r"(x.x), "r"(x.y));
+}
+
+MAMBA3_DEVICE void add_if(F32, bool wanted, uint2* address, uint2 x) {
+  MAMBA3_ADD_IF("v2.f32", "{%2, %3}", "f"(__uint_as_float(x.x)), "f"(__uint_as_float(x.y)));
+}
+
+MAMBA3_DEVICE void add_if(F32, bool wanted, uint4* address, uint4 x) {
+  MAMBA3_ADD_IF("v4.f32", "{%2, %3, %4, %5}", "f"(__uint_as_float(x.x)), "f"(__uint_as_float(x.y)),
+                "f"(__uint_as_float(x.z)), "f"(__uint_as_float(x.w)));
 }
 
 #undef MAMBA3_ADD_IF

@@ -30,7 +30,7 @@ MAMBA3_DEVICE Layout& shared_memory() {
 // The byte offset of a row's 16-byte piece. The swizzle keeps rows and columns alike free of bank conflicts.
 MAMBA3_DEVICE uint32_t swizzle(int row, int piece) { return row * 128 + ((piece ^ (row & 7)) << 4); }
 
-// bfloat16, in shared memory.
+// 16-bit values, in shared memory.
 struct alignas(1024) Tile {
   uint16_t bits[kTile * kTile];
   MAMBA3_DEVICE uint32_t address() const { return shared_address(this); }
@@ -50,10 +50,11 @@ struct Accumulator {
   MAMBA3_DEVICE float at(int j, int h, int e) const { return x[4 * j + 2 * h + e]; }
 };
 
+template <class Type = Bf16>
 MAMBA3_DEVICE Fragment pack(const Accumulator& sums) {
   Fragment packed;
 #pragma unroll
-  for (int i = 0; i < 16; ++i) packed.x[i] = Bf16::pack(sums.x[2 * i], sums.x[2 * i + 1]);
+  for (int i = 0; i < 16; ++i) packed.x[i] = Type::pack(sums.x[2 * i], sums.x[2 * i + 1]);
   return packed;
 }
 
@@ -82,9 +83,22 @@ MAMBA3_DEVICE void scale(Accumulator& sums, float factor) {
   for (int i = 0; i < 32; ++i) sums.x[i] *= factor;
 }
 
+MAMBA3_DEVICE void add_elements(Accumulator& sums, const Accumulator& terms) {
+#pragma unroll
+  for (int i = 0; i < 32; ++i) sums.x[i] += terms.x[i];
+}
+
 MAMBA3_DEVICE void multiply_elements(Accumulator& sums, const Accumulator& factors) {
 #pragma unroll
   for (int i = 0; i < 32; ++i) sums.x[i] *= factors.x[i];
+}
+
+// Of a thread's own elements.
+MAMBA3_DEVICE float inner_product(const Accumulator& a, const Accumulator& b) {
+  float sums[4] = {};
+#pragma unroll
+  for (int i = 0; i < 32; ++i) sums[i % 4] = fmaf(a.x[i], b.x[i], sums[i % 4]);
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
 // Which of a tile's indices is meant: a warp's 16 rows of a matrix are 16 rows of the tile, or 16 of its columns.
@@ -121,12 +135,19 @@ MAMBA3_DEVICE void publish_tiles() {
   __syncthreads();
 }
 
+template <class Registers>
+MAMBA3_DEVICE void pin(Registers& registers) {
+#ifdef MAMBA3_HOPPER
+  wgmma::pin(registers.x);
+#endif
+}
+
 // Products are asynchronous: begin_products, any number of multiply, end_products. Their registers and tiles must
 // stay untouched until await_products. The first and the last name the registers that the products use.
 template <class... Registers>
 MAMBA3_DEVICE void begin_products(Registers&... registers) {
 #ifdef MAMBA3_HOPPER
-  (wgmma::pin(registers.x), ...);
+  (pin(registers), ...);
   wgmma::fence_registers();
 #endif
 }
@@ -142,7 +163,7 @@ template <int Pending, class... Registers>
 MAMBA3_DEVICE void await_products(Registers&... registers) {
 #ifdef MAMBA3_HOPPER
   wgmma::wait<Pending>();
-  (wgmma::pin(registers.x), ...);
+  (pin(registers), ...);
 #else
   __syncwarp();
 #endif
@@ -154,15 +175,15 @@ enum Into : bool { kSet = false, kAdd = true };
 constexpr int kStepAlongRows = 2, kStepAcrossRows = 128;
 
 // d = a * b or d += a * b, where the tile holds b (kPlain) or its transpose.
-template <Into I, Order B>
-MAMBA3_DEVICE void multiply(Accumulator& d, const Fragment& a, const Tile& b) {
+template <class Type, Into I, Order B>
+MAMBA3_DEVICE void multiply_as(Accumulator& d, const Fragment& a, const Tile& b) {
 #ifdef MAMBA3_HOPPER
   constexpr bool kAcrossB = B == kPlain;
   const uint32_t right = wgmma::locate(&b, wgmma::kRight);
-  wgmma::multiply<I, kAcrossB>(d.x, a.x, right);
+  wgmma::multiply<Type, I, kAcrossB>(d.x, a.x, right);
 #pragma unroll
   for (int k = 1; k < 4; ++k) {
-    wgmma::multiply<true, kAcrossB>(d.x, a.x + 4 * k, right + k * (kAcrossB ? kStepAcrossRows : kStepAlongRows));
+    wgmma::multiply<Type, true, kAcrossB>(d.x, a.x + 4 * k, right + k * (kAcrossB ? kStepAcrossRows : kStepAlongRows));
   }
 #else
   if constexpr (I == kSet) d = {};
@@ -174,28 +195,39 @@ MAMBA3_DEVICE void multiply(Accumulator& d, const Fragment& a, const Tile& b) {
       uint32_t m[4];
       load_matrices<kOfTranspose>(m, piece_address<kOfTranspose>(b, n, k));
       const uint32_t first[] = {m[0], m[2]}, second[] = {m[1], m[3]};
-      warp_mma(d.x + 8 * n, a.x + 4 * k, first);
-      warp_mma(d.x + 8 * n + 4, a.x + 4 * k, second);
+      warp_mma<Type>(d.x + 8 * n, a.x + 4 * k, first);
+      warp_mma<Type>(d.x + 8 * n + 4, a.x + 4 * k, second);
     }
   }
 #endif
 }
 
 // The same, where a tile holds a (kPlain) or its transpose.
-template <Into I, Order A, Order B>
-MAMBA3_DEVICE void multiply(Accumulator& d, const Tile& a, const Tile& b) {
+template <class Type, Into I, Order A, Order B>
+MAMBA3_DEVICE void multiply_as(Accumulator& d, const Tile& a, const Tile& b) {
 #ifdef MAMBA3_HOPPER
   constexpr bool kAcrossA = A == kTransposed, kAcrossB = B == kPlain;
   const uint32_t left = wgmma::locate(&a, wgmma::kLeft), right = wgmma::locate(&b, wgmma::kRight);
-  wgmma::multiply<I, kAcrossA, kAcrossB>(d.x, left, right);
+  wgmma::multiply<Type, I, kAcrossA, kAcrossB>(d.x, left, right);
 #pragma unroll
   for (int k = 1; k < 4; ++k) {
-    wgmma::multiply<true, kAcrossA, kAcrossB>(d.x, left + k * (kAcrossA ? kStepAcrossRows : kStepAlongRows),
-                                              right + k * (kAcrossB ? kStepAcrossRows : kStepAlongRows));
+    wgmma::multiply<Type, true, kAcrossA, kAcrossB>(d.x, left + k * (kAcrossA ? kStepAcrossRows : kStepAlongRows),
+                                                    right + k * (kAcrossB ? kStepAcrossRows : kStepAlongRows));
   }
 #else
-  multiply<I, B>(d, load<A>(a), b);
+  multiply_as<Type, I, B>(d, load<A>(a), b);
 #endif
+}
+
+// Both, in bfloat16. operands.cuh has the other forms.
+template <Into I, Order B>
+MAMBA3_DEVICE void multiply(Accumulator& d, const Fragment& a, const Tile& b) {
+  multiply_as<Bf16, I, B>(d, a, b);
+}
+
+template <Into I, Order A, Order B>
+MAMBA3_DEVICE void multiply(Accumulator& d, const Tile& a, const Tile& b) {
+  multiply_as<Bf16, I, A, B>(d, a, b);
 }
 
 }  // namespace mamba3

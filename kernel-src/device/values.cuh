@@ -47,6 +47,16 @@ MAMBA3_DEVICE void load_tokens(Value (&x)[Count], const Value* first, int64_t st
   }
 }
 
+// Four float32 numbers, as one load or store moves them.
+MAMBA3_DEVICE uint4 to_bits(const float* x) {
+  return {__float_as_uint(x[0]), __float_as_uint(x[1]), __float_as_uint(x[2]), __float_as_uint(x[3])};
+}
+
+MAMBA3_DEVICE void from_bits(uint4 bits, float* x) {
+  x[0] = __uint_as_float(bits.x), x[1] = __uint_as_float(bits.y);
+  x[2] = __uint_as_float(bits.z), x[3] = __uint_as_float(bits.w);
+}
+
 // Reads in halves, whatever the dtype: without a branch, several reads can be in flight at once.
 MAMBA3_DEVICE float read_at(const void* data, Dtype dtype, int64_t at) {
   const int wide = dtype == Dtype::Float32;
@@ -82,6 +92,12 @@ MAMBA3_DEVICE float read_or(float absent, const Values& t, Index... index) {
 template <class... Index>
 MAMBA3_DEVICE void write(float x, const Values& t, Index... index) {
   write_at(t.data, t.dtype, offset(t, index...), x);
+}
+
+// `write`, or with `adds` an addition to what is there.
+template <class... Index>
+MAMBA3_DEVICE void put(bool adds, float x, const Values& t, Index... index) {
+  write(adds ? read(t, index...) + x : x, t, index...);
 }
 
 MAMBA3_DEVICE char* row(const Rows& t, int batch, int token, int head, int rank = 0) {

@@ -1,5 +1,5 @@
-// The layout of the checkpoints that the forward pass leaves for the backward pass: (intervals, units, panels * 64 *
-// 64) in bfloat16, each state in the order of the registers that hold it.
+// The layout of the checkpoints that the forward pass leaves for the backward pass: (key blocks, intervals, units,
+// panels * 64 * 64), in bfloat16 or for float32 in that, each state in the order of the registers that hold it.
 #pragma once
 
 #include "scan/problem.h"
@@ -11,6 +11,11 @@ namespace mamba3 {
 constexpr int interval_shift(int R) { return R == 1 ? 8 : 7; }
 
 // The 16-byte pieces of one unit's checkpoint.
-constexpr int checkpoint_pieces(int panels) { return panels * 2 * kPanelPairs * kUnitWidth * sizeof(uint16_t) / 16; }
+constexpr int checkpoint_pieces(int tiles) { return tiles * 2 * kPanelPairs * kUnitWidth * sizeof(uint16_t) / 16; }
+
+// And of all of one key block's.
+constexpr int64_t block_checkpoint_pieces(const Problem& p) {
+  return int64_t{p.intervals} * p.units * checkpoint_pieces(p.tiles);
+}
 
 }  // namespace mamba3

@@ -61,12 +61,12 @@ __global__ void __launch_bounds__(32 * kDecayWarps)
     const float through = entering - __shfl_sync(kAllLanes, reads.x, 0);
     const float others = through + sum_others<true>(reads.x + reads.y) + sum_others<false>(writes.x + writes.y);
     if (t <= last) {
-      write(t == 0 ? entering : others + reads.y + reads.x, g.adt, chunk.batch, head, position);
-      write(ddt.x, g.dt, chunk.batch, head, position);
+      put(continues(p), t == 0 ? entering : others + reads.y + reads.x, g.adt, chunk.batch, head, position);
+      put(continues(p), ddt.x, g.dt, chunk.batch, head, position);
     }
     if (t < last) {
-      write(others + reads.y + writes.x, g.adt, chunk.batch, head, position + 1);
-      write(ddt.y, g.dt, chunk.batch, head, position + 1);
+      put(continues(p), others + reads.y + writes.x, g.adt, chunk.batch, head, position + 1);
+      put(continues(p), ddt.y, g.dt, chunk.batch, head, position + 1);
     }
     entering = through + __shfl_sync(kAllLanes, last % 2 ? writes.y : writes.x, last / 2);
   }

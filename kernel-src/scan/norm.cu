@@ -5,33 +5,52 @@
 #include "device/warp.cuh"
 #include "scan/block_floats.cuh"
 #include "scan/config.cuh"
+#include "scan/rotary.cuh"
 #include "scan/stages.h"
 
 namespace mamba3 {
 namespace {
 
-constexpr int kNormThreads = 128;  // at least P
-constexpr int kWidth = 4;          // columns a thread
+constexpr int kNormThreads = 128;
+constexpr int kWidth = 4;  // columns a thread
 
 struct Four {
   float x[kWidth];
 };
 
+struct BlockFloat {};
+
 template <class Type>
-MAMBA3_DEVICE Four unpack_four(uint2 bits) {
-  const float2 low = Type::unpack(bits.x), high = Type::unpack(bits.y);
-  return {low.x, low.y, high.x, high.y};
+using Bits = std::conditional_t<std::is_same_v<Type, F32>, uint4, uint2>;
+
+template <class Type>
+MAMBA3_DEVICE Four unpack_four(Bits<Type> bits) {
+  Four four;
+  if constexpr (std::is_same_v<Type, F32>) {
+    from_bits(bits, four.x);
+  } else if constexpr (std::is_same_v<Type, BlockFloat>) {
+    decode_block(bits, four.x);
+  } else {
+    const float2 low = Type::unpack(bits.x), high = Type::unpack(bits.y);
+    four = {low.x, low.y, high.x, high.y};
+  }
+  return four;
 }
 
 template <class Type>
-MAMBA3_DEVICE uint2 pack_four(const Four& four) {
-  return {Type::pack(four.x[0], four.x[1]), Type::pack(four.x[2], four.x[3])};
+MAMBA3_DEVICE Bits<Type> pack_four(const Four& four) {
+  if constexpr (std::is_same_v<Type, F32>) {
+    return to_bits(four.x);
+  } else {
+    return {Type::pack(four.x[0], four.x[1]), Type::pack(four.x[2], four.x[3])};
+  }
 }
 
 // A thread block takes one head and one part of the tokens; a thread group of adjacent lanes takes one token at a time.
 template <class Io, int R, int Units>
 struct ThreadGroup {
   static constexpr int kLanes = Units * kUnitWidth / kWidth;
+  static constexpr bool kWide = std::is_same_v<Io, F32>;
   const Problem& p;
   int head, part, column;
   float per_column;
@@ -57,7 +76,7 @@ struct ThreadGroup {
   struct Token {
     int batch, position;
     bool exists;
-    uint2 Y[R], z, dy;
+    Bits<Io> Y[R], z, dy;
     float in;  // with dy: the weight with which the token reads the carried state
   };
 
@@ -88,17 +107,41 @@ struct ThreadGroup {
     }
   }
 
-  MAMBA3_DEVICE uint2* at(const Rows& t, const Token& token, int r = 0) const {
-    return reinterpret_cast<uint2*>(row(t, token.batch, token.position, head) + 2 * column + t.rank * r);
+  MAMBA3_DEVICE Bits<Io>* at(const Rows& t, const Token& token, int r = 0) const {
+    return reinterpret_cast<Bits<Io>*>(row(t, token.batch, token.position, head) + (kWide ? 4 : 2) * column +
+                                       t.rank * r);
   }
 
-  MAMBA3_DEVICE bool exists(const Token& token, int r) const { return token.exists && (r < 3 || r < p.R); }
+  // All ranks of a token's Y, summed over the key blocks.
+  template <class Format>
+  MAMBA3_DEVICE void read_ranks(Four (&Y)[R], const Rows& ranks, const Token& token) const {
+#pragma unroll
+    for (int r = 0; r < R; ++r) Y[r] = unpack_four<Format>(token.Y[r]);
+    if (!MAMBA3_SELDOM(!kWide && p.key_blocks > 1)) return;
+#pragma unroll
+    for (int r = 0; r < R; ++r) {
+      const Four second =
+          unpack_four<Format>(load_if(exists(token, r), at(ranks, token, r) + p.B * ranks.batch / sizeof(Bits<Io>)));
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) Y[r].x[i] += second.x[i];
+    }
+  }
+
+  MAMBA3_DEVICE bool exists(const Token& token, int r) const { return token.exists && (2 * r <= R || r < p.R); }
 
   MAMBA3_DEVICE float mean(const Four& a, const Four& b) const {
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) sum += a.x[i] * b.x[i];
-    return sum_lanes(sum, kLanes) * per_column;
+    sum = sum_lanes(sum, kLanes);
+    if constexpr (kLanes > 32) {
+      __shared__ float halves[kNormThreads / 32];
+      __syncthreads();  // frees the last call's halves
+      if (lane() == 0) halves[warp()] = sum;
+      __syncthreads();  // publishes the halves
+      sum += halves[warp() ^ 1];
+    }
+    return sum * per_column;
   }
 
   // Scales Y to a unit mean square, and returns the factor. Rows that do not exist stay zero whatever norm_eps is.
@@ -143,14 +186,16 @@ __global__ void __launch_bounds__(kNormThreads)
   const ThreadGroup<Io, R, Units> lanes(p);
   lanes.for_tokens(parts, ranks, nullptr, [&](const auto& token) {
     const Four z = unpack_four<Io>(token.z);
-    Four sum{};
+    Four sum{}, Ys[R];
+    lanes.template read_ranks<std::conditional_t<std::is_same_v<Io, F16>, BlockFloat, Io>>(Ys, ranks, token);
 #pragma unroll
     for (int r = 0; r < R; ++r) {
-      Four Y = unpack_four<Bf16>(token.Y[r]);
+      Four& Y = Ys[r];
       lanes.normalize(Y, token, r);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        const float half = z.x[i] * lanes.half_z[r].x[i], gate = fmaf(half, fast_tanh(half), half + lanes.ungated);
+        const float half = z.x[i] * lanes.half_z[r].x[i],
+                    gate = fmaf(half, gate_tanh<std::is_same_v<Io, F32>>(half), half + lanes.ungated);
         sum.x[i] += Y.x[i] * lanes.weighted[r].x[i] * gate;
       }
     }
@@ -162,18 +207,19 @@ template <class Io, int R, int Units>
 __global__ void __launch_bounds__(kNormThreads)
     norm_gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ NormGradients g) {
   const ThreadGroup<Io, R, Units> lanes(p);
+  constexpr bool kWide = std::is_same_v<Io, F32>;
   Four dweighted[R] = {}, dmimo_z[R] = {};
   lanes.for_tokens(g.parts, g.Y, &g.dy, [&](const auto& token) {
     const Four z = unpack_four<Io>(token.z), dy = unpack_four<Io>(token.dy);
-    Four dz{};
+    Four dz{}, Ys[R];
+    lanes.template read_ranks<std::conditional_t<kWide, F32, BlockFloat>>(Ys, g.Y, token);
 #pragma unroll
     for (int r = 0; r < R; ++r) {
-      Four Y, dY;
-      decode_block(token.Y[r], Y.x);
+      Four &Y = Ys[r], dY;
       const float factor = lanes.normalize(Y, token, r);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        const float half = z.x[i] * lanes.half_z[r].x[i], tanh = fast_tanh(half);
+        const float half = z.x[i] * lanes.half_z[r].x[i], tanh = gate_tanh<kWide>(half);
         const float dweighed = dy.x[i] * fmaf(half, tanh, half + lanes.ungated);
         const float product = dy.x[i] * lanes.weighted[r].x[i] * Y.x[i], opened = fmaf(product, tanh, product);
         const float dhalf = fmaf(opened, fmaf(-half, tanh, half), opened);
@@ -185,7 +231,11 @@ __global__ void __launch_bounds__(kNormThreads)
       const float along = lanes.mean(dY, Y);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) dY.x[i] = factor * (dY.x[i] - along * Y.x[i]);
-      store_if(lanes.exists(token, r), lanes.at(g.Y, token, r), lanes.round_gradient(dY, Y, token.in));
+      if constexpr (kWide) {
+        store_if(lanes.exists(token, r), lanes.at(g.Y, token, r), pack_four<F32>(dY));
+      } else {
+        store_if(lanes.exists(token, r), lanes.at(g.Y, token, r), lanes.round_gradient(dY, Y, token.in));
+      }
     }
     store_if(token.exists && g.dz.data, lanes.at(g.dz, token), pack_four<Io>(dz));
   });
@@ -194,20 +244,20 @@ __global__ void __launch_bounds__(kNormThreads)
 #pragma unroll
   for (int r = 0; r < R; ++r) shares[0][r][threadIdx.x] = dweighted[r], shares[1][r][threadIdx.x] = dmimo_z[r];
   __syncthreads();  // publishes the threads' shares
-  const int column = threadIdx.x;
-  if (column >= p.P) return;
   const int64_t slot = int64_t{lanes.part} * p.H + lanes.head;
-  float dnorm_weight = 0;
-  for (int r = 0; r < p.R; ++r) {
-    float sums[2] = {};
-    for (int thread = column / kWidth; thread < kNormThreads; thread += lanes.kLanes) {
-      for (int i = 0; i < 2; ++i) sums[i] += shares[i][r][thread].x[column % kWidth];
+  for (int column = threadIdx.x; column < p.P; column += kNormThreads) {
+    float dnorm_weight = 0;
+    for (int r = 0; r < p.R; ++r) {
+      float sums[2] = {};
+      for (int thread = column / kWidth; thread < kNormThreads; thread += lanes.kLanes) {
+        for (int i = 0; i < 2; ++i) sums[i] += shares[i][r][thread].x[column % kWidth];
+      }
+      dnorm_weight += sums[0] * read_or(1, p.in.mimo_o, lanes.head, r, column);
+      if (g.mimo_o) g.mimo_o[(slot * p.R + r) * p.P + column] = sums[0] * read(p.in.norm_weight, lanes.head, column);
+      if (g.mimo_z) g.mimo_z[(slot * p.R + r) * p.P + column] = 0.5f * sums[1];
     }
-    dnorm_weight += sums[0] * read_or(1, p.in.mimo_o, lanes.head, r, column);
-    if (g.mimo_o) g.mimo_o[(slot * p.R + r) * p.P + column] = sums[0] * read(p.in.norm_weight, lanes.head, column);
-    if (g.mimo_z) g.mimo_z[(slot * p.R + r) * p.P + column] = 0.5f * sums[1];
+    g.norm_weight[slot * p.P + column] = dnorm_weight;
   }
-  g.norm_weight[slot * p.P + column] = dnorm_weight;
 }
 
 }  // namespace
@@ -216,8 +266,10 @@ cudaError_t normalize(const Problem& p, const Rows& Y, const Rows& y, int parts,
   return with_types(p, [&](auto io, auto r) {
     using Io = decltype(io);
     constexpr int R = decltype(r)::value;
-    return launch(p.head_units == 1 ? norm_kernel<Io, R, 1> : norm_kernel<Io, R, 2>, int64_t{parts} * p.H, kNormThreads,
-                  0, stream, p, Y, y, parts);
+    return launch(p.head_units == 1   ? norm_kernel<Io, R, 1>
+                  : p.head_units == 2 ? norm_kernel<Io, R, 2>
+                                      : norm_kernel<Io, R, 4>,
+                  int64_t{parts} * p.H, kNormThreads, 0, stream, p, Y, y, parts);
   });
 }
 
@@ -225,7 +277,9 @@ cudaError_t normalize_backward(const Problem& p, const NormGradients& g, cudaStr
   return with_types(p, [&](auto io, auto r) {
     using Io = decltype(io);
     constexpr int R = decltype(r)::value;
-    return launch(p.head_units == 1 ? norm_gradients_kernel<Io, R, 1> : norm_gradients_kernel<Io, R, 2>,
+    return launch(p.head_units == 1   ? norm_gradients_kernel<Io, R, 1>
+                  : p.head_units == 2 ? norm_gradients_kernel<Io, R, 2>
+                                      : norm_gradients_kernel<Io, R, 4>,
                   int64_t{g.parts} * p.H, kNormThreads, 0, stream, p, g);
   });
 }

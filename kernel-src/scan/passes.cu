@@ -45,6 +45,7 @@ class Arena {
   uintptr_t next_;
 };
 
+// `p` is the first key block, which has the most angles.
 void take_tables(Arena& arena, Problem& p) {
   const int64_t heads = p.H, pairs = kPanelPairs * p.rotated_panels;
   arena.take(p.chunks, p.max_chunks);
@@ -54,8 +55,13 @@ void take_tables(Arena& arena, Problem& p) {
   if (p.seq_idx.data) arena.take(p.row_chunk, p.sequences + 1);
   arena.take(p.interval_chunk, p.intervals + 1);
   arena.take(p.weights, heads * p.tokens);
-  arena.take(p.phases, heads * p.tokens * pairs);
+  arena.take(p.phases, heads * p.tokens * kPanelPairs * p.phase_planes);
   arena.take(p.bases, heads * p.max_chunks * pairs);
+  for (int i = 0; p.wide && i < 2; ++i) {
+    const uint32_t group = 2 * p.key_width, rank = p.G * group, token = p.R * rank;
+    p.keys[i] = {nullptr, int64_t{p.S} * token, group, token, rank};
+    arena.take(p.keys[i].data, p.B * p.keys[i].batch);
+  }
 }
 
 void take_carry(Arena& arena, const Problem& p, Carry& carry) {
@@ -64,15 +70,16 @@ void take_carry(Arena& arena, const Problem& p, Carry& carry) {
   arena.take(carry.states, slots * unit_state_size(p));
 }
 
-// Each rank's Y, as (B, S, H, R, P) in bfloat16.
+// Each rank's Y, as (B, S, H, R, P). In 16 bits each key block has its own, since block floats cannot be added to.
 void take_ranks(Arena& arena, const Problem& p, Rows& Y) {
-  const uint32_t rank = 2 * p.P, head = p.R * rank, token = p.H * head;
+  const uint32_t rank = (p.wide ? 4 : 2) * p.P, head = p.R * rank, token = p.H * head;
   Y = {nullptr, int64_t{p.S} * token, head, token, rank};
-  arena.take(Y.data, p.B * Y.batch);
+  arena.take(Y.data, p.B * Y.batch * (p.wide ? 1 : p.key_blocks));
 }
 
 // One call's problem, with its kernels and its stream, and the stages that all passes share.
-struct Pass {
+class Pass {
+ public:
   Problem p;
   const Kernels kernels;
   const cudaStream_t stream;
@@ -82,12 +89,32 @@ struct Pass {
       : p(size_problem(shape, in)),
         kernels(choose_kernels(p, read_card(queue.device))),
         stream(queue.stream),
-        normed(in.norm_weight.data) {}
+        normed(in.norm_weight.data),
+        shape_(shape),
+        in_(in) {
+    select_block(p, shape, in, 0);
+  }
 
-  void run_tables(const State& final, const Tail& tail) {
-    if (p.packed) check(plan_packed(p, tail, stream));
-    check(build_tables(p, final, stream));
-    check(kernels.prepare(p));
+  // What all key blocks share.
+  void start(const Tail& tail) {
+    Problem whole = p;
+    whole.Na = shape_.Na;
+    if (p.packed) check(plan_packed(whole, tail, stream));
+    if (p.wide) check(split_keys(p, stream));
+  }
+
+  // Calls body(block) for each key block, once `p` is that block and has its tables. They also write `final`.
+  template <class Body>
+  void each_block(const State& final, Body body) {
+    for (int block = 0; block < p.key_blocks; ++block) {
+      if (block != built_) {
+        select_block(p, shape_, in_, block);
+        check(build_tables(p, from_pair(final, p.first_pair), stream));
+        if (built_ < 0) check(kernels.prepare(p));
+        built_ = block;
+      }
+      body(block);
+    }
   }
 
   void run_carry(const CarrySweep& sweep, bool reverse) const {
@@ -96,19 +123,30 @@ struct Pass {
     if (handing_segments(sweep.carry.cut) > 1) check(join_carry(p, sweep.carry, reverse, stream));
   }
 
-  void run_outputs(const OutputSweep& sweep) const {
-    run_carry({sweep.carry}, false);
-    check(kernels.outputs(p, sweep, stream));
+  void run_outputs(OutputSweep sweep, const State& final) {
+    const bool apart = normed && !p.wide;  // see take_ranks
+    each_block(final, [&](int block) {
+      sweep.adds = block > 0 && !apart;
+      run_carry({sweep.carry, {}, sweep.as_gradients}, false);
+      check(kernels.outputs(p, sweep, stream));
+      if (sweep.checkpoints) sweep.checkpoints += block_checkpoint_pieces(p);
+      if (apart) sweep.y.data += p.B * sweep.y.batch;
+    });
   }
 
   // Returns each rank's dY. Y is found again, not kept from the forward pass, where it would be R times the size of y.
-  Rows run_norm(OutputSweep outputs, NormGradients norm) const {
-    outputs.block_floats = true;
-    run_outputs(outputs);
+  Rows run_norm(OutputSweep outputs, NormGradients norm) {
+    outputs.block_floats = outputs.as_gradients = true;
+    run_outputs(outputs, {});
     norm.Y = outputs.y;
     check(normalize_backward(p, norm, stream));
     return norm.Y;
   }
+
+ private:
+  const Shape& shape_;
+  const Operands& in_;
+  int built_ = -1;  // the key block whose tables are in the workspace
 };
 
 class Backward : Pass {
@@ -127,13 +165,17 @@ class Backward : Pass {
 
   void run(const Queue& queue) {
     if (!Arena::allocate(queue, [this](Arena& arena) { lay_out(arena); })) return;
-    run_tables({}, {{}, nullptr, grad});
+    start({{}, nullptr, grad});
     if (normed) sweep.upstream.dy = run_norm(outputs, norm);
-    run_queries();
-    run_keys();
-    if (states.ends) check(state_gradients(p, states, stream));
-    const TokenGradients tokens{sweep.sums, states.ends, grad.angles, grad.adt, grad.dt, grad.trap};
-    check(p.mamba2 ? decay_gradients(p, tokens, stream) : token_gradients(p, tokens, stream));
+    each_block({}, [&](int block) {
+      run_queries(block);
+      run_keys(block);
+      if (states.ends) run_states(block);
+      const TokenGradients tokens{sweep.sums, states.ends, from_pair(grad.angles, 3, p.first_pair),
+                                  grad.adt,   grad.dt,     grad.trap};
+      check(p.mamba2 ? decay_gradients(p, tokens, stream) : token_gradients(p, tokens, stream));
+      sweep.checkpoints += block_checkpoint_pieces(p);
+    });
     check(sum_parameters({{q_bias, k_bias, mimo_v, mimo_o, mimo_z, D, norm_weight}}, stream));
   }
 
@@ -161,9 +203,11 @@ class Backward : Pass {
     arena.take(final_ssm, dfinal.ssm && !p.mamba2 ? slots * p.P * p.N : 0);
     states.final_ssm = final_ssm;
 
-    // The states' shares of k_bias and mimo_v follow the sweeps' as further parts.
+    // The states' shares of k_bias and mimo_v follow the sweeps' as further parts. Each key block has its own
+    // columns of the biases', and its own parts of the mimo parameters'.
     const int segments = sweep.carry.cut.segments, unit_parts = segments * p.head_units;
-    const int gate_parts = normed ? norm.parts : segments, keys = p.H * p.R * p.N, values = p.H * p.R * p.P;
+    const int gate_parts = normed ? norm.parts : p.key_blocks * segments, keys = p.H * p.R * p.N,
+              values = p.H * p.R * p.P;
     const auto take = [&](const Values& result, int parts, int size) {
       Partials partials{nullptr, parts, size, result.data, result.dtype};
       arena.take(partials.data, result.data ? int64_t{parts} * size : 0);
@@ -171,31 +215,43 @@ class Backward : Pass {
     };
     q_bias = take(grad.q_bias, unit_parts, keys);
     k_bias = take(grad.k_bias, unit_parts + (dfinal.k.data ? p.sequences : 0), keys);
-    mimo_v = take(grad.mimo_v, segments + (grad.initial.ssm ? p.sequences : 0), values);
+    mimo_v = take(grad.mimo_v, p.key_blocks * (segments + (grad.initial.ssm ? p.sequences : 0)), values);
     mimo_o = take(grad.mimo_o, gate_parts, values);
     mimo_z = take(grad.mimo_z, gate_parts, values);
     D = p.mamba2 ? take(grad.D, segments, values) : take(grad.D, unit_parts * kSweepWarps, p.H);
     norm_weight = take(grad.norm_weight, gate_parts, p.H * p.P);
     norm.mimo_o = mimo_o.data, norm.mimo_z = mimo_z.data, norm.norm_weight = norm_weight.data;
     states.k_bias = dfinal.k.data && k_bias.data ? k_bias.data + int64_t{unit_parts} * keys : nullptr;
-    states.mimo_v = grad.initial.ssm && mimo_v.data ? mimo_v.data + int64_t{segments} * values : nullptr;
   }
 
-  void run_queries() {
+  float* block_parts(const Partials& partials, int block) const {
+    return partials.data ? partials.data + int64_t{partials.parts} / p.key_blocks * block * partials.size : nullptr;
+  }
+
+  void run_queries(int block) {
     GradientSweep queries = sweep;
     queries.dvalue = grad.z, queries.ssm = final_ssm, queries.bias = q_bias.data, queries.turns = p.counters;
-    if (!normed) queries.mimo = mimo_o.data, queries.mimo_z = mimo_z.data;
+    if (!normed) queries.mimo = block_parts(mimo_o, block), queries.mimo_z = block_parts(mimo_z, block);
     check(kernels.gradients(p, queries, false, stream));
     check(sum_slices(p, sweep.dkeys, sweep.slicing, grad.q, stream));
   }
 
-  void run_keys() {
+  void run_keys(int block) {
     GradientSweep keys = sweep;
     keys.dvalue = grad.v, keys.ssm = grad.initial.ssm, keys.bias = k_bias.data;
-    keys.mimo = mimo_v.data, keys.D = D.data, keys.turns = p.counters + p.counter_count / 2;
+    keys.mimo = block_parts(mimo_v, block), keys.D = block ? nullptr : D.data,
+    keys.turns = p.counters + p.counter_count / 2;
     run_carry({sweep.carry, sweep.upstream}, true);
     check(kernels.gradients(p, keys, true, stream));
     check(sum_slices(p, sweep.dkeys, sweep.slicing, grad.k, stream));
+  }
+
+  void run_states(int block) {
+    StateGradients own = states;
+    own.dfinal = from_pair(own.dfinal, p.first_pair), own.dinitial = from_pair(own.dinitial, p.first_pair);
+    if (grad.initial.ssm && mimo_v.data)
+      own.mimo_v = block_parts(mimo_v, block) + int64_t{sweep.carry.cut.segments} * mimo_v.size;
+    check(state_gradients(p, own, stream));
   }
 
   const Operands& grad;
@@ -209,8 +265,9 @@ class Backward : Pass {
 
 }  // namespace
 
-CheckpointLayout checkpoint_layout(int R, int P, int N) {
-  return {1 << interval_shift(R), 16 * ceil_div(P, kUnitWidth) * checkpoint_pieces(ceil_div(N, 2 * kPanelPairs))};
+CheckpointLayout checkpoint_layout(bool wide, int R, int P, int N) {
+  const int panels = block_panels(wide, padded_ranks(R), N), blocks = ceil_div(N, 2 * kPanelPairs * panels);
+  return {1 << interval_shift(R), 16 * blocks * ceil_div(P, kUnitWidth) * checkpoint_pieces(panels << wide)};
 }
 
 void scan_forward(const Shape& shape, const Operands& in, const Rows& y, const State& final, void* checkpoints,
@@ -219,6 +276,7 @@ void scan_forward(const Shape& shape, const Operands& in, const Rows& y, const S
   Problem& p = pass.p;
   const int slots = pass.kernels.slots;
   OutputSweep sweep{{cut_forward(p, slots)}, y, pass.normed || p.by_rank, final.ssm, static_cast<uint4*>(checkpoints)};
+  sweep.block_floats = pass.normed && p.dtype == Dtype::Float16;
   const bool allocated = Arena::allocate(queue, [&](Arena& arena) {
     take_tables(arena, p);
     take_carry(arena, p, sweep.carry);
@@ -226,8 +284,8 @@ void scan_forward(const Shape& shape, const Operands& in, const Rows& y, const S
   });
   if (!allocated) return;
 
-  pass.run_tables(final, {y, sweep.checkpoints});
-  pass.run_outputs(sweep);
+  pass.start({y, sweep.checkpoints});
+  pass.run_outputs(sweep, final);
   if (pass.normed) check(normalize(p, sweep.y, y, norm_parts(p, slots), queue.stream));
 }
 
@@ -249,10 +307,12 @@ void scan_summary(const Shape& shape, const Operands& in, const Rows& dy, const 
   });
   if (!allocated) return;
 
-  pass.run_tables(reverse ? State{} : result, {});
+  pass.start({});
   if (normed) sweep.upstream.dy = pass.run_norm(outputs, norm);
-  pass.run_carry(sweep, reverse);
-  check(export_carry(p, sweep.carry, reverse, result.ssm, queue.stream));
+  pass.each_block(reverse ? State{} : result, [&](int) {
+    pass.run_carry(sweep, reverse);
+    check(export_carry(p, sweep.carry, reverse, result.ssm, queue.stream));
+  });
 }
 
 void scan_backward(const Shape& shape, const Operands& in, const void* checkpoints, const Rows& dy, const State& dfinal,

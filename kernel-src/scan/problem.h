@@ -7,6 +7,8 @@
 //   unit      64 columns of one head's values; P = 128 makes two units a head
 //   pair      two columns of q and k that rotate together
 //   panel     32 pairs, which fill one tile
+//   key block the panels that one sweep takes. Y is a sum over the columns of q and k, so wider ones are scanned a
+//             block at a time, and each scan adds to the results of those before it
 #pragma once
 
 #include "device/sm90/tensor_map.h"
@@ -17,8 +19,11 @@ namespace mamba3 {
 constexpr int kChunkRows = 64;
 constexpr int kPanelPairs = 32;
 constexpr int kUnitWidth = 64;
-constexpr int kMaxPairs = 64;
-constexpr int kMaxRanks = 4;
+constexpr int kMaxPairs = 64;   // in a key block
+constexpr int kMaxWidth = 256;  // P and N
+
+// The panels of a key block. float32 takes two tiles a panel, and R = 8 is compiled for one width only.
+constexpr int block_panels(bool wide, int ranks, int N) { return wide || (ranks < 8 && N <= 2 * kPanelPairs) ? 1 : 2; }
 
 // A sweep takes up to 255 registers a thread and the shared memory that sm_86, sm_89 and sm_120 allow a block.
 constexpr int kSweepWarps = 4;
@@ -32,23 +37,37 @@ struct alignas(16) Chunk {
 };
 
 // One token of one head, with t its place in the chunk.
-struct Weight {
+struct alignas(8) Weight {
   float level;  // log2 of the decay from the chunk's start through t
   float later;  // how later tokens see this one: lambda dt + (1 - lambda') dt' of the next token
   float self;   // how it sees itself: lambda dt
   float in;     // 2^level
   float out;    // later * the decay from t to the chunk's end
+  // In float32 `level` is a sum of steps so coarse that it is exact, and this is the rest. The difference of two levels
+  // is then accurate, however much has decayed before them.
+  float fine_level;
 };
 
+// The scan of one key block. N stays that of the tensors. Na, the angles and D are the block's own.
 struct Problem : Shape {
   Operands in;
-  TensorMap key_maps[2];  // of q and k; on Hopper only
+  Rows keys[2];           // q and k as the sweeps fetch them, in 16 bits: see split_keys.cu for float32
+  int key_width;          // their columns
+  TensorMap key_maps[2];  // of those; on Hopper only
 
+  int key_blocks;
+  int first_pair, pairs;  // of this block
+  int tile_columns[2];    // where the two tiles of a chunk's keys are fetched from
+  int side_pieces;        // the 16-byte pieces between the two sides of a pair in those, unless they are interleaved
+
+  bool wide;  // the dtype is float32
   int tokens;
-  int ranks;           // R, padded to 1, 2 or 4
+  int ranks;           // R, padded to 1, 2, 4 or 8
   int chunk_tokens;    // 64 / ranks
   int panels;          // 1 or 2
-  int rotated_panels;  // those that hold a pair below Na
+  int tiles;           // of 16 bits that they fill
+  int rotated_panels;  // those that hold a pair below Na. In 16 bits the first always counts
+  int phase_planes;    // one for each of those, or in float32 two: the upper and the lower 16 bits
   int head_units, units;
   int interval_shift, intervals;  // an interval starts with the chunk that holds a multiple of 2^interval_shift
   bool packed;                    // the chunks are planned on the device
@@ -61,11 +80,14 @@ struct Problem : Shape {
   int* row_chunk;       // (sequences + 1): of each row of a state. Without seq_idx it is first_chunk
   int* interval_chunk;  // (intervals + 1)
   Weight* weights;      // (H, tokens)
-  uint16_t* phases;     // (H, rotated_panels, tokens, 32): the angle since the chunk's start, in 2^-16 turns
+  uint16_t* phases;     // (H, phase_planes, tokens, 32): the angle since the chunk's start, in 2^-16 turns
   uint32_t* bases;      // (H, max_chunks, 32 * rotated_panels): the angle at the chunk's start, in 2^-32 turns
   int* counters;        // which are cleared with the tables
   int counter_count;
 };
+
+// Whether earlier key blocks have begun the results that all of them add to.
+constexpr bool continues(const Problem& p) { return p.first_pair > 0; }
 
 // The numbers in one unit's padded state.
 constexpr int64_t unit_state_size(const Problem& p) { return p.panels * 2 * kPanelPairs * kUnitWidth; }

@@ -10,14 +10,18 @@ namespace mamba3 {
 
 constexpr int ceil_div(int64_t a, int64_t b) { return static_cast<int>((a + b - 1) / b); }
 
-// With the sizes that follow from the shape alone.
+constexpr int padded_ranks(int R) { return R <= 2 ? R : R <= 4 ? 4 : 8; }
+
+// With the sizes that follow from the shape alone, and no key block yet.
 inline Problem size_problem(const Shape& shape, const Operands& in) {
   Problem p{shape, in};
   p.tokens = p.B * p.S;
-  p.ranks = p.R == 3 ? 4 : p.R;
+  p.wide = p.dtype == Dtype::Float32;
+  p.ranks = padded_ranks(p.R);
   p.chunk_tokens = kChunkRows / p.ranks;
-  p.panels = ceil_div(p.N, 2 * kPanelPairs);
-  p.rotated_panels = p.mamba2 ? 0 : std::max(1, ceil_div(p.Na, kPanelPairs));
+  p.panels = block_panels(p.wide, p.ranks, p.N), p.tiles = p.panels << p.wide;
+  p.key_blocks = ceil_div(p.N, 2 * kPanelPairs * p.panels);
+  p.keys[0] = in.q, p.keys[1] = in.k, p.key_width = p.wide ? 4 * kPanelPairs * p.key_blocks : p.N;
   p.head_units = ceil_div(p.P, kUnitWidth);
   p.units = p.H * p.head_units;
   p.interval_shift = interval_shift(p.R);
@@ -28,6 +32,33 @@ inline Problem size_problem(const Shape& shape, const Operands& in) {
   p.max_sequences = p.seq_idx.data ? p.tokens : p.sequences;
   p.max_chunks = p.seq_idx.data ? p.tokens : p.likely_chunks;
   return p;
+}
+
+// The tensor from this pair on, along `axis`.
+inline Values from_pair(Values t, int axis, int pair) {
+  if (t.data) t.data = static_cast<char*>(t.data) + pair * t.stride[axis] * (t.dtype == Dtype::Float32 ? 4 : 2);
+  return t;
+}
+
+inline State from_pair(State state, int pair) {
+  state.angle = from_pair(state.angle, 2, pair);
+  return state;
+}
+
+// Makes `p` that key block of the call.
+inline void select_block(Problem& p, const Shape& shape, const Operands& in, int block) {
+  constexpr int kColumns = 2 * kPanelPairs;  // of a tile
+  p.first_pair = block * p.panels * kPanelPairs, p.pairs = std::min(p.N / 2 - p.first_pair, p.panels * kPanelPairs);
+  p.Na = std::clamp(shape.Na - p.first_pair, 0, p.pairs);
+  p.rotated_panels = p.mamba2 ? 0 : std::max<int>(!p.wide, ceil_div(p.Na, kPanelPairs));
+  p.phase_planes = p.rotated_panels << p.wide;
+  p.in.angles = from_pair(in.angles, 3, p.first_pair), p.in.initial = from_pair(in.initial, p.first_pair);
+  p.in.D = block ? Values{} : in.D;
+  // Where a block's two sides lie apart, each fills a tile.
+  const bool apart = p.key_blocks > 1 && !p.wide && !p.mamba2 && !p.interleaved;
+  p.tile_columns[0] = apart ? p.first_pair : 2 * kColumns * block;
+  p.tile_columns[1] = p.tile_columns[0] + (apart ? p.N / 2 : kColumns);
+  p.side_pieces = apart ? kColumns / 8 : p.N / 16;
 }
 
 // A division into more pieces must be estimated at under this share of the time, since it takes more workspace.
@@ -92,9 +123,9 @@ inline Cut cut_backward(const Problem& p, int slots) {
 // Long slices leave less to sum afterwards. But each unit rounds the running sum to bfloat16 once more, and runs about
 // half a chunk behind the one before it, which a short segment feels.
 inline Slicing slice_units(const Problem& p, const Cut& cut) {
-  constexpr int kLongest = 4, kChunksForEach = 4;
-  const int group_units = p.units / p.G;
-  const int per_group = ceil_div(group_units, std::min(kLongest, 1 + p.likely_chunks / cut.segments / kChunksForEach));
+  constexpr int kChunksForEach = 4;
+  const int group_units = p.units / p.G, longest = p.wide && p.ranks > 1 ? 8 : 4;
+  const int per_group = ceil_div(group_units, std::min(longest, 1 + p.likely_chunks / cut.segments / kChunksForEach));
   return {ceil_div(group_units, per_group), per_group};
 }
 

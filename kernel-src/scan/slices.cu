@@ -12,8 +12,8 @@ constexpr int kBatch = 4;  // slices in flight at once
 template <class C>
 __global__ void __launch_bounds__(kThreads* C::kPanels)
     slices_kernel(const __grid_constant__ Problem p, uint2* dkeys, int per_group, const __grid_constant__ Rows result) {
-  constexpr int kPieces = 8 * C::kPanels;
-  __shared__ uint4 rows[kTile][kPieces + 1];  // (rank, token) x column, as in the result; padded against conflicts
+  constexpr int kPieces = 8 * C::kTiles, kPieceColumns = C::kWide ? 4 : 8;
+  __shared__ uint4 rows[kTile][kPieces + 1];  // (rank, token) x column of the key block; padded against conflicts
   const int index = blockIdx.x / p.G, group = blockIdx.x % p.G;
   if (index >= total_chunks(p)) return;
   const Chunk chunk = p.chunks[index];
@@ -21,35 +21,36 @@ __global__ void __launch_bounds__(kThreads* C::kPanels)
   uint2* plane = slice_plane(p, dkeys, group * per_group, warp() % kWarps, chunk);
   Accumulator sum{};
   for (int base = 0; base < per_group; base += kBatch) {
-    Fragment parts[kBatch];
+    typename SliceSum<C>::Share parts[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i, plane += kWarps * plane_size(p)) {
       parts[i] = SliceSum<C>(plane, warp() / kWarps).load(base + i < per_group ? count(chunk) : 0);
     }
 #pragma unroll
-    for (const Fragment& part : parts) {
-      const Accumulator numbers = unpack(part);
-#pragma unroll
-      for (int i = 0; i < 32; ++i) sum.x[i] += numbers.x[i];
-    }
+    for (const auto& part : parts) add_elements(sum, SliceSum<C>::numbers(part));
   }
 
   const int pair = threadIdx.x / 4;
-  if (2 * pair < p.N) {
-    const int unmoved = pair / 8 * 16 + pair % 8;  // Mamba-2's columns are in the state's order as they come
-    const int columns[] = {p.mamba2 ? unmoved : pair_column(p, pair, 0),
-                           p.mamba2 ? unmoved + 8 : pair_column(p, pair, 1)};
+  if (pair < p.pairs) {
+    // Mamba-2's columns are in the state's order as they come.
+    const int first = p.mamba2 ? pair / 8 * 16 + pair % 8 : p.interleaved ? 2 * pair : pair;
+    const int apart = p.mamba2 ? 8 : p.interleaved ? 1 : p.pairs;
     for_elements<C>(sum, [&](int r, int k, int side, int e, float x) {
-      uint16_t* own = reinterpret_cast<uint16_t*>(rows[r * C::T + 8 * k + 2 * lane_column() + e]);
-      own[columns[side]] = static_cast<uint16_t>(C::Io::pack(x, 0));
+      uint4* const own = rows[r * C::T + 8 * k + 2 * lane_column() + e];
+      if constexpr (C::kWide) {
+        reinterpret_cast<float*>(own)[first + side * apart] = x;
+      } else {
+        reinterpret_cast<uint16_t*>(own)[first + side * apart] = static_cast<uint16_t>(C::Io::pack(x, 0));
+      }
     });
   }
   __syncthreads();  // publishes the rows
+  const int piece = threadIdx.x % kPieces, target = block_column(p, kPieceColumns * piece) / kPieceColumns;
 #pragma unroll
-  for (int i = threadIdx.x / kPieces; i < kTile; i += kThreads / 8) {
-    const int piece = threadIdx.x % kPieces, r = i / C::T, t = i % C::T;
-    if (8 * piece >= p.N || r >= p.R || t >= count(chunk)) continue;
-    reinterpret_cast<uint4*>(row(result, chunk.batch, chunk.start + t, group, r))[piece] = rows[i][piece];
+  for (int i = threadIdx.x / kPieces; i < kTile; i += kThreads * C::kPanels / kPieces) {
+    const int r = i / C::T, t = i % C::T;
+    if (kPieceColumns * piece >= 2 * p.pairs || r >= p.R || t >= count(chunk)) continue;
+    reinterpret_cast<uint4*>(row(result, chunk.batch, chunk.start + t, group, r))[target] = rows[i][piece];
   }
 }
 

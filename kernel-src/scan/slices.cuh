@@ -1,7 +1,9 @@
-// Each slice's sum of dq or dk, in bfloat16, as the gradient sweeps write it and sum_slices reads it.
+// Each slice's sum of dq or dk, in bfloat16 or for float32 in that, as the gradient sweeps write it and sum_slices
+// reads it.
 //
-// It keeps the order of the registers, where one word holds two tokens. Each such word has a slot; each sequence
-// starts a new one. Each warp of a sweep has a plane of slots, and a slot holds (panel, rank / 2, g, rank % 2, side).
+// It keeps the order of the registers, where a thread has two adjacent tokens. Each two have a slot; each sequence
+// starts a new one. Each warp of a sweep has a plane of slots, and a slot holds (panel, rank / 2, g, rank % 2, side),
+// or in float32 (rank, g, side).
 #pragma once
 
 #include "scan/stages.h"
@@ -12,13 +14,18 @@ namespace mamba3 {
 // The first slot of a chunk in one plane.
 MAMBA3_DEVICE uint2* slice_plane(const Problem& p, uint2* dkeys, int slice, int plane, const Chunk& chunk) {
   const int64_t slot = (int64_t{first_token(p, chunk)} + chunk.sequence) / 2;
-  return dkeys + (int64_t{slice} * kSweepWarps + plane) * plane_size(p) + slot * p.panels * 8 * p.ranks;
+  return dkeys + (int64_t{slice} * kSweepWarps + plane) * plane_size(p) + slot * p.tiles * 8 * p.ranks;
 }
 
 // One panel of one chunk of a plane.
-template <class C>
+template <class C, bool = C::kWide>
 class SliceSum {
  public:
+  using Share = Fragment;
+
+  static MAMBA3_DEVICE Share round(const Accumulator& sums) { return pack(sums); }
+  static MAMBA3_DEVICE Accumulator numbers(const Share& share) { return unpack(share); }
+
   MAMBA3_DEVICE SliceSum(uint2* plane, int panel)
       : first_(plane + (lane_column() * kSlot + 8 * C::R * panel + kRanks * lane_row())) {}
 
@@ -80,6 +87,50 @@ class SliceSum {
   }
 
   uint2* first_;
+};
+
+template <class C>
+class SliceSum<C, true> {
+ public:
+  using Share = Accumulator;
+
+  static MAMBA3_DEVICE Share round(const Accumulator& sums) { return sums; }
+  static MAMBA3_DEVICE Accumulator numbers(const Share& share) { return share; }
+
+  MAMBA3_DEVICE SliceSum(uint2* plane, int)
+      : first_(reinterpret_cast<uint4*>(plane) + (lane_column() * kSlot + lane_row())) {}
+
+  MAMBA3_DEVICE Share load(int tokens) const {
+    Share sum;
+    each(tokens, [&](bool exists, const uint4* address, int j) { from_bits(load_if(exists, address), sum.x + 4 * j); });
+    return sum;
+  }
+
+  MAMBA3_DEVICE void put(int tokens, bool adds, Share sum) const {
+#ifdef MAMBA3_ADDS_IN_MEMORY
+    each(tokens, [&](bool exists, uint4* address, int j) {
+      const uint4 x = to_bits(sum.x + 4 * j);
+      store_if(exists && !adds, address, x), add_if(F32{}, exists && adds, address, x);
+    });
+#else
+    add_elements(sum, load(adds ? tokens : 0));
+    each(tokens, [&](bool exists, uint4* address, int j) { store_if(exists, address, to_bits(sum.x + 4 * j)); });
+#endif
+  }
+
+ private:
+  static constexpr int kSlot = 8 * C::R;
+
+  template <class Body>
+  MAMBA3_DEVICE void each(int tokens, Body body) const {
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      const int r = j / C::kTokenGroups, k = j % C::kTokenGroups;
+      body(8 * k < tokens - 2 * lane_column(), first_ + 4 * k * kSlot + 8 * r, j);
+    }
+  }
+
+  uint4* first_;
 };
 
 }  // namespace mamba3

@@ -20,10 +20,13 @@ struct Tail {
 // build_tables.
 cudaError_t plan_packed(const Problem& p, const Tail& tail, cudaStream_t stream);
 
+// Fills `keys`, for float32.
+cudaError_t split_keys(const Problem& p, cudaStream_t stream);
+
 // Fills weights, phases and bases, and writes what the sweep does not of a final state, if that is present.
 cudaError_t build_tables(const Problem& p, const State& final, cudaStream_t stream);
 
-// The gradient of the sweep's result: y's, or with `by_rank` that of each rank's Y, in bfloat16.
+// The gradient of the sweep's result: y's, or with `by_rank` that of each rank's Y, in bfloat16 or float32.
 struct Upstream {
   Rows dy;
   bool by_rank;
@@ -34,6 +37,7 @@ struct Upstream {
 struct CarrySweep {
   Carry carry;
   Upstream upstream;  // in reverse only
+  bool as_gradients;  // as in OutputSweep
 };
 
 // Adds to each of those what reaches it from the segments before.
@@ -47,19 +51,22 @@ cudaError_t export_carry(const Problem& p, const Carry& carry, bool reverse, flo
 struct OutputSweep {
   Carry carry;
   Rows y;
-  bool by_rank;        // write each rank's Y, in bfloat16, before norm, gate and sum
+  bool by_rank;        // write each rank's Y, before norm, gate and sum
   float* ssm;          // the final one; may be null
   uint4* checkpoints;  // see checkpoints.h; may be null
-  bool block_floats;   // with by_rank: in place of bfloat16, the format of block_floats.cuh
+  bool block_floats;   // with by_rank: in place of 16-bit floats, the format of block_floats.cuh
+  bool as_gradients;   // round the operands as the gradient sweeps do, which float16 otherwise does not
+  bool adds;           // to what y holds
 };
 
-// y from each rank's Y, with the output norm.
+// y from each rank's Y, with the output norm. Y is in block floats for float16. In 16 bits each key block has a Y of
+// its own, and they follow each other in memory.
 cudaError_t normalize(const Problem& p, const Rows& Y, const Rows& y, int parts, cudaStream_t stream);
 
 // ---- Backward
 
 struct NormGradients {
-  Rows Y;  // in block floats; replaced by its gradient, in bfloat16
+  Rows Y;  // in block floats or float32; replaced by its gradient, in bfloat16 or float32
   Rows dy, dz;
   int parts;
   float *mimo_o, *mimo_z;  // (parts, H, R, P)
@@ -76,7 +83,7 @@ struct Slicing {
 
 // The 8-byte elements that one warp's share of a slice's sum takes.
 constexpr int64_t plane_size(const Problem& p) {
-  return (int64_t{p.tokens} + p.max_sequences) / 2 * p.panels * 8 * p.ranks;
+  return (int64_t{p.tokens} + p.max_sequences) / 2 * p.tiles * 8 * p.ranks;
 }
 
 // Products of the state and its gradient where an interval begins: one warp's share.

@@ -68,8 +68,8 @@ MAMBA3_DEVICE void link_sequence(const Problem& p, const State& final, int from,
 
   const Chunk chunk = last_chunk();
   for (int pair = threadIdx.x; pair < p.Na; pair += blockDim.x) write(radians[pair], final.angle, to, head, pair);
-  for (int i = threadIdx.x; i < p.R * p.N / 2; i += blockDim.x) {
-    const int r = i / (p.N / 2), pair = i % (p.N / 2);
+  for (int i = threadIdx.x; i < p.R * p.pairs; i += blockDim.x) {
+    const int r = i / p.pairs, pair = i % p.pairs;
     const float2 biased = last_key(p, chunk, head, r, pair);
     const float2 key = rotation_by(pair < p.Na ? radians[pair] : 0).apply(biased.x, biased.y);
     write(key.x, final.k, to, r, head, pair_column(p, pair, 0));
@@ -89,7 +89,7 @@ constexpr int kChunkWarps = 4;
 // The chunks that have blocks of their own. Where seq_idx makes more chunks, those take turns.
 constexpr int chunk_blocks(const Problem& p) { return p.likely_chunks + (p.seq_idx.data ? p.likely_chunks / 2 : 0); }
 
-template <Dtype D>
+template <Dtype D, bool Wide>
 __global__ void __launch_bounds__(32 * kChunkWarps, kMaxWarps / kChunkWarps)
     chunks_kernel(const __grid_constant__ Problem p) {
   clear_counters(p);
@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(32 * kChunkWarps, kMaxWarps / kChunkWarps)
     const Chunk chunk =
         p.packed ? p.chunks[index]
                  : dense_chunk(p, index / dense_chunks(p), index % dense_chunks(p), head == 0 && lane() == 0);
-    write_tables<D>(p, chunk, index, head);
+    write_tables<D, Wide>(p, chunk, index, head);
   }
 }
 
@@ -118,13 +118,13 @@ __global__ void __launch_bounds__(32 * kMaxWarps)
 }
 
 // Both in one, for dense rows so short that a block has a warp for each chunk. There a launch costs more than the work.
-template <Dtype D>
+template <Dtype D, bool Wide>
 __global__ void __launch_bounds__(32 * kMaxWarps)
     short_rows_kernel(const __grid_constant__ Problem p, const __grid_constant__ State final) {
   clear_counters(p);
   const int batch = blockIdx.x / p.H, head = blockIdx.x % p.H, chunks = dense_chunks(p), first = batch * chunks;
   if (warp() < chunks)
-    write_tables<D>(p, dense_chunk(p, batch, warp(), head == 0 && lane() == 0), first + warp(), head);
+    write_tables<D, Wide>(p, dense_chunk(p, batch, warp(), head == 0 && lane() == 0), first + warp(), head);
   __syncthreads();  // publishes the chunks' tables
   link_sequence(p, final, batch, batch, head, {first, first + chunks},
                 [&] { return dense_chunk(p, batch, chunks - 1, false); });
@@ -142,8 +142,10 @@ cudaError_t build_tables(const Problem& p, const State& final, cudaStream_t stre
   return pick_dtype(p.in.angles.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
     if (!p.packed && chunks <= kShortRow)
-      return launch(short_rows_kernel<D>, sequences, threads(chunks), 0, stream, p, final);
-    const cudaError_t error = launch(chunks_kernel<D>, chunk_blocks(p) * head_groups, 32 * kChunkWarps, 0, stream, p);
+      return launch(p.wide ? short_rows_kernel<D, true> : short_rows_kernel<D, false>, sequences, threads(chunks), 0,
+                    stream, p, final);
+    const cudaError_t error = launch(p.wide ? chunks_kernel<D, true> : chunks_kernel<D, false>,
+                                     chunk_blocks(p) * head_groups, 32 * kChunkWarps, 0, stream, p);
     if (error != cudaSuccess || (p.mamba2 && !final.ssm)) return error;
     return launch(sequences_kernel, sequences, threads((chunks + kBatch - 1) / kBatch), 0, stream, p, final);
   });

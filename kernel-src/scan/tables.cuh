@@ -29,7 +29,13 @@ struct AngleBatch {
   }
 };
 
-template <Dtype D>
+// 2^level. A state that decays slowly meets this factor in many chunks, so float32 needs it rounded well.
+template <bool Wide>
+MAMBA3_DEVICE float decay_of(float level) {
+  return Wide && level > -1 ? 1 + expm1f(level / kLog2e) : fast_exp2(level);
+}
+
+template <Dtype D, bool Wide>
 MAMBA3_DEVICE void write_tables(const Problem& p, const Chunk& chunk, int index, int head) {
   const int last = count(chunk) - 1;
   AngleBatch<D> angles(p, chunk, head, 0, 0);
@@ -58,33 +64,46 @@ MAMBA3_DEVICE void write_tables(const Problem& p, const Chunk& chunk, int index,
     const float half = pair < p.Na ? 0.5f : 0.0f;
     const int row = enters_sequence<false>(chunk) ? entering_row<false>(p, chunk) : kNoRow;
     if (pair < p.Na && row != kNoRow) poison += 0 * read_or(0, p.in.initial.angle, row, head, pair);
-    uint32_t phase = kHalfStep;
+    constexpr uint32_t kStart = Wide ? 0 : kHalfStep;
+    uint32_t phase = kStart;
     for (int base = 0; base <= last; base += kTokenBatch) {
       if (panel > 0 || base > 0) angles = AngleBatch<D>(p, chunk, head, panel, base);
       uint16_t* target = token_phases(p, head, panel, first_token(p, chunk) + base) + lane();
       const float own_dt = base < 32 ? dt[0] : dt[1];
 #pragma unroll
       for (int i = 0; i < kTokenBatch; ++i) {
-        const float step = precise_tanh(angles.raw[i].get()) * half * __shfl_sync(kAllLanes, own_dt, base + i);
+        const float raw = angles.raw[i].get();
+        const float step = (Wide ? tanhf(raw) : precise_tanh(raw)) * half * __shfl_sync(kAllLanes, own_dt, base + i);
         poison += 0 * step;
         phase += to_phase(step);
         if (i <= last - base) target[i * kPanelPairs] = static_cast<uint16_t>(phase >> 16);
+        if (Wide && i <= last - base) target[(int64_t{p.tokens} + i) * kPanelPairs] = static_cast<uint16_t>(phase);
       }
     }
-    chunk_bases(p, head, index)[pair] = phase - kHalfStep;
+    chunk_bases(p, head, index)[pair] = phase - kStart;
   }
   poison = sum_lanes(poison);
 
-  level[0] = scan_lanes(level[0], Plus{});
-  if (last >= 32) level[1] = scan_lanes(level[1], Plus{}) + __shfl_sync(kAllLanes, level[0], 31);
-  const float last_level = __shfl_sync(kAllLanes, last < 32 ? level[0] : level[1], last);
+  // The sums through each token, and through the last.
+  const auto add_up = [&](float (&x)[2]) {
+    x[0] = scan_lanes(x[0], Plus{});
+    if (last >= 32) x[1] = scan_lanes(x[1], Plus{}) + __shfl_sync(kAllLanes, x[0], 31);
+    return __shfl_sync(kAllLanes, last < 32 ? x[0] : x[1], last);
+  };
+  float fine[2] = {};
+#pragma unroll
+  for (int i = 0; i < 2 && Wide; ++i) {
+    const float coarse = rintf(level[i] * 0x1p10f) * 0x1p-10f;  // 64 steps down to kLowestStep then fit in 24 bits
+    fine[i] = level[i] - coarse, level[i] = coarse;
+  }
+  const float last_level = add_up(level), last_fine = Wide ? add_up(fine) : 0;
   Weight* weights = p.weights + int64_t{head} * p.tokens + first_token(p, chunk);
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int t = lane() + 32 * i;
     if (t > last) continue;
-    const float weight = later[i] + poison;
-    weights[t] = {level[i], weight, self[i] + poison, fast_exp2(level[i]), weight * fast_exp2(last_level - level[i])};
+    const float weight = later[i] + poison, to_end = fast_exp2((last_level - level[i]) + (last_fine - fine[i]));
+    weights[t] = {level[i], weight, self[i] + poison, decay_of<Wide>(level[i] + fine[i]), weight * to_end, fine[i]};
   }
 }
 

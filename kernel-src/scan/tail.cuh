@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/values.cuh"
+#include "scan/checkpoints.h"
 #include "scan/stages.h"
 
 namespace mamba3 {
@@ -21,9 +22,9 @@ struct TailWriter {
     clear(tail.grad.adt), clear(tail.grad.dt), clear(tail.grad.trap);
 
     // Nothing reads these checkpoints, but the operator returns them.
-    const int64_t each_interval = p.units * unit_state_size(p) / 8, end = tail.checkpoints ? p.intervals : 0;
-    for (int64_t i = intervals_before(p, first) * each_interval + thread; i < end * each_interval; i += threads) {
-      tail.checkpoints[i] = {};
+    const int64_t each_block = block_checkpoint_pieces(p), used = each_block / p.intervals * intervals_before(p, first);
+    for (int block = 0; tail.checkpoints && block < p.key_blocks; ++block) {
+      for (int64_t i = used + thread; i < each_block; i += threads) tail.checkpoints[block * each_block + i] = {};
     }
   }
 
@@ -37,7 +38,7 @@ struct TailWriter {
   }
 
   MAMBA3_DEVICE void clear(const Rows& t, int heads, int ranks, int columns) const {
-    const int vectors = columns / 4;
+    const int vectors = columns / (p.wide ? 2 : 4);
     if (!t.data) return;
     each(heads * ranks * vectors, [&](int token, int i) {
       reinterpret_cast<uint2*>(row(t, 0, token, i / vectors % heads, i / vectors / heads))[i % vectors] = {};

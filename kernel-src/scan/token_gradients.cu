@@ -49,8 +49,9 @@ class HeadSum {
   int turn_ = 0;
 };
 
-// The tokens that one sequence has in one interval, for one head.
-template <Dtype D, bool SharedAngles>
+// The tokens that one sequence has in one interval, for one head. The `Usual` call has angles, up to two units a head,
+// and no earlier key block, so that no branch lies between its loads.
+template <Dtype D, bool SharedAngles, bool Usual>
 struct Piece {
   const Problem& p;
   const TokenGradients& g;
@@ -100,11 +101,13 @@ struct Piece {
     return sum;
   }
 
-  // A sum of the sweeps' for token t, over the head's one or two units.
+  // A sum of the sweeps' for token t, over the head's units.
   MAMBA3_DEVICE float of_head(const float* sums, int t) const {
     const float* own = sums + int64_t{head} * p.head_units * p.tokens + first_token(p, first) + t;
     const float second = p.head_units > 1 ? own[p.tokens] : 0;
-    return own[0] + second;
+    float sum = own[0] + second;
+    for (int unit = 2; !Usual && unit < p.head_units; ++unit) sum += own[int64_t{unit} * p.tokens];
+    return sum;
   }
 
   // The gradient of a token's level, and the size of the two terms whose difference it is.
@@ -146,17 +149,17 @@ struct Piece {
     const auto dtheta = [&](int unit) {
       return g.sums.dtheta + pairs_offset(p, head * p.head_units + unit, panel, first_token(p, first) + base) + lane();
     };
-    Angles batch;
-    if (p.Na > 0) {
-      load_tokens(
-          batch.raw,
-          static_cast<const Element<D>*>(angles.data) + offset(angles, first.batch, first.start + base, head, pair),
-          angles.stride[1], tokens - base);
-    }
+    Angles batch{};
+    if (!Usual && p.Na == 0) return batch;
+    load_tokens(
+        batch.raw,
+        static_cast<const Element<D>*>(angles.data) + offset(angles, first.batch, first.start + base, head, pair),
+        angles.stride[1], tokens - base);
     load_tokens(batch.dtheta, dtheta(0), kPanelPairs, tokens - base);
-    if (p.head_units > 1) {
+#pragma unroll 1
+    for (int unit = 1; unit < p.head_units && (!Usual || unit < 2); ++unit) {
       float more[kBatch];
-      load_tokens(more, dtheta(1), kPanelPairs, tokens - base);
+      load_tokens(more, dtheta(unit), kPanelPairs, tokens - base);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) batch.dtheta[i] += more[i];
     }
@@ -184,7 +187,7 @@ struct Piece {
     const LevelTerm term = level_term(t);
     if (!preceded) dbefore = start ? start->later : 0;
 
-    float through_angles = step_angles(angles, base, 0, dt, dtheta[0]);
+    float through_angles = Usual || p.Na > 0 ? step_angles(angles, base, 0, dt, dtheta[0]) : 0;
     if (p.rotated_panels > 1) through_angles += step_angles(load_angles(base, 1), base, 1, dt, dtheta[1]);
 
     float dlevel = !live ? 0 : correction == 0 ? term.value : fmaf(correction, term.square, term.value);
@@ -196,10 +199,11 @@ struct Piece {
     dlevel += level;
     level = __shfl_sync(kAllLanes, dlevel, 0);
     if (!present || !live || lane() % 2) return;
+    const bool adds = !Usual && continues(p);
     const float now = sigmoid(trap), before = sigmoid(-trap);
-    write(preceded || (p.in.initial.ssm && start) ? dlevel : 0, g.adt, first.batch, head, position);
-    write(now * dnow + before * dbefore + through_angles, g.dt, first.batch, head, position);
-    write(dt * now * before * (dnow - dbefore), g.trap, first.batch, head, position);
+    put(adds, preceded || (p.in.initial.ssm && start) ? dlevel : 0, g.adt, first.batch, head, position);
+    put(adds, now * dnow + before * dbefore + through_angles, g.dt, first.batch, head, position);
+    put(adds, dt * now * before * (dnow - dbefore), g.trap, first.batch, head, position);
   }
 
   // Writes the gradients of the angles, and returns what they add to that of this lane's dt.
@@ -232,7 +236,7 @@ struct Piece {
   }
 };
 
-template <Dtype D, bool SharedAngles>
+template <Dtype D, bool SharedAngles, bool Usual>
 __global__ void __launch_bounds__(32 * kTokenWarps, kTokenBlocksPerSm)
     token_gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ TokenGradients g) {
   const int interval = blockIdx.x / head_groups(p), head = blockIdx.x % head_groups(p) * kTokenWarps + warp();
@@ -243,7 +247,8 @@ __global__ void __launch_bounds__(32 * kTokenWarps, kTokenBlocksPerSm)
   for (int index = p.interval_chunk[interval]; index < end;) {
     const Chunk first = p.chunks[index];
     index = min(end, p.first_chunk[first.sequence + 1]);
-    Piece<D, SharedAngles>{p, g, head_sum, min(head, p.H - 1), interval, present, first, p.chunks[index - 1]}.run();
+    Piece<D, SharedAngles, Usual>{p, g, head_sum, min(head, p.H - 1), interval, present, first, p.chunks[index - 1]}
+        .run();
   }
 }
 
@@ -268,7 +273,10 @@ cudaError_t token_gradients(const Problem& p, const TokenGradients& g, cudaStrea
   const bool shared = p.H > 1 && p.Na > 0 && g.angles.stride[2] == 0;
   const auto kernel = pick_dtype(p.in.angles.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
-    return shared ? token_gradients_kernel<D, true> : token_gradients_kernel<D, false>;
+    if (p.Na > 0 && p.head_units <= 2 && !continues(p)) {
+      return shared ? token_gradients_kernel<D, true, true> : token_gradients_kernel<D, false, true>;
+    }
+    return shared ? token_gradients_kernel<D, true, false> : token_gradients_kernel<D, false, false>;
   });
   const cudaError_t error = launch(kernel, int64_t{p.intervals} * head_groups(p), 32 * kTokenWarps, 0, stream, p, g);
   if (error != cudaSuccess || !shared) return error;

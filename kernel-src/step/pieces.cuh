@@ -24,13 +24,8 @@ struct Piece {
 template <>
 struct Piece<Dtype::Float32> {
   using Bits = uint4;
-  static MAMBA3_DEVICE void get(Bits bits, float (&x)[kWidth]) {
-    x[0] = __uint_as_float(bits.x), x[1] = __uint_as_float(bits.y);
-    x[2] = __uint_as_float(bits.z), x[3] = __uint_as_float(bits.w);
-  }
-  static MAMBA3_DEVICE Bits of(const float (&x)[kWidth]) {
-    return {__float_as_uint(x[0]), __float_as_uint(x[1]), __float_as_uint(x[2]), __float_as_uint(x[3])};
-  }
+  static MAMBA3_DEVICE void get(Bits bits, float (&x)[kWidth]) { from_bits(bits, x); }
+  static MAMBA3_DEVICE Bits of(const float (&x)[kWidth]) { return to_bits(x); }
 };
 
 // kWidth numbers from shared memory.

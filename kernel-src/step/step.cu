@@ -92,14 +92,20 @@ struct Pass {
       sums[i] = ranks[0];
     }
     sum_and_deal<kRows, 1, kRankLanes / 2>(sums);
-    constexpr int kCopies = kRankLanes / kRows;  // lanes that are dealt the same sum
-    if (lane() % kCopies == 0) token.Y()[first + lane() % kRankLanes / kCopies].x[lane() / kRankLanes] += sums[0];
+    // Several lanes are dealt the same sum, or at R = 8 each lane two.
+    const int dealt = lane() % kRankLanes * kRows;
+#pragma unroll
+    for (int i = 0; i * kRankLanes < kRows; ++i) {
+      if (dealt % kRankLanes == 0) token.Y()[first + dealt / kRankLanes + i].x[lane() / kRankLanes] += sums[i];
+    }
   }
 };
 
 // The blocks an SM are as many as the registers allow without spills.
 template <Dtype D, int R, bool Usual>
-__global__ void __launch_bounds__(32 * kMostWarps, R == 1 || (Usual && D == Dtype::Bfloat16) ? 4 : 3)
+__global__ void __launch_bounds__(32 * kMostWarps, R == 8                                      ? 2
+                                                   : R == 1 || (Usual && D == Dtype::Bfloat16) ? 4
+                                                                                               : 3)
     step_kernel(const __grid_constant__ Step s) {
   const int batch = blockIdx.x / s.H, head = blockIdx.x % s.H;
   const int64_t slot = slot_of(s.slots, batch);
@@ -136,7 +142,7 @@ __global__ void __launch_bounds__(32 * kMostWarps, R == 1 || (Usual && D == Dtyp
 
 template <Dtype D, int R, bool Usual>
 cudaError_t launch_step(const Step& s, int processors, cudaStream_t stream) {
-  constexpr int kWidest = 512, kWarpsPerSm = 12;
+  constexpr int kWidest = R == 8 ? 256 : 512, kWarpsPerSm = 12;
   const cudaError_t error = allow_shared<step_kernel<D, R, Usual>, token_bytes(kWidest, kWidest, R, true)>();
   if (error != cudaSuccess) return error;
   const int64_t heads = int64_t{s.B} * s.H;
@@ -154,7 +160,10 @@ cudaError_t launch_step(const Step& s, int processors, cudaStream_t stream) {
 
 template <Dtype D>
 cudaError_t launch_step(const Step& s, int processors, cudaStream_t stream) {
-  return (s.R == 1 ? launch_step<D, 1> : s.R == 2 ? launch_step<D, 2> : launch_step<D, 4>)(s, processors, stream);
+  return (s.R == 1   ? launch_step<D, 1>
+          : s.R == 2 ? launch_step<D, 2>
+          : s.R <= 4 ? launch_step<D, 4>
+                     : launch_step<D, 8>)(s, processors, stream);
 }
 
 }  // namespace

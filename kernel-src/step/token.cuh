@@ -184,8 +184,8 @@ struct Token {
   }
 
  private:
-  // R = 3 runs as 4, whose last rank reads the one before.
-  MAMBA3_DEVICE int given(int r) const { return r < 3 ? r : s.R - 1; }
+  // R = 3 runs as 4, and 5 to 7 as 8. The ranks past the problem's read its last.
+  MAMBA3_DEVICE int given(int r) const { return 2 * r <= R ? r : min(r, s.R - 1); }
   MAMBA3_DEVICE int rank(const Values& t, int r) const { return given(r) * static_cast<int>(t.stride[1]); }
 
   template <class... Index>

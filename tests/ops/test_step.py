@@ -58,6 +58,8 @@ def decode(step, problem, state, **options):
     [
         replace(CASE, P=64, N=128, Na=32, norm=True),
         replace(CASE, R=1, P=64, N=128, Na=64, rotary="interleaved", mimo=False),
+        replace(CASE, R=8, P=16, N=256, norm=True),
+        replace(CASE, R=5, P=256, N=16, Na=4, rotary="interleaved"),
         replace(CASE, R=2, P=16, N=16, Na=1, gate=False, skip=False),
         replace(CASE, R=3, P=48, N=96, Na=0, G=4, norm=True, rotary="interleaved"),
         replace(CASE, B=1, H=2, P=144, N=272, Na=133, norm=True),

@@ -24,6 +24,8 @@ SIZES = [
     replace(FULL, H=1, P=48, N=128, skip="head"),
     replace(FULL, lengths=(1, 15, 17, 65), N=128),
     replace(FULL, lengths=(0, 3, 0, 4, 0)),
+    replace(FULL, batch=1, N=256),
+    replace(FULL, lengths=(66, 0, 3), H=3, P=200, N=176),
 ]
 
 
@@ -45,7 +47,7 @@ def test_signatures():
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("case", SIZES, ids=str)
 def test_sizes(case, dtype, backend):
     got = check(backend, draw(case, dtype))
@@ -310,6 +312,6 @@ def test_bad_options(options, error, message):
 
 
 @needs_gpu
-def test_float32_on_a_gpu_warns(unwarned):
-    with pytest.warns(UserWarning, match="portable backend: .*float32"):
-        run("auto", draw(Case(S=3), torch.float32), gradients=False)
+def test_a_size_that_is_not_compiled_warns_on_a_gpu(unwarned):
+    with pytest.warns(UserWarning, match="portable backend: .*N ≤ 256"):
+        run("auto", draw(Case(S=3, N=272), torch.float32), gradients=False)

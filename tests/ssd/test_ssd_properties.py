@@ -16,14 +16,15 @@ from harness import DEVICE, GPU, backpropagate, floating, mamba3, poisoned, wide
 from mamba2_problems import Case, recurrence, seq_idx_of, truth
 from plain_mixer import DTYPES, plain_conv, plain_norm
 from properties import (
+    SCAN_DTYPES,
     Layouts,
     assert_accurate,
     divisions,
-    dtypes,
     for_all,
     layouts,
     lengths,
     packings,
+    scan_widths,
     shards,
     some,
     widths,
@@ -68,8 +69,8 @@ def scans(pick, backend, S, packed, **chosen):
         "batch": st.integers(1, 3 if GPU else 2),
         "S": S,
         "H": st.sampled_from([1, 2, 3, 4, 5, 24] if GPU else [1, 2]),
-        "P": widths(4),
-        "N": widths(16),
+        "P": scan_widths(4),
+        "N": scan_widths(16),
         "gate": st.booleans(),
         "skip": st.sampled_from(["", "head", "channel"]),
         "states": st.booleans(),
@@ -81,7 +82,7 @@ def scans(pick, backend, S, packed, **chosen):
     names = mamba2_problems.draw(replace(case, S=1, H=G, P=1, N=1), torch.float32)
     return Scan(
         case,
-        pick(dtypes(backend)),
+        pick(SCAN_DTYPES),
         reads=pick(some(names.cotangents)),
         wrt=pick(some(names.inputs)),
         layouts=pick(layouts([*names.inputs, *names.cotangents, "cu_seqlens", "seq_idx"])),

@@ -20,7 +20,7 @@ if importlib.util.find_spec("transformers") is None:  # kernel-builder's runner 
 
 import transformers
 
-pytestmark = pytest.mark.filterwarnings("ignore:mamba3 falls back")  # the CUDA scan takes no float32
+pytestmark = pytest.mark.filterwarnings("ignore:mamba3 falls back")  # for sizes that are not compiled
 
 NAMES = [name for name in mamba3.layers.__all__ if name in mamba3.ssd.__all__]
 UNFUSED = ["causal_conv1d_fn", "mamba_chunk_scan_combined"]
@@ -174,7 +174,8 @@ def test_bfloat16_on_the_kernels_is_as_accurate_as_their_path(folder, backend, m
     for got, plain, want in zip(results(True, torch.bfloat16), theirs, truth, strict=True):
         assert (got - want).norm() <= 1.5 * (plain - want).norm()
     passes = {f"cuda_{name}_{way}" for name in ("conv", "scan", "gated_norm") for way in ("forward", "backward")}
-    assert used - {"checkpoint_layout"} == passes | {"cuda_conv_update", "cuda_update_state"}
+    others = {"cuda_mamba2_steps", "cuda_mamba2_steps_backward", "cuda_conv_update", "cuda_update_state"}
+    assert used - {"checkpoint_layout"} == passes | others
 
 
 @pytest.mark.parametrize("folder", ["mamba2"], indirect=True)

@@ -44,7 +44,7 @@ class Target(NamedTuple):
 # With a GPU these ask for "cuda" by name, so a build without its kernels fails.
 BFLOAT16 = Target("cuda" if GPU else "portable", torch.bfloat16)
 FLOAT16 = Target("cuda" if GPU else "portable", torch.float16)
-FLOAT32 = Target("portable", torch.float32)
+FLOAT32 = Target("cuda" if GPU else "portable", torch.float32)
 FLOAT64 = Target("portable", torch.float64)
 ALL_TARGETS = [BFLOAT16, FLOAT16, FLOAT32]
 # The portable backend treats both 16-bit dtypes alike, so on a CPU one of them stands for the two.
@@ -270,7 +270,7 @@ def error(got, want):
 
 
 def tolerance(name, dtype):
-    """The accuracy that the package promises, as a relative L2 error. States are held to `y`'s."""
+    """The accuracy that the package promises, as a relative L2 error."""
     gradient = name.startswith("grad.")
     if dtype == torch.float64:
         return 1e-11
@@ -278,6 +278,8 @@ def tolerance(name, dtype):
         return 1e-4 if gradient else 1e-5
     if name in ("grad.D", "grad.angles", "grad.initial.angle"):  # the last is the first token's angle gradient
         return 0.02
+    if dtype == torch.float16 and name == "y":
+        return 0.001
     return 0.015 if name == "grad.dt" else 0.01 if gradient else 0.008
 
 

@@ -126,9 +126,13 @@ def widths(multiple, most=128):
     return st.one_of(st.sampled_from([64, 128]), st.integers(1, most // multiple).map(lambda n: n * multiple))
 
 
-def dtypes(backend):
-    """Those that a scan takes."""
-    return st.sampled_from(HALVES if backend == "cuda" else [torch.float32, *HALVES])
+def scan_widths(multiple):
+    """Those past 128 are slow to check, and so are rarer."""
+    wide = st.just(256) | st.integers(128 // multiple + 1, 256 // multiple).map(lambda n: n * multiple)
+    return st.sampled_from([widths(multiple)] * 5 + [wide]).flatmap(lambda chosen: chosen)
+
+
+SCAN_DTYPES = st.sampled_from([*HALVES, torch.float32])
 
 
 def with_tail(x, axis, tail, value):

@@ -97,7 +97,9 @@ class BoxedCall {
     const auto sizes = t->sizes();
     const size_t last = sizes.size() - 1;
     const auto as_rows = [&](const Strided& s) -> std::optional<Rows> {
-      const auto bytes = [&](size_t axis) { return sizes[axis] > 1 ? 2 * s.stride[axis] : 0; };
+      const auto bytes = [&](size_t axis) {
+        return sizes[axis] > 1 ? (dtype == kFloat32 ? 4 : 2) * s.stride[axis] : 0;
+      };
       const int64_t batch = bytes(0), head = bytes(last - 1), token = bytes(1), rank = last == 4 ? bytes(2) : 0;
       const int64_t offsets = reinterpret_cast<intptr_t>(s.data) | batch | head | token | rank;
       if (s.dtype != dtype || s.stride[last] != 1 || offsets % alignment || (token | rank) >= kMaxStride) return {};

@@ -21,8 +21,10 @@ inline bool kernels_take(const OperandTensors& in, const Tensor* cu_seqlens, con
                 Na = mamba3 ? in.angles->size(3) : 0;
   const int64_t n = cu_seqlens ? cu_seqlens->size(0) - 1 : B;
   if (std::min({B, S, R, G, N, H, P, n}) < 1 || H % G != 0 || 2 * Na > N || (in.mimo_z && !in.z)) return false;
-  if (R > 4 || P > 128 || P % 4 != 0 || N > 128 || N % 16 != 0 || B * S >= 1 << 29 || H >= 1 << 15) return false;
-  if ((cu_seqlens && B != 1) || (code_of(*in.v) != kBfloat16 && code_of(*in.v) != kFloat16)) return false;
+  if (R > 8 || P > 256 || P % 4 != 0 || N > 256 || N % 16 != 0 || B * S >= 1 << 29 || H >= 1 << 15) return false;
+  if ((cu_seqlens && B != 1) ||
+      (code_of(*in.v) != kBfloat16 && code_of(*in.v) != kFloat16 && code_of(*in.v) != kFloat32))
+    return false;
 
   const int32_t device_type = device_type_of(*in.v), device = in.v->get_device_index();
   using Sizes = std::initializer_list<int64_t>;

@@ -28,8 +28,8 @@ class ScanCall {
     const int32_t dtype = code_of(*t.v);
     return {call.rows(t.q, dtype, kKeyAlignment),
             call.rows(t.k, dtype, kKeyAlignment),
-            call.rows(t.v, dtype, kValueAlignment),
-            call.rows(t.z, dtype, kValueAlignment),
+            call.rows(t.v, dtype, value_alignment()),
+            call.rows(t.z, dtype, value_alignment()),
             call.values(t.angles),
             call.values(t.adt),
             call.values(t.dt),
@@ -44,12 +44,15 @@ class ScanCall {
             view(t.state)};
   }
 
-  // y or its gradient.
-  Rows output(const Tensor* t) { return call.rows(t, shape.by_rank ? kBfloat16 : code_of(*inputs.v), kValueAlignment); }
+  Rows output(const Tensor* y) { return call.rows(y, code_of(*inputs.v), value_alignment()); }
+
+  Rows upstream(const Tensor* dy) {
+    return shape.by_rank && !wide() ? call.rows(dy, kBfloat16, value_alignment()) : output(dy);
+  }
 
   void* checkpoints(const Tensor* t) const {
     if (!t) return nullptr;
-    const auto [interval, bytes] = checkpoint_layout(shape.R, shape.P, shape.N);
+    const auto [interval, bytes] = checkpoint_layout(wide(), shape.R, shape.P, shape.N);
     const int64_t intervals = (shape.B * shape.S + interval - 1) / interval;
     STD_TORCH_CHECK(t->is_contiguous() && t->numel() == intervals * shape.H * bytes &&
                         reinterpret_cast<uintptr_t>(t->data_ptr()) % 16 == 0,
@@ -69,7 +72,10 @@ class ScanCall {
   bool taken() const { return shape.B > 0; }
 
  private:
-  static constexpr int kKeyAlignment = 16, kValueAlignment = 8;
+  static constexpr int kKeyAlignment = 16;
+
+  bool wide() const { return shape.dtype == Dtype::Float32; }
+  int value_alignment() const { return wide() ? 16 : 8; }
 
   // All zeros if the kernels do not take the call.
   Shape take_shape() {
@@ -92,11 +98,12 @@ class ScanCall {
 };
 
 // For Python, which allocates the checkpoints and must give their size for a symbolic number of tokens.
-constexpr char kCheckpointLayout[] = "checkpoint_layout(int R, int P, int N) -> (int interval, int bytes)";
+constexpr char kCheckpointLayout[] = "checkpoint_layout(bool wide, int R, int P, int N) -> (int interval, int bytes)";
 
 inline void boxed_checkpoint_layout(StableIValue* stack, uint64_t, uint64_t) {
   const auto size = [&](int i) { return narrow(torch::stable::detail::to<int64_t>(stack[i])); };
-  const auto [interval, bytes] = checkpoint_layout(size(0), size(1), size(2));
+  const auto [interval, bytes] =
+      checkpoint_layout(torch::stable::detail::to<bool>(stack[0]), size(1), size(2), size(3));
   stack[0] = torch::stable::detail::from(int64_t{interval}), stack[1] = torch::stable::detail::from(int64_t{bytes});
 }
 
@@ -123,7 +130,7 @@ inline void run_summary(BoxedCall& call) {
   const StateTensors result(call);
   STD_TORCH_CHECK(scan.taken() && !scan.shape.mamba2 && !scan.shape.cu_seqlens.data,
                   "mamba3: the CUDA kernels do not summarise these tensors");
-  scan_summary(scan.shape, scan.view(scan.inputs), scan.output(dy), scan.view(result), scan.queue());
+  scan_summary(scan.shape, scan.view(scan.inputs), scan.upstream(dy), scan.view(result), scan.queue());
 }
 
 constexpr char kScanBackward[] =
@@ -136,7 +143,7 @@ inline void run_backward(BoxedCall& call) {
   const StateTensors dfinal(call);
   const OperandTensors gradients{call};
   STD_TORCH_CHECK(scan.taken(), "mamba3: the CUDA kernels do not take these tensors");
-  scan_backward(scan.shape, scan.view(scan.inputs), scan.checkpoints(checkpoints), scan.output(dy), scan.view(dfinal),
+  scan_backward(scan.shape, scan.view(scan.inputs), scan.checkpoints(checkpoints), scan.upstream(dy), scan.view(dfinal),
                 scan.view(gradients), scan.queue());
 }
 

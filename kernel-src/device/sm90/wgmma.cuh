@@ -1,4 +1,4 @@
-// Hopper's warpgroup product of 64 x 16 by 16 x 64 in bfloat16, on operands in the 128-byte swizzle (sm_90a only).
+// Hopper's warpgroup product of 64 x 16 by 16 x 64 in 16 bits, on operands in the 128-byte swizzle (sm_90a only).
 #pragma once
 
 #include "device/ptx.cuh"
@@ -33,43 +33,44 @@ MAMBA3_DEVICE uint64_t descriptor(uint32_t low) {
   mode(d[i]), mode(d[i + 1]), mode(d[i + 2]), mode(d[i + 3]), mode(d[i + 4]), mode(d[i + 5]), mode(d[i + 6]), \
       mode(d[i + 7])
 #define MAMBA3_SUMS(mode) MAMBA3_EIGHT(mode, 0), MAMBA3_EIGHT(mode, 8), MAMBA3_EIGHT(mode, 16), MAMBA3_EIGHT(mode, 24)
-#define MAMBA3_WGMMA                                                                                              \
-  "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, " \
-  "%13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
+#define MAMBA3_TYPED(types, operands, ...)                                                                             \
+  asm volatile(                                                                                                        \
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32." types                                                              \
+      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, "                                                           \
+      "%12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, " operands \
+          __VA_ARGS__)
+#define MAMBA3_WGMMA(before, after, ...)                                                \
+  if constexpr (Add && std::is_same_v<Type, F16>) {                                     \
+    MAMBA3_TYPED("f16.f16", before ", 1, " after, : MAMBA3_SUMS("+f") : __VA_ARGS__);   \
+  } else if constexpr (std::is_same_v<Type, F16>) {                                     \
+    MAMBA3_TYPED("f16.f16", before ", 0, " after, : MAMBA3_SUMS("=f") : __VA_ARGS__);   \
+  } else if constexpr (Add) {                                                           \
+    MAMBA3_TYPED("bf16.bf16", before ", 1, " after, : MAMBA3_SUMS("+f") : __VA_ARGS__); \
+  } else {                                                                              \
+    MAMBA3_TYPED("bf16.bf16", before ", 0, " after, : MAMBA3_SUMS("=f") : __VA_ARGS__); \
+  }
 
 // Both operands in shared memory. An operand is "across" when the summed index picks its row.
-template <bool Add, bool AcrossA, bool AcrossB>
+template <class Type, bool Add, bool AcrossA, bool AcrossB>
 MAMBA3_DEVICE void multiply(float* d, uint32_t a, uint32_t b) {
-  if constexpr (Add) {
-    asm volatile(MAMBA3_WGMMA "%32, %33, 1, 1, 1, %34, %35;"
-                 : MAMBA3_SUMS("+f")
-                 : "l"(descriptor(a)), "l"(descriptor(b)), "n"(int{AcrossA}), "n"(int{AcrossB}));
-  } else {
-    asm volatile(MAMBA3_WGMMA "%32, %33, 0, 1, 1, %34, %35;"
-                 : MAMBA3_SUMS("=f")
-                 : "l"(descriptor(a)), "l"(descriptor(b)), "n"(int{AcrossA}), "n"(int{AcrossB}));
-  }
+  MAMBA3_WGMMA("%32, %33", "1, 1, %34, %35;", "l"(descriptor(a)), "l"(descriptor(b)), "n"(int{AcrossA}),
+               "n"(int{AcrossB}))
 }
 
 // The first operand in registers.
-template <bool Add, bool AcrossB>
-MAMBA3_DEVICE void multiply(float* d, const uint32_t* a, uint32_t b) {
-  if constexpr (Add) {
-    asm volatile(MAMBA3_WGMMA "{%32, %33, %34, %35}, %36, 1, 1, 1, %37;"
-                 : MAMBA3_SUMS("+f")
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor(b)), "n"(int{AcrossB}));
-  } else {
-    asm volatile(MAMBA3_WGMMA "{%32, %33, %34, %35}, %36, 0, 1, 1, %37;"
-                 : MAMBA3_SUMS("=f")
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor(b)), "n"(int{AcrossB}));
-  }
-}
+template <class Type, bool Add, bool AcrossB>
+MAMBA3_DEVICE void multiply(float* d, const uint32_t* a,
+                            uint32_t b){MAMBA3_WGMMA("{%32, %33, %34, %35}, %36", "1, 1, %37;", "r"(a[0]), "r"(a[1]),
+                                                     "r"(a[2]), "r"(a[3]), "l"(descriptor(b)), "n"(int{AcrossB}))}
 
 // Keeps the compiler from moving a use of these registers past a fence or a wait.
-MAMBA3_DEVICE void pin(float* d) { asm volatile("" : MAMBA3_SUMS("+f")::"memory"); }
+MAMBA3_DEVICE void pin(float* d) {
+  asm volatile("" : MAMBA3_SUMS("+f")::"memory");
+}
 MAMBA3_DEVICE void pin(uint32_t* d) { asm volatile("" : MAMBA3_EIGHT("+r", 0), MAMBA3_EIGHT("+r", 8)::"memory"); }
 
 #undef MAMBA3_WGMMA
+#undef MAMBA3_TYPED
 #undef MAMBA3_SUMS
 #undef MAMBA3_EIGHT
 

@@ -2,8 +2,7 @@
 // Only the sequence that crosses the segment's end counts.
 #pragma once
 
-#include "scan/sweeps/state.cuh"
-#include "scan/sweeps/weights.cuh"
+#include "scan/sweeps/ranges.cuh"
 
 namespace mamba3 {
 
@@ -30,7 +29,8 @@ MAMBA3_DEVICE float span_decay(const Problem& p, Span span, int head) {
   float level = 0;
   for (int index = span.begin + lane(); index < span.end; index += 32) {
     const Chunk chunk = p.chunks[index];
-    level += p.weights[int64_t{head} * p.tokens + first_token(p, chunk) + count(chunk) - 1].level;
+    const Weight& last = p.weights[int64_t{head} * p.tokens + first_token(p, chunk) + count(chunk) - 1];
+    level += last.level + last.fine_level;
   }
   return fast_exp2(sum_lanes(level));
 }
@@ -45,11 +45,11 @@ MAMBA3_DEVICE PerValue<C> scaled(PerValue<C> values, const PerToken<C>& factor) 
 constexpr int kCarryBlocksPerSm = 3;  // limited by registers
 
 template <class C, bool Reverse>
-__global__ void __launch_bounds__(kThreads, kCarryBlocksPerSm)
+__global__ void __launch_bounds__(kThreads, C::kWide&& C::R == 1 ? kSweepsPerSm : kCarryBlocksPerSm)
     carry_kernel(const __grid_constant__ Problem p, const __grid_constant__ CarrySweep sweep) {
   constexpr Key kKey = Reverse ? kQ : kK;
   auto& shared = shared_memory<CarryShared<C>>();
-  const Unit unit(p, blockIdx.x % p.units);
+  const Unit unit(p, blockIdx.x % p.units, C::kWide);
   const Cut& cut = sweep.carry.cut;
   const bool to_ends = cut.by == Cut::kInRows;
   const int segment = blockIdx.x / p.units + (Reverse && !to_ends);
@@ -89,6 +89,7 @@ __global__ void __launch_bounds__(kThreads, kCarryBlocksPerSm)
   fetch_keys(Source(chunks.here()), 0);
   auto fragments = fetch_values(chunks.here());
   Carried<C> rS{};
+  Ranges<C> ranges;
   if (fresh && (Reverse ? sweep.upstream.dssm : p.in.initial.ssm)) {
     rS.template enter<Reverse>(p, sweep.upstream.dssm, far, unit);
     rS.scale(span_decay(p, span, unit.head));
@@ -131,13 +132,17 @@ __global__ void __launch_bounds__(kThreads, kCarryBlocksPerSm)
 #pragma unroll
     for (int i = 0; i < 2 * C::kTokenGroups; ++i) factor.x[i / 2][i % 2] *= decay;
     decay *= weights.decay();
-    Fragment rV;
+    typename C::Fragment rV;
     if constexpr (Reverse) {
       rV = fragments.with_gradient(p, sweep.upstream, chunks.here(), chunks.next(), unit, shared.mimo,
-                                   [&](const Accumulator& dY) { return pack(scaled(dY, factor)); });
+                                   [&](const Accumulator& dY) { return C::round(scaled(dY, factor)); });
     } else {
       fragments.transpose();
-      rV = pack(spread(scaled(fragments.numbers(), factor), shared.mimo.v));
+      PerRank<C::R> mimo_v = shared.mimo.v.get();
+      float rescale = 1;
+      ranges.fit_values(fragments.numbers(), mimo_v, factor, rescale);
+      if constexpr (C::kHalf) rS.scale(rescale);
+      rV = C::round(spread(scaled(fragments.numbers(), factor), mimo_v));
     }
     publish_tiles();  // publishes the keys
 
@@ -146,11 +151,12 @@ __global__ void __launch_bounds__(kThreads, kCarryBlocksPerSm)
     rS.begin_products(rV);
     rS.absorb(rV, keys[0]);
     end_products();
-    rS.template await_products<0>(rV);
+    rS.await_products(rV);
   } while (chunks.advance());
   fetcher.await();  // no copy may outlive the block
   await_copies();
 
+  ranges.settle(rS);
   rS.store(p, sweep.carry, segment, unit);
   if (threadIdx.x == 0) link = {fresh ? Link::kFresh : Link::kContinued, decay};
 }

@@ -11,7 +11,7 @@ namespace mamba3 {
 struct ChunkDescriptor {
   Chunk chunk;
   const Weight* weights;
-  const void* tables[3];  // the bases, and the phases of each panel
+  const void* tables[3];  // the bases, and each plane of the phases
   char* values[3];
 
   MAMBA3_DEVICE char* v() const { return values[0]; }
@@ -19,7 +19,7 @@ struct ChunkDescriptor {
   MAMBA3_DEVICE char* z() const { return values[2]; }
 
   MAMBA3_DEVICE char* locate(const Rows& t, const Unit& unit) const {
-    return row(t, chunk.batch, chunk.start, unit.head) + 2 * unit.first_column;
+    return row(t, chunk.batch, chunk.start, unit.head) + (unit.wide ? 4 : 2) * unit.first_column;
   }
 
   // All but `chunk`.

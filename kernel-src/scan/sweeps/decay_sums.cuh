@@ -54,7 +54,7 @@ struct DecayShares {
     const int t = kShare * warp() + lane() % kShare;
     const bool own = lane() < kShare && t < tokens;
     if constexpr (Reverse) {
-      const float decay = fast_exp2(weights.level[C::T - 1] - weights.level[t]);
+      const float decay = weights.decay_after(t);
       const float dlater = fmaf(carried[t].sum() + remainder[t].sum(), decay, as_key[t]);
       const float write = t == tokens - 1 ? whole.sum() : fmaf(weights.later[t], dlater, -as_query[t].sum());
       store_if(own, sums.dt + first + t, dlater + diagonal[t]);

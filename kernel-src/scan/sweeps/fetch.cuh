@@ -12,12 +12,12 @@ namespace mamba3 {
 
 template <class C>
 struct Keys {
-  Tile panel[C::kPanels];
+  typename C::Tile panel[C::kPanels];
 };
 
 template <class C>
 struct alignas(16) Phases {
-  uint16_t since_start[C::kPanels][C::T][kPanelPairs];
+  uint16_t since_start[C::kTiles][C::T][kPanelPairs];
   uint32_t base[C::kPanels * kPanelPairs];
 };
 
@@ -74,25 +74,25 @@ class KeyFetcher {
     const uint32_t table = warp_ == 0
                                ? shared_address(phases.base)
                                : shared_address(phases.since_start) + (warp_ - 1) * sizeof(phases.since_start[0]);
-    const int bytes = warp_ == 0                  ? 4 * rotated_pairs(p)
-                      : warp_ <= p.rotated_panels ? count(source.chunk) * 2 * kPanelPairs
-                                                  : 0;
+    const int bytes = warp_ == 0                ? 4 * rotated_pairs(p)
+                      : warp_ <= p.phase_planes ? count(source.chunk) * 2 * kPanelPairs
+                                                : 0;
 #ifdef MAMBA3_HOPPER
     // Each warp also takes one tile, from the last warp down.
     const int tile = kWarps - 1 - warp_;
-    const bool has_tile = Count * C::kPanels == kWarps || tile < Count * C::kPanels;
+    const bool has_tile = Count * C::kTiles == kWarps || tile < Count * C::kTiles;
     if (!bulk::elect()) return;
     bulk::expect(barrier_, bytes + (has_tile ? sizeof(Tile) : 0));
     if (has_tile) {
-      bulk::copy_box(keys[0].panel[0].address() + tile * sizeof(Tile), p.key_maps[first ^ tile / unsigned{C::kPanels}],
-                     tile % unsigned{C::kPanels} * kTile, source.chunk.start, group, source.chunk.batch, barrier_);
+      bulk::copy_box(keys[0].panel[0].address() + tile * sizeof(Tile), p.key_maps[first ^ tile / unsigned{C::kTiles}],
+                     p.tile_columns[tile % unsigned{C::kTiles}], source.chunk.start, group, source.chunk.batch,
+                     barrier_);
     }
     if (bytes) bulk::copy(table, source.table, bytes, barrier_);
 #else
     const int thread = opaque(threadIdx.x);
 #pragma unroll
-    for (int i = 0; i < Count; ++i)
-      copy_keys(p, (first ^ i) == kQ ? p.in.q : p.in.k, source.chunk, group, keys[i], thread);
+    for (int i = 0; i < Count; ++i) copy_keys(p, p.keys[first ^ i], source.chunk, group, keys[i], thread);
     for (int at = 16 * lane(); at < bytes; at += 16 * 32) {
       copy_async_16(table + at, static_cast<const char*>(source.table) + at, true);
     }
@@ -101,17 +101,18 @@ class KeyFetcher {
 
   static MAMBA3_DEVICE void copy_keys(const Problem& p, const Rows& rows, const Chunk& chunk, int group, Keys<C>& keys,
                                       int thread) {
-    constexpr int kPieces = 8 * C::kPanels, kRows = kThreads / kPieces;
+    constexpr int kPieces = 8 * C::kTiles, kRows = kThreads / kPieces;
     const int piece = thread % kPieces, t = thread / kPieces;
-    const int remaining = 8 * piece < p.N ? count(chunk) - t : 0;
-    const char* source = row(rows, chunk.batch, chunk.start + t, group) + 16 * piece;
-    const uint32_t target = keys.panel[piece / 8].address() + swizzle(t, piece % 8);
+    const int column = p.tile_columns[piece / 8] + 8 * (piece % 8),
+              remaining = column < p.key_width ? count(chunk) - t : 0;
+    const char* source = row(rows, chunk.batch, chunk.start + t, group) + 2 * column;
+    const uint32_t target = keys.panel[0].address() + piece / 8 * sizeof(Tile) + swizzle(t, piece % 8);
 #pragma unroll
     for (int r = 0; r < C::R; ++r) {
 #pragma unroll
       for (int pass = 0; pass < C::T; pass += kRows) {
         copy_async_16(target + 128 * (r * C::T + pass), source + uint64_t{rows.rank} * r + uint64_t{rows.token} * pass,
-                      pass < remaining && (r < 3 || r < p.R));
+                      pass < remaining && (2 * r <= C::R || r < p.R));
       }
     }
   }

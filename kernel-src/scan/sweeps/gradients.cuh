@@ -34,9 +34,8 @@ struct GradientDescriptor : ChunkDescriptor {
 template <class C>
 struct GradientShared {
   Keys<C> keys[2];
-  Tile S[C::kPanels];
-  Tile Vr;  // (rank, token) x column; then dA, which each warp stores over the rows that only it has read
-  Tile Vr_reading, Vw, A;
+  typename C::Tile S[C::kPanels];
+  typename C::Tile values[C::kWide ? 2 : 4];
   Phases<C> phases;
   Weights<C> weights[2];
   Bias<C> bias[2];
@@ -45,6 +44,19 @@ struct GradientShared {
   uint64_t arrivals;
   Turns turns;
   std::conditional_t<C::kMamba2, DecayShares<C>, TokenShares<C>> shares;
+
+  // (rank, token) x column; then dA. In 16 bits each warp stores that over the rows that only it has read.
+  MAMBA3_DEVICE auto& Vr() { return values[0]; }
+  MAMBA3_DEVICE auto& Vw() { return values[1]; }
+  // float32 has room for neither of these. It does without the first, and keeps A where S was.
+  MAMBA3_DEVICE auto& Vr_reading() { return values[2]; }
+  MAMBA3_DEVICE auto& A() {
+    if constexpr (C::kWide) {
+      return S[0];
+    } else {
+      return values[3];
+    }
+  }
 };
 
 // One unit's sweep over one segment. Without `Out` it leaves out O = Y, which Mamba-2 needs only for the gate's
@@ -66,8 +78,15 @@ struct GradientSweeper {
   static constexpr Key kReads = Reverse ? kK : kQ, kWrites = Reverse ? kQ : kK;
   // Mamba-2's dadt needs the very state whose product with dS the reverse sweep takes at each checkpoint.
   static constexpr bool kRestarts = C::kMamba2 && !Reverse;
-  // At R = 1, v takes 16 registers that the products need. It waits in A's tile, each warp's in its own rows.
-  static constexpr bool kParks = Reverse && C::R == 1;
+  // At R = 1, v or in the forward sweep z takes 16 registers that the products need. It waits in A's tile, each warp's
+  // in its own rows.
+  static constexpr bool kParks = Out && C::R == 1 && !C::kWide;
+  // In float32 they take twice as many, and are fetched a second time.
+  static constexpr bool kRefetches = C::R == 1 && C::kWide;
+  // Mamba-2's sums need the state without its rounding, unless that is as small as float32's.
+  static constexpr bool kReadsWhole = C::kMamba2 && !C::kWide;
+  using Fragment = typename C::Fragment;
+  using Share = typename SliceSum<C>::Share;
   const Forms<C> forms{p};
   const ValuePrefetch<C> prefetch{&p.in.v, &sweep.upstream.dy, sweep.upstream.by_rank ? nullptr : &p.in.z};
   ValueFragment<C> v;
@@ -128,26 +147,31 @@ struct GradientSweeper {
     Fragment rVw_writing =
         up.with_gradient(p, sweep.upstream, here, next, unit, shared.mimo, [&](const Accumulator& dY) {
           v.transpose();
-          if constexpr (kParks) v.park(shared.A);
+          if constexpr (kParks) (Reverse ? v : up.z).park(shared.A());
           decay = weights.decay();
           return stage_values(spread(v.numbers(), shared.mimo.v), dY, weights);
         });
     stage_state_and_keys(here, next, parity, tokens, decay);
     publish_tiles();  // publishes the values, the state and the keys
 
-    Accumulator rA, rdA, rO;
+    Accumulator rA, rdA, rO, rdKr[C::kPanels];
     update_state_and_score(rA, rdA, rVw_writing, decay, [&] { shared.turns.pass(step); });
-    read_state_and_mask(rO, rA, rdA, weights);
+    if constexpr (C::kWide) {
+      read_state_twice_and_mask(rO, rdKr[0], rA, rdA, weights);
+    } else {
+      read_state_and_mask(rO, rA, rdA, weights);
+    }
     uint2* const plane = here.dkeys[warp()];
     float* const dtheta = here.dtheta;
     publish_tiles();  // publishes A, dA, the tokens' shares and the next weights
 
     // Loads from global memory take long here, so each is issued as early as the registers allow.
-    const PerToken<C> of_queries = Reverse && !C::kMamba2 ? AngleSum<C>::load(dtheta, tokens) : PerToken<C>{};
-    Accumulator rdKr[C::kPanels];
+    const PerToken<C> of_queries =
+        Reverse && !C::kMamba2 ? AngleSum<C>::load(dtheta, is_rotated<C>(p, 0) ? tokens : 0) : PerToken<C>{};
+    if constexpr (kRefetches && Out) refetch_values(here, tokens);
     finish_values(rO, here, tokens, [&] { start_key_gradient(rdKr[0], 0); });
     const Source source(next);
-    Fragment own[C::kPanels];
+    Share own[C::kPanels];
     if constexpr (C::R > 1) fetch_values(next, count(source.chunk));
     finish_keys(own, rdKr, dtheta, of_queries, tokens, [&] {
       if constexpr (C::R == 1) fetch_values(next, count(source.chunk));
@@ -160,11 +184,11 @@ struct GradientSweeper {
     return source.chunk.bits;
   }
 
-  // Leaves S, Kr and Kw in shared memory. Mamba-3's state is decayed here, and Mamba-2's in read_whole_and_decay.
+  // Leaves S, Kr and Kw in shared memory. The state is decayed here, or else in read_whole_and_decay.
   MAMBA3_DEVICE void stage_state_and_keys(const GradientDescriptor& here, const GradientDescriptor& next, int parity,
                                           int tokens, float decay) {
     if constexpr (C::kMamba2) {
-      store_state(1);
+      store_state(kReadsWhole ? 1 : decay);
       fetcher.await();
       look_ahead(here, next, parity, tokens);
       zero_padding(shared.keys, tokens);
@@ -185,10 +209,10 @@ struct GradientSweeper {
   MAMBA3_DEVICE void update_state_and_score(Accumulator& rA, Accumulator& rdA, Fragment& rVw_writing, float decay,
                                             Meanwhile meanwhile) {
     const Keys<C>&sKr = shared.keys[kReader], &sKw = shared.keys[kWriter];
-    const auto multiply_values = [&] { multiply<kSet, kPlain, kPlain>(rdA, shared.Vr, shared.Vw); };
-    constexpr bool kEarly = C::kMamba2 && (Reverse || !Out);  // only then are there registers for it
+    const auto multiply_values = [&] { multiply<kSet, kPlain, kPlain>(rdA, shared.Vr(), shared.Vw()); };
+    constexpr bool kEarly = kReadsWhole && (Reverse || !Out);  // only then are there registers for it
     float whole;
-    if constexpr (C::kMamba2) {
+    if constexpr (kReadsWhole) {
       if (Reverse && MAMBA3_SELDOM(sweep.upstream.dssm != nullptr)) read_remainder();
       whole = read_whole_and_decay(decay, [&] {
         if constexpr (kEarly) multiply_values();
@@ -199,13 +223,13 @@ struct GradientSweeper {
     if constexpr (Out) multiply_panels(rA, sKr.panel, sKw);
     if constexpr (!kEarly) multiply_values();
     end_products();
-    if constexpr (C::kMamba2) shared.shares.add_whole(whole);
+    if constexpr (kReadsWhole) shared.shares.add_whole(whole);
     meanwhile();
     if constexpr (Out) {
-      rS.template await_products<0>(rVw_writing, rA, rdA);
+      rS.await_products(rVw_writing, rA, rdA);
     } else {
       rA = {};
-      rS.template await_products<0>(rVw_writing, rdA);
+      rS.await_products(rVw_writing, rdA);
     }
   }
 
@@ -216,18 +240,45 @@ struct GradientSweeper {
     multiply_panels(rO, shared.S, shared.keys[kReader]);
     end_products();
     shared.shares.template mask_and_add<Reverse>(rA, rdA, weights, shared.mimo.D);
-    store<kPlain>(shared.Vr, pack(rdA));
-    if constexpr (kParks) v = ValueFragment<C>::unpark(shared.A);
-    if constexpr (Out) store<kPlain>(shared.A, pack(rA));
+    store<kPlain>(shared.Vr(), pack(rdA));
+    if constexpr (kParks) (Reverse ? v : up.z) = ValueFragment<C>::unpark(shared.A());
+    if constexpr (Out) store<kPlain>(shared.A(), pack(rA));
     await_products<0>(rO);
     await_copies();
     if constexpr (Reverse) {
       share_carried<C>(gather<C>(rO, shared.mimo.v), v.numbers(), shared.shares.carried);
     } else {
-      share_carried<C>(rO, unpack(load<kPlain>(shared.Vr_reading)), shared.shares.carried);
+      share_carried<C>(rO, unpack(load<kPlain>(shared.Vr_reading())), shared.shares.carried);
     }
     if constexpr (Out) rO = scaled<C>(rO, weights.template reading<Reverse>());
-    if constexpr (Out && C::kMamba2) shared.mimo.add_skip(rO, load<kPlain>(shared.Vw));
+    if constexpr (Out && C::kMamba2) shared.mimo.add_skip(rO, unpack(load<kPlain>(shared.Vw())));
+  }
+
+  // float32's form of that. It also takes the state's share of dKr, which frees the tiles of S and Vr for A and dA.
+  MAMBA3_DEVICE void read_state_twice_and_mask(Accumulator& rO, Accumulator& rdKr, Accumulator& rA, Accumulator& rdA,
+                                               const Weights<C>& weights) {
+    begin_products();
+    multiply<kSet, kTransposed, kTransposed>(rdKr, shared.S[0], shared.Vr());
+    if constexpr (Out) multiply_panels(rO, shared.S, shared.keys[kReader]);
+    end_products();
+    shared.shares.template mask_and_add<Reverse>(rA, rdA, weights, shared.mimo.D);
+    if constexpr (Out) {
+      await_products<0>(rdKr, rO);
+    } else {
+      await_products<0>(rdKr);
+    }
+    await_copies();
+    __syncthreads();  // every warp's products have read S and Vr
+    store<kPlain>(shared.Vr(), C::round(rdA));
+    if constexpr (Out) store<kPlain>(shared.A(), C::round(rA));
+
+    const Accumulator keys = numbers(load<kTransposed>(shared.keys[kReader].panel[0]));
+    if constexpr (Reverse) share_carried<C>(rdKr, keys, shared.shares.carried);
+    rdKr = scaled<C>(rdKr, weights.template reading<Reverse>());
+    if constexpr (!Reverse) share_carried<C>(rdKr, keys, shared.shares.carried);
+    if constexpr (C::kMamba2) shared.shares.add_whole(inner_product(rdKr, keys));
+    if constexpr (Out) rO = scaled<C>(rO, weights.template reading<Reverse>());
+    if constexpr (Out && C::kMamba2) shared.mimo.add_skip(rO, numbers(load<kPlain>(shared.Vw())));
   }
 
   // O^T += Vw^T A^T, the chunk's own share, and from O the gradients on the values' side. `meanwhile` starts one group
@@ -236,7 +287,7 @@ struct GradientSweeper {
   MAMBA3_DEVICE void finish_values(Accumulator& rO, const GradientDescriptor& here, int tokens, Meanwhile meanwhile) {
     if constexpr (Out) {
       begin_products(rO);
-      multiply<kAdd, kPlain, kTransposed>(rO, shared.Vw, shared.A);
+      multiply<kAdd, kPlain, kTransposed>(rO, shared.Vw(), shared.A());
       end_products();
     }
     meanwhile();
@@ -248,27 +299,27 @@ struct GradientSweeper {
 
   // This unit's dq or dk, from dKr, whose first panel has been started. `meanwhile` hides the last panel's products.
   template <class Meanwhile>
-  MAMBA3_DEVICE void finish_keys(Fragment (&own)[C::kPanels], Accumulator (&rdKr)[C::kPanels], float* dtheta,
+  MAMBA3_DEVICE void finish_keys(Share (&own)[C::kPanels], Accumulator (&rdKr)[C::kPanels], float* dtheta,
                                  const PerToken<C>& of_queries, int tokens, Meanwhile meanwhile) {
     constexpr int kLast = C::kPanels - 1;
     await_products<0>(rdKr[0]);
-    own[0] = pack(through_rotation(rdKr[0], 0, dtheta, of_queries, tokens, [&] {
+    own[0] = SliceSum<C>::round(through_rotation(rdKr[0], 0, dtheta, of_queries, tokens, [&] {
       if constexpr (kLast > 0) start_key_gradient(rdKr[kLast], kLast);
     }));
     meanwhile();
     if constexpr (kLast > 0) {
       await_products<0>(rdKr[kLast]);
-      if (MAMBA3_SELDOM(!C::kMamba2 && is_rotated(p, kLast))) {
+      if (MAMBA3_SELDOM(!C::kMamba2 && is_rotated<C>(p, kLast))) {
         float* const sums = dtheta + int64_t{opaque(p.tokens)} * kPanelPairs;
         const PerToken<C> more = Reverse ? AngleSum<C>::load(sums, tokens) : PerToken<C>{};
         rdKr[kLast] = through_rotation(rdKr[kLast], kLast, sums, more, tokens, [] {});
       }
-      own[kLast] = pack(rdKr[kLast]);
+      own[kLast] = SliceSum<C>::round(rdKr[kLast]);
     }
   }
 
   // Adds this unit's dq or dk to the bias's gradient, and to the sum of the slice's earlier units.
-  MAMBA3_DEVICE void add_to_slice(const Fragment (&own)[C::kPanels], uint2* plane, int tokens) {
+  MAMBA3_DEVICE void add_to_slice(const Share (&own)[C::kPanels], uint2* plane, int tokens) {
 #pragma unroll
     for (int m = 0; m < C::kPanels; ++m) {
       if constexpr (!C::kMamba2) dbias.add(own[m], m);
@@ -279,11 +330,11 @@ struct GradientSweeper {
   // dv from dX, or dz from Y, and the shares of the parameters beside them.
   MAMBA3_DEVICE void value_gradients(const Accumulator& rO, const GradientDescriptor& descriptor, int tokens) {
     if constexpr (Reverse) {
-      store_values(sweep.dvalue, descriptor.dvalue, tokens & unit.moves,
-                   dvalues.add_spread(rO, v.numbers(), shared.mimo));
+      put_values(sweep.dvalue, descriptor.dvalue, tokens & unit.moves, continues(p),
+                 dvalues.add_spread(rO, v.numbers(), shared.mimo));
     } else if (p.in.z.data && !sweep.upstream.by_rank) {
       const PerValue<C> dz = dvalues.add_gated(rO, up.dy.numbers(), up.z.numbers(), shared.mimo);
-      store_values(sweep.dvalue, descriptor.dvalue, tokens & unit.moves, dz);
+      put_values(sweep.dvalue, descriptor.dvalue, tokens & unit.moves, continues(p), dz);
     } else if (!sweep.upstream.by_rank) {
       dvalues.add_ungated(rO, up.dy.numbers());
     }
@@ -299,7 +350,7 @@ struct GradientSweeper {
     multiply_panels(read, remainder, shared.keys[kReader]);
     end_products();
     await_products<0>(read, remainder[0], remainder[C::kPanels - 1]);
-    share_carried<C>(gather<C>(read, shared.mimo.v), ValueFragment<C>::unpark(shared.A).numbers(),
+    share_carried<C>(gather<C>(read, shared.mimo.v), ValueFragment<C>::unpark(shared.A()).numbers(),
                      shared.shares.remainder);
   }
 
@@ -311,25 +362,22 @@ struct GradientSweeper {
     begin_products();
 #pragma unroll
     for (int m = 0; m < C::kPanels; ++m) {
-      multiply<kSet, kPlain, kPlain>(readers[m], shared.Vr_reading, shared.keys[kReader].panel[m]);
+      multiply<kSet, kPlain, kPlain>(readers[m], shared.Vr_reading(), shared.keys[kReader].panel[m]);
     }
     end_products();
     meanwhile();
     end_products();
     await_products<1>(readers[0], readers[C::kPanels - 1]);
-    float sums[4] = {};
-    rS.each([&](int m, const Accumulator& S) {
-#pragma unroll
-      for (int i = 0; i < 32; ++i) sums[i % 4] = fmaf(S.x[i], readers[m].x[i], sums[i % 4]);
-    });
+    float sum = 0;
+    rS.each([&](int m, const Accumulator& S) { sum += inner_product(S, readers[m]); });
     rS.scale(decay);
-    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    return sum;
   }
 
   // Leaves the state for the products, and decays it for the next chunk.
   MAMBA3_DEVICE void store_state(float decay) {
     rS.each([&](int m, Accumulator& sums) {
-      store<kPlain>(shared.S[m], pack(sums));
+      store<kPlain>(shared.S[m], C::round(sums));
       scale(sums, decay);
     });
   }
@@ -337,6 +385,15 @@ struct GradientSweeper {
   MAMBA3_DEVICE void fetch_values(const ChunkDescriptor& descriptor, int tokens) {
     v = ValueFragment<C>::fetch(p.in.v, descriptor.v(), tokens & unit.moves);
     up = UpstreamFragments<C>::fetch(p, sweep.upstream, descriptor, tokens & unit.moves);
+  }
+
+  // Those that value_gradients reads.
+  MAMBA3_DEVICE void refetch_values(const ChunkDescriptor& descriptor, int tokens) {
+    if constexpr (!Reverse) {
+      up = UpstreamFragments<C>::fetch(p, sweep.upstream, descriptor, tokens & unit.moves);
+    } else if constexpr (!C::kMamba2) {
+      v = ValueFragment<C>::fetch(p.in.v, descriptor.v(), sweep.mimo ? tokens & unit.moves : 0);
+    }
   }
 
   MAMBA3_DEVICE void fill(GradientDescriptor& descriptor, int index) const {
@@ -358,7 +415,7 @@ struct GradientSweeper {
     if constexpr (Reverse) {
       rS.load(p, sweep.carry, segment + 1, unit);
     } else {
-      rS.each([&](int m, Accumulator& sums) { sums = unpack(load_checkpoint(descriptor.checkpoint, m)); });
+      rS.each([&](int m, Accumulator& sums) { sums = Checkpoint<C>(descriptor.checkpoint, m).state(); });
     }
   }
 
@@ -370,9 +427,9 @@ struct GradientSweeper {
     shared.weights[parity ^ 1].fetch(source);
     prefetch.start(prefetch.first(next), count(source.chunk));
     if constexpr (Reverse)
-      prefetch_to_l2_if(descriptor.checkpoint && t < 64 * C::kPanels, descriptor.checkpoint + 8 * t);
-    if constexpr (kRestarts) prefetch_to_l2_if(next.checkpoint && t < 64 * C::kPanels, next.checkpoint + 8 * t);
-    if constexpr (C::kMamba2) return;
+      prefetch_to_l2_if(descriptor.checkpoint && t < 64 * C::kTiles, descriptor.checkpoint + 8 * t);
+    if constexpr (kRestarts) prefetch_to_l2_if(next.checkpoint && t < 64 * C::kTiles, next.checkpoint + 8 * t);
+    if (C::kMamba2 || !is_rotated<C>(p, 0)) return;
     if constexpr (Reverse) prefetch_to_l2_if(t < tokens, descriptor.dtheta + t * kPanelPairs);
     prefetch_to_l2_if(warp() == 0 ? lane() == 0 : warp() == 1 && 2 * lane() < count(source.chunk),
                       static_cast<const char*>(source.table) + 128 * lane());
@@ -382,17 +439,22 @@ struct GradientSweeper {
   MAMBA3_DEVICE Fragment stage_values(const Accumulator& X, const Accumulator& dY, const Weights<C>& weights) {
     if constexpr (Reverse) dvalues.add_skip(X, dY);
     const Accumulator &reader = Reverse ? X : dY, &writer = Reverse ? dY : X;
-    store<kTransposed>(shared.Vr, pack(reader));
-    store<kPlain>(shared.Vr_reading, pack(scaled<C>(reader, weights.template reading<Reverse>())));
-    store<kPlain>(shared.Vw, pack(writer));
-    return pack(scaled<C>(writer, weights.template writing<Reverse>()));
+    store<kTransposed>(shared.Vr(), C::round(reader));
+    if constexpr (!C::kWide)
+      store<kPlain>(shared.Vr_reading(), pack(scaled<C>(reader, weights.template reading<Reverse>())));
+    store<kPlain>(shared.Vw(), C::round(writer));
+    return C::round(scaled<C>(writer, weights.template writing<Reverse>()));
   }
 
   // dKr^T = S^T (Vr reading)^T + Kw^T dA^T
   MAMBA3_DEVICE void start_key_gradient(Accumulator& rdKr, int panel) const {
-    begin_products();
-    multiply<kSet, kTransposed, kPlain>(rdKr, shared.S[panel], shared.Vr_reading);
-    multiply<kAdd, kTransposed, kTransposed>(rdKr, shared.keys[kWriter].panel[panel], shared.Vr);
+    if constexpr (C::kWide) {
+      begin_products(rdKr);  // which has the first term
+    } else {
+      begin_products();
+      multiply<kSet, kTransposed, kPlain>(rdKr, shared.S[panel], shared.Vr_reading());
+    }
+    multiply<kAdd, kTransposed, kTransposed>(rdKr, shared.keys[kWriter].panel[panel], shared.Vr());
     end_products();
   }
 
@@ -401,7 +463,7 @@ struct GradientSweeper {
   template <class Meanwhile>
   MAMBA3_DEVICE Accumulator through_rotation(Accumulator rdKr, int panel, float* sums, const PerToken<C>& of_queries,
                                              int tokens, Meanwhile meanwhile) const {
-    if constexpr (C::kMamba2) return meanwhile(), rdKr;
+    if (C::kMamba2 || !is_rotated<C>(p, 0)) return meanwhile(), rdKr;
     const Rotations<C> rotations(shared.phases, panel);
     const Fragment keys = load<kTransposed>(shared.keys[kReader].panel[panel]);
     meanwhile();
@@ -421,7 +483,7 @@ __global__ void __launch_bounds__(kThreads, kSweepsPerSm)
     gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ GradientSweep sweep) {
   auto& shared = shared_memory<GradientShared<C>>();
   const int ticket = shared.turns.draw_ticket(sweep.turns), segment = ticket / p.units;
-  const Unit unit(p, ticket % p.units);
+  const Unit unit(p, ticket % p.units, C::kWide);
   const int group_units = p.units / p.G, in_group = unit.index % group_units, length = sweep.slicing.length;
   const int slice = unit.group * sweep.slicing.per_group + in_group / length, turn = in_group % length;
   shared.turns.join(sweep.turns, turn == 0, turn + 1 == length || in_group + 1 == group_units);

@@ -33,27 +33,41 @@ struct AngleSum {
 };
 
 // The gradient of a bias: the sum over tokens, for each pair, side and rank. A product with a matrix of ones and zeros
-// takes the sum, and leaves each panel and rank in a column of its own, so that it all fits in four registers.
+// takes the sum, and leaves each panel and rank in a column of its own, so that it fits in four registers.
 template <class C>
 struct BiasSum {
-  float x[4] = {};  // (side, e) of column 2c + e = panel * R + r
+  static constexpr int kSets = (C::kPanels * C::R + 7) / 8;  // two at R = 8
+  float x[kSets][4] = {};                                    // (side, e) of column 8 set + 2c + e = panel * R + r
 
-  MAMBA3_DEVICE void add(const Fragment& dkeys, int panel) {
-    constexpr uint32_t kOnes = 0x3f803f80;
+  MAMBA3_DEVICE void add(const Fragment& dkeys, int panel) { add_to(x[panel * C::R / 8], dkeys, panel); }
+
+  // The running sum stays off the tensor cores, which truncate.
+  MAMBA3_DEVICE void add(const Accumulator& dkeys, int panel) {
+    float own[4] = {};
+    add_to(own, pack_remainder(dkeys), panel), add_to(own, pack(dkeys), panel);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t picks = opaque(lane_row()) == panel * C::R + i * C::R / 4 ? kOnes : 0, both[] = {picks, picks};
-      warp_mma(x, dkeys.x + 4 * i, both);
-    }
+    for (int i = 0; i < 4; ++i) x[0][i] += own[i];
   }
 
   // `target` is one head's (R, N).
   MAMBA3_DEVICE void store(const Problem& p, float* target) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int column = 2 * lane_column() + i % 2, r = column % C::R,
+    for (int i = 0; i < 4 * kSets; ++i) {
+      const int column = i / 4 * 8 + 2 * lane_column() + i % 2, r = column % C::R,
                 pair = column / C::R * kPanelPairs + threadIdx.x / 4;
-      if (2 * pair < p.N && r < p.R) target[r * p.N + pair_column(p, pair, i / 2)] = x[i];
+      if (pair < p.pairs && r < p.R) target[r * p.N + pair_column(p, pair, i / 2 % 2)] = x[i / 4][i % 4];
+    }
+  }
+
+ private:
+  static MAMBA3_DEVICE void add_to(float (&sums)[4], const Fragment& dkeys, int panel) {
+    constexpr uint32_t kOnes = 0x3f803f80;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int column = opaque(lane_row());
+      const auto picks = [&](int j) { return column == (panel * C::R + j / C::kTokenGroups) % 8 ? kOnes : 0; };
+      const uint32_t both[] = {picks(2 * i), picks(2 * i + 1)};
+      warp_mma(sums, dkeys.x + 4 * i, both);
     }
   }
 };
@@ -61,9 +75,9 @@ struct BiasSum {
 // Adds the angle's gradient to `angle`, and rotates `gradient` back. `keys` holds the rounded values that the products
 // saw: only on those do a query's and a key's terms cancel as they should.
 template <class C>
-MAMBA3_DEVICE void rotate_back(Accumulator& gradient, const Fragment& keys, const Rotations<C>& rotations,
+MAMBA3_DEVICE void rotate_back(Accumulator& gradient, const typename C::Fragment& keys, const Rotations<C>& rotations,
                                PerToken<C>& angle) {
-  const Accumulator rotated = unpack(keys);
+  const Accumulator rotated = numbers(keys);
   for_elements<C>(gradient, [&](int r, int k, int h, int e, float& da) {
     if (h == 1) return;
     const int j = r * C::kTokenGroups + k;

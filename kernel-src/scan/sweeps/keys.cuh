@@ -12,7 +12,7 @@ namespace mamba3 {
 template <class C, class Left>
 MAMBA3_DEVICE void multiply_panels(Accumulator& d, const Left (&a)[C::kPanels], const Keys<C>& b) {
   const auto panel = [&](auto into, int m) {
-    if constexpr (std::is_same_v<Left, Tile>) {
+    if constexpr (std::is_same_v<Left, typename C::Tile>) {
       multiply<decltype(into)::value, kPlain, kTransposed>(d, a[m], b.panel[m]);
     } else {
       multiply<decltype(into)::value, kTransposed>(d, a[m], b.panel[m]);
@@ -23,7 +23,15 @@ MAMBA3_DEVICE void multiply_panels(Accumulator& d, const Left (&a)[C::kPanels], 
   for (int m = 1; m < C::kPanels; ++m) panel(std::integral_constant<Into, kAdd>{}, m);
 }
 
-MAMBA3_DEVICE bool is_rotated(const Problem& p, int panel) { return panel == 0 || panel < p.rotated_panels; }
+template <class C>
+MAMBA3_DEVICE bool is_rotated(const Problem& p, int panel) {
+  return (!C::kWide && panel == 0) || panel < p.rotated_panels;
+}
+
+// Word e of two, from a register with their upper halves and one with their lower halves.
+MAMBA3_DEVICE uint32_t join_halves(uint32_t upper, uint32_t lower, int e) {
+  return __byte_perm(lower, upper, e ? 0x7632 : 0x5410);
+}
 
 // The rotation of this thread's pair at each of its tokens.
 template <class C>
@@ -31,22 +39,41 @@ struct Rotations {
   Rotation at[C::kTokenGroups][2];
 
   MAMBA3_DEVICE Rotations(const Phases<C>& phases, int panel) {
-    uint32_t two[C::kTokenGroups < 4 ? 4 : C::kTokenGroups];
-#pragma unroll
-    for (int k = 0; k < C::kTokenGroups; k += 4) {
-      load_matrices<true>(two + k, shared_address(&phases.since_start[panel][8 * k + lane() % C::T][8 * warp()]));
-    }
-    const uint32_t start = __byte_perm(phases.base[kPanelPairs * panel + threadIdx.x / 4], 0, 0x3232);
-#pragma unroll
-    for (int k = 0; k < C::kTokenGroups; ++k) {
-#pragma unroll
-      for (int e = 0; e < 2; ++e) {
+    const Plane upper(phases, panel);
+    const uint32_t base = phases.base[kPanelPairs * panel + threadIdx.x / 4];
+    if constexpr (C::kWide) {
+      const Plane lower(phases, 1);
+      fill([&](int k, int e) {
+        return static_cast<int>(join_halves(upper.two[k], lower.two[k], e) + base) * (2 * kPi * 0x1p-32f);
+      });
+    } else {
+      const uint32_t start = __byte_perm(base, 0, 0x3232);
+      fill([&](int k, int e) {
         // Under the exponent of 2^23, sixteen bits read as 2^23 + phase. A carry between the halves is 2^-16 turns.
         constexpr float kUnit = 2 * kPi * 0x1p-16f;
-        const float biased = __uint_as_float(__byte_perm(two[k] + start, 0x4b000000, e ? 0x7632 : 0x7610));
-        at[k][e] = rotation_by(fmaf(biased, kUnit, -0x1p23f * kUnit));
+        const float biased = __uint_as_float(__byte_perm(upper.two[k] + start, 0x4b000000, e ? 0x7632 : 0x7610));
+        return fmaf(biased, kUnit, -0x1p23f * kUnit);
+      });
+    }
+  }
+
+ private:
+  // 16 bits of each phase, two tokens a word.
+  struct Plane {
+    uint32_t two[C::kTokenGroups < 4 ? 4 : C::kTokenGroups];
+
+    MAMBA3_DEVICE Plane(const Phases<C>& phases, int plane) {
+#pragma unroll
+      for (int k = 0; k < C::kTokenGroups; k += 4) {
+        load_matrices<true>(two + k, shared_address(&phases.since_start[plane][8 * k + lane() % C::T][8 * warp()]));
       }
     }
+  };
+
+  template <class Radians>
+  MAMBA3_DEVICE void fill(Radians radians) {
+#pragma unroll
+    for (int i = 0; i < 2 * C::kTokenGroups; ++i) at[i / 2][i % 2] = rotation_by(radians(i / 2, i % 2));
   }
 };
 
@@ -76,24 +103,24 @@ struct Bias {
       const int pair = kPanelPairs * m + threadIdx.x / 4;
       panel[m].fill([&](int side, int r) {
         const float x = read(key == kQ ? p.in.q_bias : p.in.k_bias, head, min(r, p.R - 1),
-                             pair_column(p, min(pair, p.N / 2 - 1), side));
-        if (2 * pair >= p.N || r >= p.R) return 0.0f;
-        return kFactored && !is_rotated(p, m) ? __uint_as_float(bfloat16_factors(x)) : x;
+                             pair_column(p, min(pair, p.pairs - 1), side));
+        if (pair >= p.pairs || r >= p.R) return 0.0f;
+        return kFactored && !is_rotated<C>(p, m) ? __uint_as_float(bfloat16_factors(x)) : C::kKeyScale * x;
       });
     }
   }
 };
 
-// Mamba-2's keys are used where they were fetched. This rounds float16 to bfloat16, and clears the rows past the
-// chunk's end, which may hold another sequence's NaN.
+// Mamba-2's keys are used where they were fetched. This rounds float16 to bfloat16 if need be, and clears the rows past
+// the chunk's end, which may hold another sequence's NaN.
 template <class C, int Count>
 MAMBA3_DEVICE void zero_padding(Keys<C> (&keys)[Count], int tokens) {
-  constexpr bool kRounds = !std::is_same_v<typename C::Io, Bf16>;
+  constexpr bool kRounds = std::is_same_v<typename C::Io, F16> && !C::kHalf;
   if (!kRounds && !MAMBA3_SELDOM(tokens < C::T)) return;
   uint4* const pieces = reinterpret_cast<uint4*>(keys) + opaque(threadIdx.x);
   const auto rounded = [](uint32_t two) { return Bf16::pack(F16::unpack(two).x, F16::unpack(two).y); };
 #pragma unroll
-  for (int i = 0; i < 4 * Count * C::kPanels; ++i) {
+  for (int i = 0; i < 4 * Count * C::kTiles; ++i) {
     uint4& x = pieces[i * kThreads];
     if (i % 4 * 16 + static_cast<int>(threadIdx.x) / 8 >= tokens) {
       x = {};
@@ -112,12 +139,15 @@ template <class C>
 class Forms {
  public:
   MAMBA3_DEVICE explicit Forms(const Problem& p)
-      : usual_(__shfl_sync(kAllLanes,
-                           p.N == kTile * C::kPanels && p.rotated_panels == 1 ? C::T + p.interleaved * kMark : 0, 0)) {}
+      : usual_(__shfl_sync(
+            kAllLanes, p.pairs == kPanelPairs * C::kPanels && p.rotated_panels == 1 ? C::T + p.interleaved * kMark : 0,
+            0)) {}
 
   template <class Body>
   MAMBA3_DEVICE void with(int tokens, Body body) const {
-    if (usual_ == tokens) {
+    if constexpr (C::kWide) {
+      body(std::integral_constant<Form, Form::kAny>{});
+    } else if (usual_ == tokens) {
       body(std::integral_constant<Form, Form::kUsualHalves>{});
     } else if (MAMBA3_SELDOM(usual_ != tokens + kMark)) {
       body(std::integral_constant<Form, Form::kAny>{});
@@ -131,8 +161,45 @@ class Forms {
   const int usual_;  // the count of a usual chunk, marked if interleaved; through a shuffle, so that it is kept
 };
 
+// One panel of the tiles at `address`, in which a pair's second side lies `side_pieces` after its first.
+MAMBA3_DEVICE Fragment load_halves(uint32_t address, int panel, int side_pieces, int thread) {
+  const int piece = 4 * panel + thread / 32 + (thread & 8 ? side_pieces : 0);
+  const uint32_t first = address + piece / 8 * sizeof(Tile) + swizzle(lane() / 16 * 8 + lane() % 8, piece % 8);
+  Fragment raw;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) load_matrices<true>(raw.x + 4 * i, first + 2048 * i);
+  return raw;
+}
+
+template <class C>
+MAMBA3_DEVICE void keep_tokens(Fragment& raw, int tokens) {
+  const int remaining = tokens - 2 * lane_column();
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    const int t = i / 2 % C::kTokenGroups * 8;
+    raw.x[i] &= t + 1 < remaining ? ~0u : t < remaining ? 0xffffu : 0;
+  }
+}
+
+template <class C>
+MAMBA3_DEVICE Accumulator biased(Accumulator keys, const PerRank<C::R>& bias) {
+  for_elements<C>(keys, [&](int r, int, int h, int, float& x) { x = C::kKeyScale * x + bias.x[h][r]; });
+  return keys;
+}
+
+template <class C>
+MAMBA3_DEVICE Accumulator rotated(Accumulator keys, const Rotations<C>& rotations) {
+  for_elements<C>(keys, [&](int r, int k, int h, int e, float& a) {
+    if (h == 1) return;
+    float& b = keys.at(r * C::kTokenGroups + k, 1, e);
+    const float2 result = rotations.at[k][e].apply(a, b);
+    a = result.x, b = result.y;
+  });
+  return keys;
+}
+
 // A thread's share of `Count` fetched tensors. Once all threads hold theirs, the tiles may be overwritten.
-template <class C, int Count, Form F>
+template <class C, int Count, Form F, bool = C::kWide>
 struct RawKeys {
   const Rotations<C> first_rotations;
   Fragment panel[Count][C::kPanels];
@@ -143,18 +210,13 @@ struct RawKeys {
       each([&](int i, int m, Fragment& raw) { raw = load_interleaved(fetched[i].panel[m]); });
     } else {
       each([&](int i, int m, Fragment& raw) {
-        raw = load_halves(fetched[i], m, F == Form::kAny ? p.N : kTile * C::kPanels);
+        const uint32_t address = fetched[i].panel[0].address();
+        raw = F == Form::kAny ? load_halves(address, m, p.side_pieces, opaque(threadIdx.x))
+                              : load_halves(address, m, 4 * C::kPanels, threadIdx.x);
       });
     }
-    if (F != Form::kAny || (tokens == C::T && p.N == kTile * C::kPanels)) return;
-    each([&](int, int m, Fragment& raw) {
-      const int remaining = (16 * (4 * m + warp()) < p.N ? tokens : 0) - 2 * lane_column();
-#pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        const int t = i / 2 % C::kTokenGroups * 8;
-        raw.x[i] &= t + 1 < remaining ? ~0u : t < remaining ? 0xffffu : 0;
-      }
-    });
+    if (F != Form::kAny || (tokens == C::T && p.pairs == kPanelPairs * C::kPanels)) return;
+    each([&](int, int m, Fragment& raw) { keep_tokens<C>(raw, 8 * (4 * m + warp()) < p.pairs ? tokens : 0); });
   }
 
   MAMBA3_DEVICE void prepare(const Problem& p, const Bias<C> (&bias)[Count], const Phases<C>& phases,
@@ -164,11 +226,13 @@ struct RawKeys {
       PerRank<C::R> shifts[Count];
 #pragma unroll
       for (int i = 0; i < Count; ++i) shifts[i] = bias[i].panel[m].get();
-      if (F == Form::kAny ? is_rotated(p, m) : m == 0) {
+      if (F == Form::kAny ? is_rotated<C>(p, m) : m == 0) {
         const Rotations<C> rotations = m == 0 ? first_rotations : Rotations<C>(phases, m);
 #pragma unroll
-        for (int i = 0; i < Count; ++i)
-          store<kTransposed>(keys[i].panel[m], rotated(biased(panel[i][m], shifts[i]), rotations));
+        for (int i = 0; i < Count; ++i) {
+          const Accumulator shifted = biased<C>(unpack<typename C::Io>(panel[i][m]), shifts[i]);
+          store<kTransposed>(keys[i].panel[m], C::round(rotated(shifted, rotations)));
+        }
       } else {
 #pragma unroll
         for (int i = 0; i < Count; ++i) store<kTransposed>(keys[i].panel[m], unrotated(panel[i][m], shifts[i]));
@@ -181,17 +245,6 @@ struct RawKeys {
   MAMBA3_DEVICE void each(Body body) {
 #pragma unroll
     for (int i = 0; i < Count * C::kPanels; ++i) body(i % Count, i / Count, panel[i % Count][i / Count]);
-  }
-
-  static MAMBA3_DEVICE Fragment load_halves(const Keys<C>& keys, int m, int N) {
-    const int thread = F == Form::kAny ? opaque(threadIdx.x) : threadIdx.x;
-    const int piece = 4 * m + thread / 32 + (thread & 8 ? N / 16 : 0);
-    const uint32_t first =
-        keys.panel[0].address() + piece / 8 * sizeof(Tile) + swizzle(lane() / 16 * 8 + lane() % 8, piece % 8);
-    Fragment raw;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) load_matrices<true>(raw.x + 4 * i, first + 2048 * i);
-    return raw;
   }
 
   static MAMBA3_DEVICE Fragment load_interleaved(const Tile& tile) {
@@ -210,22 +263,6 @@ struct RawKeys {
     return raw;
   }
 
-  static MAMBA3_DEVICE Accumulator biased(const Fragment& raw, const PerRank<C::R>& bias) {
-    Accumulator keys = unpack<typename C::Io>(raw);
-    for_elements<C>(keys, [&](int r, int, int h, int, float& x) { x += bias.x[h][r]; });
-    return keys;
-  }
-
-  static MAMBA3_DEVICE Fragment rotated(Accumulator keys, const Rotations<C>& rotations) {
-    for_elements<C>(keys, [&](int r, int k, int h, int e, float& a) {
-      if (h == 1) return;
-      float& b = keys.at(r * C::kTokenGroups + k, 1, e);
-      const float2 result = rotations.at[k][e].apply(a, b);
-      a = result.x, b = result.y;
-    });
-    return pack(keys);
-  }
-
   static MAMBA3_DEVICE Fragment unrotated(Fragment raw, const PerRank<C::R>& bias) {
     if constexpr (Bias<C>::kFactored) {
 #pragma unroll
@@ -233,7 +270,44 @@ struct RawKeys {
         raw.x[i] = Bf16::add_product(raw.x[i], __float_as_uint(bias.x[i % 2][i / 2 / C::kTokenGroups]));
       return raw;
     } else {
-      return pack(biased(raw, bias));
+      return C::round(biased<C>(unpack<typename C::Io>(raw), bias));
+    }
+  }
+};
+
+// float32 comes as split_keys.cu leaves it, with one panel.
+template <class C, int Count, Form F>
+struct RawKeys<C, Count, F, true> {
+  Fragment upper[Count], lower[Count];
+
+  MAMBA3_DEVICE RawKeys(const Problem&, const Keys<C> (&fetched)[Count], const Phases<C>&, int tokens) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      upper[i] = load_halves(fetched[i].panel[0].high.address(), 0, 4, threadIdx.x);
+      lower[i] = load_halves(fetched[i].panel[0].low.address(), 0, 4, threadIdx.x);
+    }
+    if (!MAMBA3_SELDOM(tokens < C::T)) return;
+#pragma unroll
+    for (int i = 0; i < Count; ++i) keep_tokens<C>(upper[i], tokens), keep_tokens<C>(lower[i], tokens);
+  }
+
+  MAMBA3_DEVICE void prepare(const Problem& p, const Bias<C> (&bias)[Count], const Phases<C>& phases,
+                             Keys<C> (&keys)[Count]) const {
+    const auto each = [&](auto turn) {
+#pragma unroll
+      for (int i = 0; i < Count; ++i) {
+        Accumulator raw;
+#pragma unroll
+        for (int n = 0; n < 32; ++n)
+          raw.x[n] = __uint_as_float(join_halves(upper[i].x[n / 2], lower[i].x[n / 2], n % 2));
+        store<kTransposed>(keys[i].panel[0], C::round(turn(biased<C>(raw, bias[i].panel[0].get()))));
+      }
+    };
+    if (is_rotated<C>(p, 0)) {
+      const Rotations<C> rotations(phases, 0);
+      each([&](const Accumulator& shifted) { return rotated(shifted, rotations); });
+    } else {
+      each([](const Accumulator& shifted) { return shifted; });
     }
   }
 };

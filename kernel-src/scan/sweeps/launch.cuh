@@ -16,22 +16,37 @@ cudaError_t launch_sweep(int64_t blocks, const Problem& p, const Sweep& sweep, c
   return error != cudaSuccess ? error : launch(Kernel, blocks, kThreads, sizeof(Shared), stream, p, sweep);
 }
 
+// Returns body(Config), for a sweep that finds Y. Only the norm's backward pass asks for it as the gradient sweeps see
+// it.
+template <class C, class Body>
+cudaError_t with_rounding(bool as_gradients, Body body) {
+  if constexpr (!C::kMamba2) {
+    if (as_gradients) return body(C{});
+  }
+  return body(typename C::Forward{});
+}
+
 template <class Io, int R, bool Mamba2>
 Sweeps compiled_sweeps() {
   return {
       [](const Problem& p, const CarrySweep& sweep, bool reverse, cudaStream_t stream) {
         return with_config<Io, R, Mamba2>(p, [&](auto config) {
-          using C = decltype(config);
           const int64_t blocks = int64_t{handing_segments(sweep.carry.cut)} * p.units;
-          return reverse ? launch_sweep<carry_kernel<C, true>, CarryShared<C>>(blocks, p, sweep, stream)
-                         : launch_sweep<carry_kernel<C, false>, CarryShared<C>>(blocks, p, sweep, stream);
+          using C = decltype(config);
+          if (reverse) return launch_sweep<carry_kernel<C, true>, CarryShared<C>>(blocks, p, sweep, stream);
+          return with_rounding<C>(sweep.as_gradients, [&](auto chosen) {
+            using D = decltype(chosen);
+            return launch_sweep<carry_kernel<D, false>, CarryShared<D>>(blocks, p, sweep, stream);
+          });
         });
       },
       [](const Problem& p, const OutputSweep& sweep, cudaStream_t stream) {
         return with_config<Io, R, Mamba2>(p, [&](auto config) {
-          using C = decltype(config);
-          const int64_t blocks = int64_t{sweep.carry.cut.segments} * p.units;
-          return launch_sweep<outputs_kernel<C>, OutputShared<C>>(blocks, p, sweep, stream);
+          return with_rounding<decltype(config)>(sweep.as_gradients, [&](auto chosen) {
+            using C = decltype(chosen);
+            const int64_t blocks = int64_t{sweep.carry.cut.segments} * p.units;
+            return launch_sweep<outputs_kernel<C>, OutputShared<C>>(blocks, p, sweep, stream);
+          });
         });
       },
       [](const Problem& p, const GradientSweep& sweep, bool reverse, cudaStream_t stream) {

@@ -21,14 +21,16 @@ MAMBA3_DEVICE int lane_column() { return lane() % 4; }  // c
 struct Unit {
   int index, head, group;
   int first_column;
-  int moves;  // all bits set if the 4 columns of the values that this lane moves exist
+  int moves;  // all bits set if the columns of the values that this lane moves exist
+  bool wide;  // they are float32; a constant of the kernel
 
-  MAMBA3_DEVICE Unit(const Problem& p, int index)
+  MAMBA3_DEVICE Unit(const Problem& p, int index, bool wide)
       : index(index),
-        head(p.head_units == 1 ? index : index / 2),
+        head(index / p.head_units),
         group(head / (p.H / p.G)),
         first_column((index - head * p.head_units) * kUnitWidth),
-        moves(first_column + 16 * warp() + 4 * lane_column() < p.P ? -1 : 0) {}
+        moves(first_column + 16 * warp() + (wide ? 2 * lane_row() : 4 * lane_column()) < p.P ? -1 : 0),
+        wide(wide) {}
 
   // For work that is seldom done: nothing derived from the copy is kept in registers in between.
   MAMBA3_DEVICE Unit afresh() const {
@@ -48,7 +50,7 @@ struct Unit {
   // The column of the values in row g + 8h of a warp. In this order a lane's load of 8 bytes fills both rows.
   MAMBA3_DEVICE int column(int h, int thread = threadIdx.x) const {
     const int g = thread % 32 / 4;
-    return first_column + thread / 32 * 16 + g / 2 * 4 + 2 * h + g % 2;
+    return first_column + thread / 32 * 16 + (wide ? 2 * g + h : g / 2 * 4 + 2 * h + g % 2);
   }
 };
 

@@ -5,21 +5,21 @@
 // A matrix's name gives its place: sQ is in shared memory, and rY in registers.
 #pragma once
 
-#include "scan/sweeps/state.cuh"
-#include "scan/sweeps/weights.cuh"
+#include "scan/sweeps/ranges.cuh"
 
 namespace mamba3 {
 
 template <class C>
 struct OutputShared {
   Keys<C> keys[2][2];  // as fetched, and prepared. Mamba-2 fetches into each in turn
-  Tile A;
+  typename C::Tile A;
   Phases<C> phases;
   Weights<C> weights[2];
   Bias<C> bias[2];
   Mimo<C> mimo;
   DescriptorRing<ChunkDescriptor> descriptors;
   uint64_t arrivals;
+  ScoreScales scales;
 };
 
 // One unit's sweep over one segment.
@@ -35,6 +35,7 @@ struct OutputSweeper {
   const Forms<C> forms{p};
   const ValuePrefetch<C> prefetch{&p.in.v, nullptr, gated ? &p.in.z : nullptr};
   Carried<C> rS{};
+  Ranges<C> ranges;
   ValueFragment<C> v;  // fetched a chunk ahead
 
   MAMBA3_DEVICE void run(int segment, Span span) {
@@ -57,6 +58,7 @@ struct OutputSweeper {
         bits = sweep_chunk(chunks.here(), chunks.next(), chunks.parity(), bits & Chunk::kCount);
         if (MAMBA3_SELDOM(!chunks.quiet(bits & events))) break;
       }
+      ranges.settle(rS);
       const Chunk chunk = chunks.here().chunk;
       if (sweep.ssm && leaves_sequence<false>(chunk)) rS.store(p, sweep.ssm, leaving_row<false>(p, chunk), unit);
     } while (chunks.advance());
@@ -71,11 +73,11 @@ struct OutputSweeper {
     Keys<C>(&keys)[2] = shared.keys[C::kMamba2 ? parity : 1];
     const Keys<C>&sQ = keys[kQ], &sK = keys[kK];
 
-    Fragment rS_rounded[C::kPanels];
-    prepare_keys(keys, tokens, [&] { rS.each([&](int m, const Accumulator& panel) { rS_rounded[m] = pack(panel); }); });
+    typename C::Fragment rS_rounded[C::kPanels];
+    prepare_keys(keys, tokens, [&] { ranges.round_state(rS, rS_rounded); });
     const Source source(next);
     const char* const ahead = prefetch.first(next);
-    const PerRank<C::R> mimo_v = shared.mimo.v.get();
+    PerRank<C::R> mimo_v = shared.mimo.v.get();
     char* const z_first = here.z();
     v.transpose();
     await_copies();
@@ -91,8 +93,9 @@ struct OutputSweeper {
       end_products();
     });
     prefetch.start(ahead, count(source.chunk));
+    ranges.fit_values(v.numbers(), mimo_v, out, decay);
     const Accumulator values = spread<C>(v.numbers(), mimo_v);
-    Fragment rX = pack(values), rX_out = pack(scaled(values, out));
+    typename C::Fragment rX = C::round(values), rX_out = C::round(scaled(values, out));
     await_products<0>(rA, rX, rX_out);
 
     // Y^T = S Q^T: the carried state's share of the output
@@ -102,24 +105,32 @@ struct OutputSweeper {
     multiply_panels(rY, rS_rounded, sQ);
     end_products();
     mask_scores(rA, weights);
-    ValueFragment<C> z = ValueFragment<C>::fetch(p.in.z, z_first, gated ? tokens & unit.moves : 0);
+    ValueFragment<C> z;
+    const auto fetch_z = [&] { z = ValueFragment<C>::fetch(p.in.z, z_first, gated ? tokens & unit.moves : 0); };
+    if constexpr (!C::kWide) fetch_z();  // which in float32 would take too many registers this early
     await_products<0>(rY, rS_rounded[0], rS_rounded[C::kPanels - 1]);
 
     // S += (X out)^T K
     rS.begin_products(rX_out);
     rS.absorb(rX_out, sK);
     end_products();
-    store<kPlain>(shared.A, pack(rA));
-    rY = scaled<C>(rY, weights.in);
-    if constexpr (C::kMamba2) shared.mimo.add_skip(rY, rX);
-    rS.template await_products<0>(rX_out);
+    ranges.fit_scores(rA, shared.scales);
+    store<kPlain>(shared.A, C::round(rA));
+    if constexpr (C::kWide) fetch_z();
+    PerToken<C> in = own_tokens<C>(weights.in);
+    ranges.fit_reading(in);
+    rY = scaled(rY, in);
+    if constexpr (C::kMamba2) shared.mimo.add_skip(rY, numbers(rX));
+    rS.await_products(rX_out);
     publish_tiles();  // publishes sA, and frees sQ and sK for the next chunk
 
     // Y^T += X^T A^T: the chunk's own share
+    ranges.match_scores(rY, shared.scales);
     begin_products(rY, rX);
     multiply<kAdd, kTransposed>(rY, rX, shared.A);
     end_products();
-    store_outputs(rY, z, here.y(), tokens & unit.moves, next, [&] { await_products<0>(rY, rX); });
+    store_outputs(rY, z, here.y(), tokens & unit.moves, next,
+                  [&] { await_products<0>(rY, rX), ranges.restore(rY, shared.scales); });
     return source.chunk.bits;
   }
 
@@ -129,7 +140,7 @@ struct OutputSweeper {
     // Also at a sequence's start, where none is needed, so that every byte of the checkpoints is defined.
     if (!sweep.checkpoints || !(chunk.bits & Chunk::kOpensInterval)) return;
     rS.each([&](int m, const Accumulator& panel) {
-      store_checkpoint(sweep.checkpoints + checkpoint_offset<C>(p, chunk, unit), m, pack(panel));
+      Checkpoint<C>::store(sweep.checkpoints + checkpoint_offset<C>(p, chunk, unit), m, panel);
     });
   }
 
@@ -151,7 +162,7 @@ struct OutputSweeper {
 
   // A = mask(A) + D
   MAMBA3_DEVICE void mask_scores(Accumulator& rA, const Weights<C>& weights) const {
-    const Skip<C> skip(shared.mimo.D);
+    const Skip<C> skip(C::kKeyScale * C::kKeyScale * shared.mimo.D);
     for_mask<C, false>(weights, [&](int k, int h, int e, const MaskEntry& entry) {
 #pragma unroll
       for (int j = k; j < 8; j += C::kTokenGroups) skip.mask(rA, j, h, e, entry.weight);
@@ -168,14 +179,14 @@ struct OutputSweeper {
       const Accumulator gates = gate(z.numbers(), shared.mimo);
       await_Y();
       multiply_elements(rY, gates);
-      store_values(sweep.y, y, tokens, gather<C>(rY, shared.mimo.o));
+      put_values(sweep.y, y, tokens, sweep.adds, gather<C>(rY, shared.mimo.o));
     } else {
       fetch_v(next);
       await_Y();
       if (sweep.by_rank) {
         store_ranks(rY, y, tokens);
       } else {
-        store_values(sweep.y, y, tokens, gather<C>(rY, shared.mimo.o));
+        put_values(sweep.y, y, tokens, sweep.adds, gather<C>(rY, shared.mimo.o));
       }
     }
   }
@@ -185,13 +196,13 @@ struct OutputSweeper {
     for_elements<C>(rY, [&](int r, int k, int h, int e, float x) { ranks[r].x[k][h][e] = x; });
     const auto each_rank = [&](auto store) {
 #pragma unroll
-      for (int r = 0; r < C::R; ++r) store(sweep.y, first + r * sweep.y.rank, r < p.R ? tokens : 0, ranks[r]);
+      for (int r = 0; r < C::R; ++r) store(first + r * sweep.y.rank, r < p.R ? tokens : 0, ranks[r]);
     };
-    if (!C::kMamba2 && sweep.block_floats) {
-      each_rank([](auto... arguments) { store_block_floats<C>(arguments...); });
-    } else {
-      each_rank([](auto... arguments) { store_values<C, Bf16>(arguments...); });
+    if constexpr (!C::kMamba2 && !C::kWide) {
+      if (sweep.block_floats)
+        return each_rank([&](auto... arguments) { store_block_floats<C>(sweep.y, arguments...); });
     }
+    each_rank([&](char* rank, int count, const PerValue<C>& Y) { put_values(sweep.y, rank, count, sweep.adds, Y); });
   }
 
   template <class Meanwhile>
@@ -211,7 +222,7 @@ template <class C>
 __global__ void __launch_bounds__(kThreads, kSweepsPerSm)
     outputs_kernel(const __grid_constant__ Problem p, const __grid_constant__ OutputSweep sweep) {
   auto& shared = shared_memory<OutputShared<C>>();
-  const Unit unit(p, blockIdx.x % p.units);
+  const Unit unit(p, blockIdx.x % p.units, C::kWide);
   const int segment = blockIdx.x / p.units;
   const Span span = segment_span(p, sweep.carry.cut, segment);
   if (span.begin < span.end) OutputSweeper<C>{p, sweep, shared, unit}.run(segment, span);

@@ -11,6 +11,7 @@ namespace mamba3 {
 template <class C>
 struct Carried {
   Accumulator panel[C::kPanels];
+  Accumulator absorbed;  // float32 only
 
   template <class Body>
   MAMBA3_DEVICE void each(Body body) {
@@ -18,22 +19,38 @@ struct Carried {
     for (int m = 0; m < C::kPanels; ++m) body(m, panel[m]);
   }
 
-  template <class... Others>
-  MAMBA3_DEVICE void begin_products(Others&... others) {
-    mamba3::begin_products(panel[0], panel[C::kPanels - 1], others...);
-  }
-  template <int Pending, class... Others>
-  MAMBA3_DEVICE void await_products(Others&... others) {
-    mamba3::await_products<Pending>(panel[0], panel[C::kPanels - 1], others...);
-  }
-
   MAMBA3_DEVICE void scale(float factor) {
     each([&](int, Accumulator& sums) { mamba3::scale(sums, factor); });
   }
 
-  // state += values * keys
-  MAMBA3_DEVICE void absorb(const Fragment& values, const Keys<C>& keys) {
-    each([&](int m, Accumulator& sums) { multiply<kAdd, kPlain>(sums, values, keys.panel[m]); });
+  // ---- state += values * keys, as a product between these two. Tensor cores truncate each sum, which over many chunks
+  // would shrink a state by more than float32 allows. So there the product is made apart, and then added.
+
+  template <class... Others>
+  MAMBA3_DEVICE void begin_products(Others&... others) {
+    if constexpr (C::kWide) {
+      mamba3::begin_products(others...);
+    } else {
+      mamba3::begin_products(panel[0], panel[C::kPanels - 1], others...);
+    }
+  }
+
+  MAMBA3_DEVICE void absorb(const typename C::Fragment& values, const Keys<C>& keys) {
+    if constexpr (C::kWide) {
+      multiply<kSet, kPlain>(absorbed, values, keys.panel[0]);
+    } else {
+      each([&](int m, Accumulator& sums) { multiply<kAdd, kPlain>(sums, values, keys.panel[m]); });
+    }
+  }
+
+  template <class... Others>
+  MAMBA3_DEVICE void await_products(Others&... others) {
+    if constexpr (C::kWide) {
+      mamba3::await_products<0>(absorbed, others...);
+      add_elements(panel[0], absorbed);
+    } else {
+      mamba3::await_products<0>(panel[0], panel[C::kPanels - 1], others...);
+    }
   }
 
   // ---- The caller's (n, H, P, N), float32. A null pointer, or kNoRow, stands for zeros.
@@ -78,7 +95,7 @@ struct Carried {
         const int pair = kPanelPairs * m + thread % 32;
 #pragma unroll
         for (int side = 0; side < 2; ++side) {
-          const float own = 2 * pair < p.N ? read(initial.k, row, r, head, pair_column(p, pair, side)) : 0;
+          const float own = pair < p.pairs ? read(initial.k, row, r, head, pair_column(p, pair, side)) : 0;
 #pragma unroll
           for (int i = 0; i < 8; ++i) {
             const float key = __shfl_sync(kAllLanes, own, i / 2 * 8 + thread % 4 * 2 + i % 2);
@@ -138,10 +155,10 @@ struct Carried {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       if (unit.column(h, thread) >= p.P) continue;
-      Float* own = ssm + unit.column(h, thread) * p.N + thread % 4 * 2 * step;
+      Float* own = ssm + unit.column(h, thread) * p.N + block_column(p, 0) + thread % 4 * 2 * step;
 #pragma unroll
       for (int u = 0; u < 4 * C::kPanels; ++u) {
-        if (16 * u >= p.N) continue;
+        if (8 * u >= p.pairs) continue;
         Accumulator& sums = panel[u / 4];
         body(&sums.at(u % 4 * 2, h, 0), &sums.at(u % 4 * 2 + 1, h, 0), reinterpret_cast<Two*>(own + u * onward),
              reinterpret_cast<Two*>(own + u * onward + apart));
@@ -154,25 +171,49 @@ struct Carried {
 
 template <class C>
 MAMBA3_DEVICE int64_t checkpoint_offset(const Problem& p, const Chunk& chunk, const Unit& unit) {
-  return (int64_t{interval_of(p, chunk)} * p.units + opaque(unit.index)) * checkpoint_pieces(C::kPanels);
+  return (int64_t{interval_of(p, chunk)} * p.units + opaque(unit.index)) * checkpoint_pieces(C::kTiles);
 }
 
-MAMBA3_DEVICE void store_checkpoint(uint4* checkpoint, int panel, const Fragment& state) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const uint32_t* x = state.x + 4 * i;
-    checkpoint[(4 * panel + i) * kThreads + threadIdx.x] = {x[0], x[1], x[2], x[3]};
-  }
-}
+// A thread's share of one panel.
+template <class C>
+class Checkpoint {
+ public:
+  Checkpoint() = default;
 
-MAMBA3_DEVICE Fragment load_checkpoint(const uint4* checkpoint, int panel) {
-  Fragment state;
+  MAMBA3_DEVICE Checkpoint(const uint4* checkpoint, int panel) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const uint4 four = checkpoint[(4 * panel + i) * kThreads + threadIdx.x];
-    state.x[4 * i] = four.x, state.x[4 * i + 1] = four.y, state.x[4 * i + 2] = four.z, state.x[4 * i + 3] = four.w;
+    for (int i = 0; i < kPieces; ++i) pieces_[i] = checkpoint[(kPieces * panel + i) * kThreads + threadIdx.x];
   }
-  return state;
-}
+
+  MAMBA3_DEVICE Accumulator state() const {
+    Accumulator wide{};
+    Fragment narrow{};
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      const uint4 four = pieces_[i];
+      if constexpr (C::kWide) {
+        from_bits(four, wide.x + 4 * i);
+      } else {
+        narrow.x[4 * i] = four.x, narrow.x[4 * i + 1] = four.y, narrow.x[4 * i + 2] = four.z,
+                     narrow.x[4 * i + 3] = four.w;
+      }
+    }
+    return C::kWide ? wide : unpack(narrow);
+  }
+
+  static MAMBA3_DEVICE void store(uint4* checkpoint, int panel, const Accumulator& state) {
+    const Fragment narrow = pack(state);
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      const uint32_t* x = narrow.x + 4 * (i % 4);
+      checkpoint[(kPieces * panel + i) * kThreads + threadIdx.x] =
+          C::kWide ? to_bits(state.x + 4 * i) : uint4{x[0], x[1], x[2], x[3]};
+    }
+  }
+
+ private:
+  static constexpr int kPieces = C::kWide ? 8 : 4;
+  uint4 pieces_[kPieces];
+};
 
 }  // namespace mamba3

@@ -29,7 +29,7 @@ MAMBA3_DEVICE void share_by_warp(float (&sums)[2 * C::kTokenGroups], Shares<kWar
 #pragma unroll
   for (int i = 0; i < (C::kTokenGroups + 3) / 4; ++i) {
     const int dealt = lane_row() * C::kTokenGroups / 4 + i, t = dealt / 2 * 8 + 2 * lane_column() + dealt % 2;
-    if (C::kTokenGroups >= 4 || lane_row() % 2 == 0) shares[t].x[warp()] = sums[i];
+    if (lane_row() * C::kTokenGroups % 4 == 0) shares[t].x[warp()] = sums[i];
   }
 }
 
@@ -98,7 +98,7 @@ struct TokenShares {
     const int t = kShare * warp() + lane() % kShare;
     const bool own = lane() < kShare && t < tokens;
     if constexpr (Reverse) {
-      const float decay = fast_exp2(weights.level[C::T - 1] - weights.level[t]);
+      const float decay = weights.decay_after(t);
       store_if(own, sums.later + first + t, fmaf(carried[t].sum(), decay, earlier[t].sum()));
       store_if(own, sums.self + first + t, diagonal[t].sum());
     } else {
@@ -111,14 +111,14 @@ struct TokenShares {
 template <class C>
 MAMBA3_DEVICE void store_boundary_products(const Problem& p, Carried<C>& gradient, const uint4* checkpoint,
                                            BoundaryProducts& boundary) {
-  Fragment kept[C::kPanels];
-  gradient.each([&](int m, const Accumulator&) { kept[m] = load_checkpoint(checkpoint, m); });
+  Checkpoint<C> kept[C::kPanels];
+  gradient.each([&](int m, const Accumulator&) { kept[m] = Checkpoint<C>(checkpoint, m); });
   float level = 0;
   gradient.each([&](int m, const Accumulator& dS) {
-    const Accumulator S = unpack(kept[m]);
+    const Accumulator S = kept[m].state();
 #pragma unroll
     for (int i = 0; i < 32; ++i) level = fmaf(dS.x[i], S.x[i], level);
-    if (C::kMamba2 || !is_rotated(p, m)) return;
+    if (C::kMamba2 || !is_rotated<C>(p, m)) return;
     float dtheta[8] = {};
 #pragma unroll
     for (int i = 0; i < 16; ++i) {

@@ -17,15 +17,15 @@ class ValueGradients {
   // Returns dz.
   MAMBA3_DEVICE PerValue<C> add_gated(const Accumulator& Y, const PerValue<C>& dy, const PerValue<C>& z,
                                       const Mimo<C>& mimo) {
-    const PerRank<C::R> half_z = mimo.half_z.get(), o_half_z = mimo.o_half_z.get();
+    const PerRank<C::R> half_z = mimo.half_z.get(), o = mimo.o.get();
     PerValue<C> dz{};
     for_elements<C>(Y, [&](int r, int k, int h, int e, float x) {
       // The gate is half (1 + tanh), and its slope in `half` is (1 + tanh) (1 + half (1 - tanh)).
-      const float half = z.x[k][h][e] * half_z.x[h][r], tanh = fast_tanh(half);
+      const float half = z.x[k][h][e] * half_z.x[h][r], tanh = gate_tanh<C::kWide>(half);
       const float product = x * dy.x[k][h][e], opened = fmaf(product, tanh, product);
       const float dhalf = fmaf(opened, fmaf(-half, tanh, half), opened);
       if constexpr (!C::kMamba2) mimo_.x[h][r] += opened * half, mimo_z_.x[h][r] += dhalf * z.x[k][h][e];
-      dz.x[k][h][e] += dhalf * o_half_z.x[h][r];
+      dz.x[k][h][e] += dhalf * (o.x[h][r] * half_z.x[h][r]);
     });
     return dz;
   }

@@ -24,7 +24,7 @@ MAMBA3_DEVICE void for_rows(const Rows& t, char* first, int tokens, Body body) {
 }
 
 // A thread's share of one chunk of a tensor, in 16 bits. It is fetched ahead, and transposed when first needed.
-template <class C>
+template <class C, bool = C::kWide>
 struct ValueFragment {
   uint2 x[C::kTokenGroups] = {};
 
@@ -40,9 +40,22 @@ struct ValueFragment {
     for (int k = 0; k < C::kTokenGroups; ++k) x[k] = {transpose_matrix(x[k].x), transpose_matrix(x[k].y)};
   }
 
-  MAMBA3_DEVICE void store(const Rows& t, char* first, int tokens) {
+  template <class Type>
+  static MAMBA3_DEVICE ValueFragment round(const PerValue<C>& values) {
+    ValueFragment fragment;
+#pragma unroll
+    for (int k = 0; k < C::kTokenGroups; ++k) {
+      const auto& x = values.x[k];
+      fragment.x[k] = {Type::pack(x[0][0], x[0][1]), Type::pack(x[1][0], x[1][1])};
+    }
+    return fragment;
+  }
+
+  // Calls put(exists, address, bits) for all that this lane moves.
+  template <class Put>
+  MAMBA3_DEVICE void store(const Rows& t, char* first, int tokens, Put put) {
     transpose();
-    for_rows<C>(t, first, tokens, [&](bool exists, int k, uint2* address) { store_if(exists, address, x[k]); });
+    for_rows<C>(t, first, tokens, [&](bool exists, int k, uint2* address) { put(exists, address, x[k]); });
   }
 
   MAMBA3_DEVICE void park(Tile& tile) const {
@@ -73,15 +86,70 @@ struct ValueFragment {
   }
 };
 
-template <class C, class Type = typename C::Io>
-MAMBA3_DEVICE void store_values(const Rows& t, char* first, int tokens, const PerValue<C>& values) {
-  ValueFragment<C> fragment;
-#pragma unroll
-  for (int k = 0; k < C::kTokenGroups; ++k) {
-    const auto& x = values.x[k];
-    fragment.x[k] = {Type::pack(x[0][0], x[0][1]), Type::pack(x[1][0], x[1][1])};
+// In float32 a lane moves its own two columns of its own tokens, and nothing is transposed.
+template <class C>
+struct ValueFragment<C, true> {
+  PerValue<C> values = {};
+
+  static MAMBA3_DEVICE ValueFragment fetch(const Rows& t, char* first, int tokens) {
+    ValueFragment fragment;
+    each(t, first, tokens, [&](bool exists, int k, int e, const uint2* address) {
+      const uint2 two = load_if(exists, address);
+      fragment.values.x[k][0][e] = __uint_as_float(two.x), fragment.values.x[k][1][e] = __uint_as_float(two.y);
+    });
+    return fragment;
   }
-  fragment.store(t, first, tokens);
+
+  MAMBA3_DEVICE void transpose() {}
+
+  template <class>
+  static MAMBA3_DEVICE ValueFragment round(const PerValue<C>& values) {
+    return {values};
+  }
+
+  template <class Put>
+  MAMBA3_DEVICE void store(const Rows& t, char* first, int tokens, Put put) {
+    each(t, first, tokens, [&](bool exists, int k, int e, uint2* address) {
+      put(exists, address, uint2{__float_as_uint(values.x[k][0][e]), __float_as_uint(values.x[k][1][e])});
+    });
+  }
+
+  template <class = F32>
+  MAMBA3_DEVICE PerValue<C> numbers() const {
+    return values;
+  }
+
+  template <class Body>
+  static MAMBA3_DEVICE void each(const Rows& t, char* first, int tokens, Body body) {
+    char* own = first + (t.token * 2 * lane_column() + 64 * warp() + 8 * lane_row());
+#pragma unroll
+    for (int i = 0; i < 2 * C::kTokenGroups; ++i) {
+      const int token = i / 2 * 8 + i % 2;
+      body(token < tokens - 2 * lane_column(), i / 2, i % 2, reinterpret_cast<uint2*>(own + t.token * token));
+    }
+  }
+};
+
+// Stores the values, or `adds` them to what an earlier kernel stored.
+template <class C>
+MAMBA3_DEVICE void put_values(const Rows& t, char* first, int tokens, bool adds, PerValue<C> values) {
+  using Io = typename C::Io;
+#ifdef MAMBA3_ADDS_IN_MEMORY
+  const auto put = [&](bool exists, uint2* address, uint2 x) {
+    store_if(exists && !adds, address, x), add_if(Io{}, exists && adds, address, x);
+  };
+#else
+  if (MAMBA3_SELDOM(adds)) {
+    ValueFragment<C> fragment = ValueFragment<C>::fetch(t, first, tokens);
+    fragment.transpose();
+    const PerValue<C> earlier = fragment.numbers();
+#pragma unroll
+    for (int i = 0; i < 4 * C::kTokenGroups; ++i)
+      values.x[i / 4][i / 2 % 2][i % 2] += earlier.x[i / 4][i / 2 % 2][i % 2];
+  }
+  const auto put = [](bool exists, uint2* address, uint2 x) { store_if(exists, address, x); };
+#endif
+  ValueFragment<C>::template round<Io>(values).store(t, first, tokens, put);
 }
 
 template <class C>
@@ -93,10 +161,11 @@ MAMBA3_DEVICE void store_block_floats(const Rows& t, char* first, int tokens, co
     const uint2 even = encode(0), odd = encode(1);
     fragment.x[k] = {(even.x & 0xffff) | odd.x << 16, (even.y & 0xffff) | odd.y << 16};
   }
-  fragment.store(t, first, tokens);
+  fragment.store(t, first, tokens, [](bool exists, uint2* address, uint2 x) { store_if(exists, address, x); });
 }
 
-// Asks L2 for a chunk's v, dy and z, of those that are given: one warp for each, and one line a token.
+// Asks L2 for a chunk's v, dy and z, of those that are given: one warp for each, and one line a token or in float32
+// two.
 template <class C>
 class ValuePrefetch {
  public:
@@ -114,7 +183,9 @@ class ValuePrefetch {
   MAMBA3_DEVICE void start(const char* first, int tokens) const {
 #pragma unroll
     for (int pass = 0; pass < C::T; pass += 32) {
-      prefetch_to_l2_if(stride_ != 0 && pass + lane() < tokens, first + stride_ * (pass + lane()));
+#pragma unroll
+      for (int line = 0; line < (C::kWide ? 2 : 1); ++line)
+        prefetch_to_l2_if(stride_ != 0 && pass + lane() < tokens, first + stride_ * (pass + lane()) + 128 * line);
     }
   }
 
@@ -125,7 +196,7 @@ class ValuePrefetch {
 // D, mimo_v, mimo_o and half of mimo_z: silu(2x) = x + x tanh(x). Ranks and columns that do not exist are zero.
 template <class C, bool = C::kMamba2>
 struct Mimo {
-  RankTable<C::R> v, o, half_z, o_half_z;
+  RankTable<C::R> v, o, half_z;
   float D;
 
   MAMBA3_DEVICE void fill(const Problem& p, const Unit& unit) {
@@ -136,7 +207,6 @@ struct Mimo {
     v.fill([&](int h, int r) { return entry(p.in.mimo_v, h, r); });
     o.fill([&](int h, int r) { return entry(p.in.mimo_o, h, r); });
     half_z.fill([&](int h, int r) { return 0.5f * entry(p.in.mimo_z, h, r); });
-    o_half_z.fill([&](int h, int r) { return 0.5f * entry(p.in.mimo_z, h, r) * entry(p.in.mimo_o, h, r); });
     if (threadIdx.x == 0) D = read_or(0, p.in.D, unit.head);
   }
 };
@@ -149,7 +219,7 @@ struct Mimo<C, true> {
     MAMBA3_DEVICE PerRank<1> get() const { return {{{0.5f * Halves}, {0.5f * Halves}}}; }
   };
   Constant<2> v, o;
-  Constant<1> half_z, o_half_z;
+  Constant<1> half_z;
   RankTable<1> skips;
   static constexpr float D = 0;
 
@@ -158,10 +228,9 @@ struct Mimo<C, true> {
   }
 
   // sums += D values
-  MAMBA3_DEVICE void add_skip(Accumulator& sums, const Fragment& values) const {
+  MAMBA3_DEVICE void add_skip(Accumulator& sums, const Accumulator& values) const {
     const PerRank<1> factor = skips.get();
-    const Accumulator numbers = unpack(values);
-    for_elements<C>(sums, [&](int, int k, int h, int e, float& x) { x += factor.x[h][0] * numbers.at(k, h, e); });
+    for_elements<C>(sums, [&](int, int k, int h, int e, float& x) { x += factor.x[h][0] * values.at(k, h, e); });
   }
 };
 
@@ -193,7 +262,7 @@ template <class C>
 MAMBA3_DEVICE Accumulator gate(const PerValue<C>& z, const Mimo<C>& mimo) {
   Accumulator gates = spread(z, mimo.half_z);
 #pragma unroll
-  for (float& half : gates.x) half = fmaf(half, fast_tanh(half), half);
+  for (float& half : gates.x) half = fmaf(half, gate_tanh<C::kWide>(half), half);
   return gates;
 }
 
@@ -211,8 +280,9 @@ struct UpstreamFragments {
   // Returns use(dY), and leaves dy and z transposed. Each branch has its own copy of `use`, whose arithmetic fills
   // the gaps between the gate's special-function instructions.
   template <class Use>
-  MAMBA3_DEVICE Fragment with_gradient(const Problem& p, const Upstream& up, const ChunkDescriptor& descriptor,
-                                       const ChunkDescriptor& next, const Unit& unit, const Mimo<C>& mimo, Use use) {
+  MAMBA3_DEVICE typename C::Fragment with_gradient(const Problem& p, const Upstream& up,
+                                                   const ChunkDescriptor& descriptor, const ChunkDescriptor& next,
+                                                   const Unit& unit, const Mimo<C>& mimo, Use use) {
     if (p.in.z.data && !up.by_rank) {
       z.transpose(), dy.transpose();
       Accumulator dY = gate(z.numbers(), mimo);

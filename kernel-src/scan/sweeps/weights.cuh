@@ -37,10 +37,10 @@ MAMBA3_DEVICE Accumulator scaled(const Accumulator& matrix, const float* tokens)
 // nothing.
 template <class C>
 struct alignas(16) Weights {
-  float level[C::T], later[C::T], self[C::T], in[C::T], out[C::T];
+  float level[C::T], later[C::T], self[C::T], in[C::T], out[C::T], fine_level[C::kWide ? C::T : 4];
 
   MAMBA3_DEVICE void fetch(const Source& source) {
-    constexpr int kFields = sizeof(Weight) / sizeof(float);
+    constexpr int kFields = sizeof(Weight) / sizeof(float) - !C::kWide;
     const Weight* own = source.weights + min(static_cast<int>(threadIdx.x % C::T), count(source.chunk) - 1);
 #pragma unroll
     for (int pass = 0; pass < kFields; pass += kThreads / C::T) {
@@ -51,6 +51,12 @@ struct alignas(16) Weights {
   }
 
   MAMBA3_DEVICE float decay() const { return in[C::T - 1]; }
+
+  // From token t to the chunk's end.
+  MAMBA3_DEVICE float decay_after(int t) const {
+    const float span = level[C::T - 1] - level[t];
+    return fast_exp2(C::kWide ? span + (fine_level[C::T - 1] - fine_level[t]) : span);
+  }
 
   // What a token takes from the carried state, and what it adds to it, are scaled by these.
   template <bool Reverse>
@@ -74,6 +80,7 @@ struct MaskEntry {
 template <class C, bool Reverse, class Body>
 MAMBA3_DEVICE void for_mask(const Weights<C>& weights, Body body) {
   const PerToken<C> level = own_tokens<C>(weights.level), later = own_tokens<C>(weights.later);
+  const PerToken<C> fine = C::kWide ? own_tokens<C>(weights.fine_level) : PerToken<C>{};
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     const int t = (16 * warp() + 8 * h + lane_row()) % C::T, ahead = t - 2 * lane_column();
@@ -83,8 +90,9 @@ MAMBA3_DEVICE void for_mask(const Weights<C>& weights, Body body) {
 #pragma unroll
       for (int e = 0; e < 2; ++e) {
         const bool diagonal = ahead == 8 * k + e, earlier = Reverse ? ahead < 8 * k + e : ahead > 8 * k + e;
-        const float span = fast_exp2(Reverse ? level.x[k][e] - own_level : own_level - level.x[k][e]);
-        const float decay = earlier ? span : 0;
+        float span = own_level - level.x[k][e];
+        if constexpr (C::kWide) span += weights.fine_level[t] - fine.x[k][e];
+        const float fallen = fast_exp2(Reverse ? -span : span), decay = earlier ? fallen : 0;
         body(k, h, e, MaskEntry{diagonal, decay, diagonal ? self : decay * (Reverse ? own_later : later.x[k][e])});
       }
     }

@@ -77,7 +77,7 @@ def test_autocast_changes_nothing(target):
 def test_float32_stays_accurate_when_matmuls_may_round(precision):
     torch.set_float32_matmul_precision(precision)
     try:
-        check(FLOAT32, replace(STATEFUL, S=130))
+        check(FLOAT32._replace(backend="portable"), replace(STATEFUL, S=130))
         assert torch.get_float32_matmul_precision() == precision
     finally:
         torch.set_float32_matmul_precision("highest")

@@ -29,7 +29,7 @@ def test_auto_takes_the_fastest_backend_in_silence(target, caught):
     "case, dtype, device",
     [
         (Case(), torch.bfloat16, "cpu"),
-        pytest.param(Case(), torch.float32, "cuda", marks=needs_gpu),
+        pytest.param(Case(), torch.float64, "cuda", marks=needs_gpu),
         pytest.param(NOT_COMPILED, torch.bfloat16, "cuda", marks=needs_gpu),
     ],
     ids=["device", "dtype", "size"],

@@ -26,17 +26,17 @@ from harness import (
     truth,
 )
 from properties import (
+    SCAN_DTYPES,
     Layout,
     Layouts,
     assert_accurate,
-    dtypes,
     for_all,
     layouts,
     lengths,
     packings,
+    scan_widths,
     shards,
     some,
-    widths,
     with_tail,
     without_tail,
 )
@@ -63,12 +63,12 @@ class Example:
 def cases(**chosen):
     @st.composite
     def build(pick):
-        G, N = pick(st.integers(1, 3 if GPU else 2)), pick(widths(16))
+        G, N = pick(st.integers(1, 3 if GPU else 2)), pick(scan_widths(16))
         strategies = {
             "B": st.integers(1, 3 if GPU else 2),
             "H": st.sampled_from([1, 2, 3, 4, 5, 24] if GPU else [1, 2]).map(lambda heads: G * heads),
-            "P": widths(4),
-            "R": st.integers(1, 4),
+            "P": scan_widths(4),
+            "R": st.integers(1, 4) | st.integers(1, 8),
             "Na": st.sampled_from([N // 4, N // 2]) | st.integers(0, N // 2),
             "rotary": st.sampled_from(["half", "interleaved"]),
             "decay": st.sampled_from([1.0, 0.05, 8.0]),
@@ -86,7 +86,7 @@ def examples(pick, backend, cases):
     inputs = [name for name in names.inputs if name not in absent]
     return Example(
         case,
-        pick(dtypes(backend)),
+        pick(SCAN_DTYPES),
         reads=pick(some(names.cotangents)),
         wrt=pick(some(inputs)),
         layouts=pick(layouts([*inputs, *names.cotangents, "cu_seqlens"])),
@@ -199,7 +199,7 @@ def check_steps(backend, drawn):
 
 @shards
 def test_steps_after_a_prefill(backend, shard):
-    strategy = examples(backend, cases(S=lengths(70, least=4), P=widths(16), final=st.just(True)))
+    strategy = examples(backend, cases(S=lengths(70, least=4), P=scan_widths(16), final=st.just(True)))
     strategy = st.tuples(strategy, st.integers(1, 4), st.permutations(range(5)), st.booleans())
     for_all(strategy, check_steps, backend, shard, gpu=480, emulator=6, portable=30)
 

@@ -63,7 +63,7 @@ def test_compiled_sizes(case, target):
     [
         *({"P": P} for P in (16, 48, 80, 256)),
         *({"N": N, "Na": Na} for N, Na in ((16, 8), (96, 24), (96, 48), (256, 1), (256, 128))),
-        *({"R": R} for R in (3, 8)),
+        *({"R": R} for R in (3, 6, 8, 9)),
         {"P": 48, "N": 96, "R": 3, "Na": 47, "rotary": "interleaved"},
         {"P": 5, "N": 6, "R": 1, "Na": 2},
         {"Na": 0},

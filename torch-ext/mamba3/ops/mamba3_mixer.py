@@ -119,7 +119,7 @@ def _forward(args: MixerArgs) -> tuple[Tensor, Tensor]:
 
 def _empty_results(args: MixerArgs) -> tuple[Tensor, Tensor]:
     x, (B, S, _) = args.projection, args.projection.shape
-    size = cuda.saved_size(B * S, args.H, args.P, args.R, args.N)
+    size = cuda.saved_size(x.dtype, B * S, args.H, args.P, args.R, args.N)
     return x.new_empty(B, S, args.H * args.P), x.new_empty(size, dtype=torch.uint8)
 
 

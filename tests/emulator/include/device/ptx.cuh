@@ -98,14 +98,23 @@ struct F16 {
   }
 };
 
-inline void warp_mma(float* d, const uint32_t* a, const uint32_t* b) {
+struct F32 {};
+
+inline uint32_t max_lanes(uint32_t x) {
+  const emulator::Words* lanes = emulator::exchange(&x, 1);
+  for (int i = 0; i < 32; ++i) x = std::max(x, lanes[i][0]);
+  return x;
+}
+
+template <class Type = Bf16>
+void warp_mma(float* d, const uint32_t* a, const uint32_t* b) {
   const uint32_t given[] = {a[0], a[1], a[2], a[3], b[0], b[1]};
   const emulator::Words* lanes = emulator::exchange(given, 6);
   const int g = threadIdx.x % 32 / 4, c = threadIdx.x % 4;
   for (int i = 0; i < 4; ++i) {
     for (int k = 0; k < 8; ++k) {  // two of the summed index at a time
-      const float2 left = Bf16::unpack(lanes[4 * g + k % 4][i / 2 + k / 4 * 2]);
-      const float2 right = Bf16::unpack(lanes[4 * (2 * c + i % 2) + k % 4][4 + k / 4]);
+      const float2 left = Type::unpack(lanes[4 * g + k % 4][i / 2 + k / 4 * 2]);
+      const float2 right = Type::unpack(lanes[4 * (2 * c + i % 2) + k % 4][4 + k / 4]);
       d[i] += left.x * right.x + left.y * right.y;
     }
   }

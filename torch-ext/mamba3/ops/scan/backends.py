@@ -1,6 +1,5 @@
 """The choice of backend, and all else that must stay out of a traced graph: warnings and checks of values."""
 
-import torch
 from torch import Tensor
 
 from ..._runtime.backends import use_cuda
@@ -15,9 +14,7 @@ Results = tuple[Tensor, State | None, Tensor | None]
 
 def uses_cuda(args: ScanArgs, backend: str, warn: bool = False) -> bool:
     """Whether the compiled kernels take this call. It reads metadata only, so it works on fake tensors."""
-    # Those who come from mamba_ssm have had kernels in float32 for Mamba-2, and none for Mamba-3.
-    expected = args.v.dtype is not torch.float32 or args.is_mamba2
-    return use_cuda(backend, args.v, cuda.refusal, args, warn=warn and expected)
+    return use_cuda(backend, args.v, cuda.refusal, args, warn=warn)
 
 
 def forward(args: ScanArgs, backend: str, return_state: bool, save: bool) -> Results:

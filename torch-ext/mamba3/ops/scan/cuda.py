@@ -13,7 +13,7 @@ from .args import NO_STATE, ScanArgs, empty_state, output_shape
 from .state import State
 
 _CALL = ScanArgs._fields.index("chunk_size")  # the kernels choose their own chunks
-_DTYPES = (torch.bfloat16, torch.float16)
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # So that tokens, and offsets within a chunk, fit in 32 bits.
 _MAX_TOKENS = 2**29
 _MAX_HEADS = 2**15
@@ -31,13 +31,13 @@ def size_refusal(v: Tensor, tokens: int, H: int, P: int, R: int, N: int) -> str 
     if reason := compiled.unavailable(v.device):
         return reason
     if v.dtype not in _DTYPES:
-        return f"the CUDA kernels need v in bfloat16 or float16, got {v.dtype}"
-    if R > 4:
-        return f"the CUDA kernels need R ≤ 4, got R = {R}"
-    if P > 128 or P % 4 != 0:
-        return f"the CUDA kernels need P ≤ 128 and a multiple of 4, got P = {P}"
-    if N > 128 or N % 16 != 0:
-        return f"the CUDA kernels need N ≤ 128 and a multiple of 16, got N = {N}"
+        return f"the CUDA kernels need v in bfloat16, float16 or float32, got {v.dtype}"
+    if R > 8:
+        return f"the CUDA kernels need R ≤ 8, got R = {R}"
+    if P > 256 or P % 4 != 0:
+        return f"the CUDA kernels need P ≤ 256 and a multiple of 4, got P = {P}"
+    if N > 256 or N % 16 != 0:
+        return f"the CUDA kernels need N ≤ 256 and a multiple of 16, got N = {N}"
     if tokens >= _MAX_TOKENS or H >= _MAX_HEADS:
         return "the CUDA kernels need B · S < 2²⁹ and H < 2¹⁵"
     return None
@@ -46,18 +46,18 @@ def size_refusal(v: Tensor, tokens: int, H: int, P: int, R: int, N: int) -> str 
 def empty_checkpoints(args: ScanArgs) -> Tensor:
     B, S, R, _, N = args.q.shape
     _, _, H, P = args.v.shape
-    return args.v.new_empty(saved_size(B * S, H, P, R, N), dtype=torch.uint8)
+    return args.v.new_empty(saved_size(args.v.dtype, B * S, H, P, R, N), dtype=torch.uint8)
 
 
-def saved_size(tokens: int, H: int, P: int, R: int, N: int) -> int:
+def saved_size(dtype: torch.dtype, tokens: int, H: int, P: int, R: int, N: int) -> int:
     """The bytes of the checkpoints, in the layout that the kernels name. `tokens` and H may be symbolic."""
-    interval, size = _checkpoint_layout(int(R), int(P), int(N))
+    interval, size = _checkpoint_layout(dtype is torch.float32, int(R), int(P), int(N))
     return (tokens + interval - 1) // interval * H * size
 
 
 @functools.cache
-def _checkpoint_layout(R: int, P: int, N: int) -> tuple[int, int]:
-    return cast("tuple[int, int]", compiled.ops.checkpoint_layout(R, P, N))
+def _checkpoint_layout(wide: bool, R: int, P: int, N: int) -> tuple[int, int]:
+    return cast("tuple[int, int]", compiled.ops.checkpoint_layout(wide, R, P, N))
 
 
 def attempt(args: ScanArgs) -> Tensor | None:
@@ -76,12 +76,11 @@ def attempt(args: ScanArgs) -> Tensor | None:
 
 def forward(args: ScanArgs, return_state: bool, save: bool) -> tuple[Tensor, State | None, Tensor | None]:
     """y, the final state if asked for, and with `save` the checkpoints for `backward`."""
-    v = args.v
-    y = v.new_empty(output_shape(args), dtype=torch.bfloat16 if args.by_rank else None)
+    y = args.v.new_empty(output_shape(args))
     state = empty_state(args) if return_state else None
     saved = empty_checkpoints(args) if save else None
     fill(args, y, state, saved)
-    return y.to(v.dtype) if args.by_rank else y, state, saved
+    return y, state, saved
 
 
 def fill(args: ScanArgs, y: Tensor, state: State | None, saved: Tensor | None) -> None:
@@ -105,7 +104,7 @@ def fill_gradients(
     """`grads` has the names of `args.floating`, none in float64.
 
     Those that have an axis of tokens may be strided, with rows of q and k at multiples of 16 bytes, and of v and z at
-    multiples of 8. Angles that are expanded along the heads get the sum over them.
+    multiples of 4 elements. Angles that are expanded along the heads get the sum over them.
     """
     compiled.launch("cuda_scan_backward", dy, *args[:_CALL], saved, dy, *dstate, *grads.values())
 

@@ -9,7 +9,6 @@ from ..._runtime import compiled
 from ..scan.state import State
 from .args import StepArgs
 
-_MAX_WIDTH = 512  # so that the token's vectors fit in shared memory
 _MAX_STRIDE = 2**28  # so that offsets over the ranks fit in 32 bits
 
 
@@ -20,10 +19,11 @@ def refusal(args: StepArgs) -> str | None:
         return "the CUDA step takes neither v nor the state in float64"
     _, R, _, N = args.q.shape
     P = v.shape[2]
-    if R > 4:
-        return f"the CUDA step needs R ≤ 4, got R = {R}"
-    if P % 16 != 0 or N % 16 != 0 or max(P, N) > _MAX_WIDTH:
-        return f"the CUDA step needs P and N to be multiples of 16 up to {_MAX_WIDTH}, got P = {P} and N = {N}"
+    if R > 8:
+        return f"the CUDA step needs R ≤ 8, got R = {R}"
+    widest = 512 if R <= 4 else 256  # so that the token's vectors fit in shared memory
+    if P % 16 != 0 or N % 16 != 0 or max(P, N) > widest:
+        return f"the CUDA step needs P and N to be multiples of 16 up to {widest}, got P = {P} and N = {N}"
     for name, x, alignment in (("ssm", ssm, 16), ("k", args.state_k, 4), ("v", args.state_v, 4)):
         *outer, last = x.stride()
         if last != 1 or math.gcd(x.data_ptr(), math.gcd(*outer) * x.element_size()) % alignment != 0:

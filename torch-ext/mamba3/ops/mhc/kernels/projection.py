@@ -22,6 +22,8 @@ class Tiling(NamedTuple):
 # Each tile of tokens reads fn's terms from L2, so a tall one reads the least. Two programs fit an H100's processor.
 FORWARD = Tiling(128, 64, 8, 3)
 BACKWARD = Tiling(64, 64, 4, 3)
+# One program fills a processor that has 227 KiB of shared memory, and reads a wide stream in longer runs.
+WIDE_FORWARD, WIDE_STREAM, WIDE_SHARED_BYTES = Tiling(128, 128, 8, 4), 4096, 227 * 1024
 # For terms of the stream, for n > 4, and for the 64 KiB of shared memory of AMD's GPUs.
 SMALL_FORWARD = Tiling(64, 64, 4, 2)
 SMALL_BACKWARD = Tiling(32, 64, 4, 2)
@@ -37,13 +39,23 @@ def padded_rows(M: int) -> int:
     return max(16, triton.next_power_of_2(M))
 
 
+def _forward_tiling(stream: Tensor) -> Tiling:
+    """It does not depend on the number of tokens, so neither do a token's bits."""
+    if stream.dtype != torch.bfloat16 or torch.version.hip:
+        return SMALL_FORWARD
+    if not stream.is_cuda or stream.shape[2] < WIDE_STREAM:
+        return FORWARD
+    room = torch.cuda.get_device_properties(stream.device).shared_memory_per_block_optin
+    return WIDE_FORWARD if room >= WIDE_SHARED_BYTES else FORWARD
+
+
 def project(p: Pre) -> tuple[Tensor, Tensor]:
     """Partial sums of fn r, (splits, T, M), and of r², (splits, T)."""
     (T, n, h), M = p.residual.shape, len(p.fn)
     terms = p.fn.new_empty(M, 3, n * h, dtype=torch.bfloat16)
     launch(_split_rows, M * cdiv(n * h, _SPLIT_BLOCK), p.fn.contiguous(), terms, n * h, BLOCK=_SPLIT_BLOCK)
 
-    tiling = FORWARD if p.residual.dtype == torch.bfloat16 and not torch.version.hip else SMALL_FORWARD
+    tiling = _forward_tiling(p.residual)
     tiles, rows = n * cdiv(h, tiling.columns), min(_ROWS, padded_rows(M))
     steps = max(MIN_STEPS, cdiv(tiles, MAX_SPLITS))
     splits = cdiv(tiles, steps)
