@@ -31,8 +31,32 @@ def test_the_distribution_is_that_of_a_sort(monkeypatch, options):
 
 
 @pytest.mark.parametrize("top_p", [1.0, 0.5])
-def test_logits_that_are_not_finite(top_p):
+def test_logits_that_are_not_finite(form, top_p):
     inf, nan = math.inf, math.nan
     logits = torch.tensor([[0, nan, 1], [-inf, -inf, -inf], [inf, 0, nan], [0, inf, 9], [-inf, -inf, -1e30]])
     assert draw(logits, top_p=top_p).tolist() == draw(logits, 1e60, top_p).tolist() == [-1, -1, -1, 1, 2]
     assert sampling.likeliest(logits.to(DEVICE)).flatten().tolist() == [-1, -1, -1, 1, 2]
+
+
+@pytest.mark.parametrize(("V", "dtype"), [(1, torch.float32), (75, torch.float16), (20_001, torch.bfloat16)], ids=str)
+@pytest.mark.parametrize("options", [(0.8, 1.0, 0.0), (0.8, 0.9, 0.0), (2.0, 0.05, 0.0), (1.0, 0.7, 0.3)], ids=str)
+def test_the_kernel_draws_what_pytorch_does(triton_kernels, monkeypatch, V, dtype, options):
+    padded = 3 * torch.randn(8, V + 7, generator=torch.Generator().manual_seed(V))
+    padded[:, V:] = math.nan
+    logits = padded.to(DEVICE, dtype)[:, :V]
+    got = draw(logits, *options)
+    assert (by_sorting(logits.cpu(), *options).gather(1, got[:, None]) > 0).all()
+    monkeypatch.setattr(mamba3._runtime.backends, "use_triton", lambda device, user: False)
+    # The forms add in different orders, so among thousands of columns one pick in a thousand lands on a neighbour.
+    assert (got != draw(logits, *options)).sum() <= (V > 1000)
+
+
+@pytest.mark.parametrize("gpu", ["sm_90", "gfx942"])
+def test_the_kernel_compiles(gpu):
+    pytest.importorskip("triton")
+    from triton_tools import assert_shared_memory_fits, compiled_for
+
+    with compiled_for(gpu) as kernels:
+        sampling.draw(torch.zeros(2, 128_256, dtype=torch.bfloat16), 0.8, 0.9, 0.0, None)
+        sampling.draw(torch.zeros(2, 50), 1.0, 1.0, 0.1, None)
+    assert_shared_memory_fits(kernels, gpu)

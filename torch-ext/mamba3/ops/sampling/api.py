@@ -11,6 +11,7 @@ import math
 import torch
 from torch import Tensor
 
+from ..._runtime import backends
 from . import portable
 from .portable import NO_TOKEN
 
@@ -33,4 +34,8 @@ def draw(logits: Tensor, temperature: float, top_p: float, min_p: float, generat
     shape = len(logits), MAX_DRAWS if top_p < 1 else 1, 2
     uniforms = torch.rand(shape, generator=generator, dtype=torch.float32, device=logits.device)
     scale = 1 / min(max(temperature, TEMPERATURES[0]), TEMPERATURES[1])
-    return portable.draw(logits, uniforms, scale, top_p, min_p)
+    if not backends.use_triton(logits.device, "sampling"):
+        return portable.draw(logits, uniforms, scale, top_p, min_p)
+    from . import kernels
+
+    return kernels.draw(logits, uniforms, scale, top_p, min_p)
