@@ -57,7 +57,7 @@ class Recording(TorchDispatchMode):
                     x.untyped_storage().copy_(results[i].untyped_storage())
 
 
-def record(work, device):
+def record(work, device, lasting=False):
     recording, generator = Recording(), torch.get_rng_state()
     try:
         with recording:
@@ -74,4 +74,5 @@ def install(graphs, monkeypatch):
     monkeypatch.setattr(graphs.cuda, "serves", lambda device: device.type == "cpu")
     monkeypatch.setattr(graphs.cuda, "is_capturing", lambda: False)
     monkeypatch.setattr(graphs.cuda, "claim_stream", lambda device: 0)
+    monkeypatch.setattr(graphs.cuda, "total_memory", lambda device: 2**30)
     monkeypatch.setattr(graphs.cuda, "record", record)

@@ -29,9 +29,9 @@ def recordings(monkeypatch):
         cpu_recorder.install(mamba3.graphs, monkeypatch)
     record, made = mamba3.graphs.cuda.record, []
 
-    def watched(work, device):
-        replay = record(work, device)
-        made.append(weakref.ref(replay.__self__))
+    def watched(*args, **kwargs):
+        replay = record(*args, **kwargs)
+        made.append(weakref.ref(replay))
         return replay
 
     monkeypatch.setattr(mamba3.graphs.cuda, "record", watched)
@@ -245,7 +245,8 @@ def test_a_graph_changes_no_token(recordings, options):
     assert (len(recordings), len(calls)) == (1, 15)
 
 
-def test_a_graph_in_inference_mode(recordings, model):
+def test_a_graph_in_inference_mode(recordings):
+    model = small()
     with torch.inference_mode():
         got = lists(model.generate(PROMPTS, 8))
     assert got == lists(model.generate(PROMPTS, 8))
@@ -253,7 +254,7 @@ def test_a_graph_in_inference_mode(recordings, model):
 
 
 @pytest.mark.parametrize("fail_at", [None, 5], ids=["finished", "interrupted"])
-def test_the_graph_and_the_states_go_with_the_call(recordings, fail_at):
+def test_a_hooked_models_graph_and_states_go_with_the_call(recordings, fail_at):
     model, states, streamer = small(), [], Streamer(fail_at)
 
     def note(module, args, kwargs):
@@ -369,6 +370,7 @@ def test_bad_input(model, arguments, kind, message):
 def test_backlogs_change_no_token(backend, monkeypatch):
     model, decoding = small((backend, torch.bfloat16)), mamba3.nn.generation.decoding
     want = lists(model.generate(PROMPTS, 9))
+    model.release_graphs()
     made, make = [], decoding.empty_backlog
     monkeypatch.setattr(decoding, "MIN_BACKLOG_BYTES", 0)
     monkeypatch.setattr(decoding, "empty_backlog", lambda state: made.append(make(state)) or made[-1])

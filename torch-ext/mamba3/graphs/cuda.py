@@ -3,7 +3,7 @@
 import gc
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -22,9 +22,10 @@ class _Arena:
     def __init__(self, device: torch.device) -> None:
         self.stream = torch.cuda.Stream(device)
         self.graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self.anchor: torch.cuda.CUDAGraph | None = None  # keeps the pool when its other graphs have gone
 
 
-_arenas: dict[int, _Arena] = {}
+_arenas: dict[Hashable, _Arena] = {}
 _last_streams: dict[int, tuple[int, torch.cuda.Stream]] = {}
 # The allocator of pinned memory keeps a pointer to a graph whose capture CUDA aborted.
 _aborted: list[torch.cuda.CUDAGraph] = []
@@ -43,6 +44,10 @@ def is_capturing() -> bool:
     return torch.cuda.is_current_stream_capturing()
 
 
+def total_memory(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).total_memory)
+
+
 def claim_stream(device: torch.device) -> int:
     """Order the current stream after earlier replays, whose pool it is about to use, and return its handle."""
     handle = torch_compat.current_raw_stream(device.index)
@@ -55,25 +60,29 @@ def claim_stream(device: torch.device) -> int:
     return handle
 
 
-def record(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
+def record(work: Callable[[], None], device: torch.device, lasting: bool = False) -> Callable[[], None]:
     """Record the kernels that `work` launches, without running them. Calling the result runs them.
 
     `torch.cuda.graph` cannot serve: for every graph it waits for the device and empties the allocator's cache.
+
+    Graphs that come and go should be `lasting`, and then share a pool that outlives them. No later allocation can use a
+    dead pool, and torch returns one to the driver only when its cache is emptied.
     """
     with torch.cuda.device(device), _without_collection():
         try:
-            return _record(work, device).replay
+            return _record(work, device, lasting).replay
         except torch.OutOfMemoryError:
             pass
         # The allocator cannot return its cached blocks to the driver during a capture.
         torch.cuda.empty_cache()
-        return _record(work, device).replay
+        return _record(work, device, lasting).replay
 
 
-def _record(work: Callable[[], None], device: torch.device) -> torch.cuda.CUDAGraph:
-    if device.index not in _arenas:
-        _arenas[device.index] = _Arena(device)
-    arena = _arenas[device.index]
+def _record(work: Callable[[], None], device: torch.device, lasting: bool) -> torch.cuda.CUDAGraph:
+    key = device.index, lasting
+    if key not in _arenas:
+        _arenas[key] = _Arena(device)
+    arena = _arenas[key]
     # A pool's handle dies with its last graph, so one of those is held until this graph has joined.
     sibling = next(iter(arena.graphs), None)
     pool = torch.cuda.graph_pool_handle() if sibling is None else sibling.pool()
@@ -84,11 +93,13 @@ def _record(work: Callable[[], None], device: torch.device) -> torch.cuda.CUDAGr
             work()
         except BaseException:
             with suppress(RuntimeError):  # the first error says more
-                _end(graph, pool, device)
+                _end(graph, pool, device, key)
                 graph.reset()
             raise
-        _end(graph, pool, device)
+        _end(graph, pool, device, key)
     arena.graphs.add(graph)
+    if lasting and arena.anchor is None:
+        arena.anchor = graph
     return graph
 
 
@@ -105,10 +116,11 @@ def _begin(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
 
 
-def _end(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device) -> None:
+def _end(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device, key: Hashable) -> None:
     try:
         _end_quietly(graph)
     except RuntimeError:
+        del _arenas[key]  # no other capture may use that pool
         _recover(graph, pool, device)
         raise
 
@@ -122,7 +134,6 @@ def _end_quietly(graph: torch.cuda.CUDAGraph) -> None:
 def _recover(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device) -> None:
     """When CUDA aborts a capture, torch 2.11 leaves its allocators and its generator believing that it goes on."""
     _aborted.append(graph)
-    del _arenas[device.index]  # no other capture may use that pool
     with suppress(RuntimeError):  # later versions have done this themselves
         torch_compat.end_allocate_to_pool(device.index, pool)
         torch_compat.release_pool(device.index, pool)

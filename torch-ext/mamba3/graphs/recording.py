@@ -61,7 +61,7 @@ def _run(function: Callable[..., Any], call: Call, static: list[Tensor], name: s
     """Call the function, and refuse the effects that a replay would lose."""
     args, kwargs = unflatten(call.tree, iter(static))
     before = [(x.data_ptr(), x.shape, x.stride()) for x in static]
-    with _without_autocast_cache():
+    with without_autocast_cache():
         result = function(*args, **kwargs)
 
     after: list[Tensor] = []
@@ -81,7 +81,7 @@ def _run(function: Callable[..., Any], call: Call, static: list[Tensor], name: s
 
 
 @contextmanager
-def _without_autocast_cache() -> Iterator[None]:
+def without_autocast_cache() -> Iterator[None]:
     """Autocast keeps its casts of the weights until its block ends. A graph must make its own, on every replay."""
     enabled = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)

@@ -25,6 +25,10 @@ _MODULE_INTERNALS = frozenset(vars(Module())) - {"training"}
 _GONE = (LookupError, AttributeError, TypeError, ValueError, RuntimeError)  # a slot was deleted, or holds another kind
 
 
+class Unwatched:
+    """What holds watches inside a module. A watch that held it in turn would make a cycle."""
+
+
 class _Attributes:
     """An object's attributes as items."""
 
@@ -128,7 +132,7 @@ class Watch:
         if isinstance(value, Tensor):
             (self._tensors if _has_address(value) else self._others).add(holder, key, name)
             return True
-        if type(value).__module__ == _ATTACHED:  # it leads back to a watch
+        if type(value).__module__ == _ATTACHED or isinstance(value, Unwatched):  # it leads back to a watch
             return False
         wanted = self._enter(value, name, depth) or always
         if wanted:

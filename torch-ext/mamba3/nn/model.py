@@ -28,6 +28,7 @@ from .checks import check_batch, check_inputs, check_mask
 from .config import Mamba3Config
 from .generation.choosing import Chooser, LogitsProcessor
 from .generation.decoding import decode
+from .generation.kept import MAX_GRAPHS, KeptSteps
 from .generation.prompts import Batch, Prompts
 from .generation.sampling import Sampler
 from .generation.transcript import Streamer, Transcript
@@ -213,7 +214,7 @@ class Mamba3LM(LanguageModel):
         (B,), on the CPU, and its `end` is called last. An `ssm_dtype` of bfloat16 halves the states' memory and
         traffic, and rounds them at every token.
 
-        On a GPU, `cuda_graph` replays the step from a graph that lasts for this call.
+        On a GPU, `cuda_graph` replays the step from a graph, which the model keeps: see `keep_graphs`.
         """
         if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
             raise TypeError(f"streamer must have the methods put and end, got {type(streamer).__name__}")
@@ -240,6 +241,28 @@ class Mamba3LM(LanguageModel):
         finally:
             if streamer is not None:  # after an error too: another thread may be waiting on it
                 streamer.end()
+
+    def keep_graphs(self, max_graphs: int = MAX_GRAPHS, max_bytes: int | None = None) -> None:
+        """Bound what `generate` keeps for later calls: `max_graphs` graphs, whose buffers take `max_bytes` in all.
+
+        None is an eighth of the GPU's memory. The least recently used graph goes first.
+        """
+        for name, bound in (("max_graphs", max_graphs), ("max_bytes", 0 if max_bytes is None else max_bytes)):
+            if not (isinstance(bound, Integral) and bound >= 0):
+                raise ValueError(f"{name} must be an integer, 0 or more, got {bound!r}")
+        kept = KeptSteps.of(self)
+        kept.max_graphs, kept.max_bytes = max_graphs, max_bytes
+        kept.trim(self.device)
+
+    def release_graphs(self) -> None:
+        """Free the graphs that `generate` has kept, with their states and buffers."""
+        KeptSteps.of(self).clear()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """A model that leaves a GPU must not leave its kept states behind."""
+        super()._apply(*args, **kwargs)
+        KeptSteps.drop_outdated(self)
+        return self
 
     @classmethod
     def from_pretrained(

@@ -1,15 +1,14 @@
 """The device's part of generation: a prefill, and then a step for each token."""
 
-from collections.abc import Generator, Iterator
-from contextlib import closing, nullcontext
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from ..._runtime import compiled
-from ..._runtime.warnings import warn
-from ...graphs import GraphManager, capture, cuda
-from ...ops.sampling.api import NO_TOKEN, likeliest
+from ...ops.sampling.api import NO_TOKEN
 from ...ops.step.api import empty_backlog
 from ..base import LanguageModel
 from ..cache import Cache
@@ -17,10 +16,11 @@ from ..layer import Mamba3
 from ..projection import calls_output_norm
 from .choosing import Chooser
 from .conversation import continued, knows_pools
+from .kept import lent_step
 from .prompts import Prompts
+from .stepping import Step
 from .transcript import Transcript
 
-MIN_GRAPH_STEPS = 4  # a capture runs the step's Python twice and builds the graph, which so few replays do not repay
 MIN_BACKLOG_BYTES = 2**24  # of one layer's ssm; below it a step waits on latency, not on memory
 
 
@@ -43,63 +43,52 @@ def decode(
                 _prefill(model, Prompts([row[:-1] for row in prompts.rows], None), given)
             return
         longest = max(map(len, prompts.rows))
-        working = given or model.allocate_inference_cache(len(prompts.rows), longest + count, ssm_dtype=ssm_dtype)
-        start = working.seqlen_offset
         # A step that is queued early must be one that nobody can see: not a processor, not a streamer that ends the
         # call and keeps the cache, and not a mixer that would write although its row has become padding.
         ahead = choose.processor is None and (given is None or (transcript.streamer is None and knows_pools(model)))
         read = _read_behind if ahead and _is_asynchronous(model.device) else _read
-        steps = _steps(model, prompts, count, choose, working, given is None, cuda_graph)
-        with closing(steps):
-            transcript.record(read(steps))
-        working.seqlen_offset = start + longest + len(transcript.steps) - 1  # without a step that was all padding
+        rows, room = len(prompts.rows), longest + count
+        with lent_step(model, rows, room, count, choose.is_argmax, given, cuda_graph, ssm_dtype) as step:
+            working = cast(Cache, given or step.own)
+            start = working.seqlen_offset
+            transcript.record(read(_steps(model, prompts, count, choose, working, step)))
+            working.seqlen_offset = start + longest + len(transcript.steps) - 1  # without a step that was all padding
 
 
 def _prefill(model: LanguageModel, prompts: Prompts, cache: Cache) -> Tensor:
     """The logits (B, vocab_size) after each prompt."""
     input_ids, cu_seqlens = prompts.pack(model.device)
-    logits = model(input_ids, cu_seqlens=cu_seqlens, cache=cache, last_only=True).logits
+    without_backlogs = cache.at(cache.state_indices)
+    logits = model(input_ids, cu_seqlens=cu_seqlens, cache=without_backlogs, last_only=True).logits
     cache.seqlen_offset += max(map(len, prompts.rows))
     return logits[:, 0, : model.config.vocab_size]
 
 
 def _steps(
-    model: LanguageModel, prompts: Prompts, count: int, choose: Chooser, cache: Cache, private: bool, cuda_graph: bool
-) -> Generator[Tensor, None, None]:
-    """Each step's tokens (B, 1). Close it to release the graph."""
-    slots, vocabulary = cache.state_indices, model.config.vocab_size
+    model: LanguageModel, prompts: Prompts, count: int, choose: Chooser, cache: Cache, step: Step
+) -> Iterator[Tensor]:
+    """Each step's tokens (B, 1), which the next step may overwrite."""
+    slots = cache.state_indices
     ends = None if slots is None else slots.new_tensor([NO_TOKEN, *choose.transcript.stops])
     tokens = choose(_prefill(model, prompts, cache))
     yield tokens
-    if private:
+    if cache is step.own:
         _add_backlogs(model, cache)
-
-    # A greedy choice goes into the graph, so that no logits are copied out of it. Any other stays outside, where
-    # any generator works, and draws what it would without a graph.
-    def step(tokens: Tensor) -> Tensor:
-        logits = model(tokens.clamp(min=0), cache=cache).logits[:, 0, :vocabulary]
-        return likeliest(logits) if greedy else logits
-
-    greedy, manager = choose.is_argmax, GraphManager()
-    captures = cuda_graph and cuda.serves(tokens.device) and count > MIN_GRAPH_STEPS and _capturable(model)
-    run = capture(manager=manager)(step) if captures else step
-    try:
-        for _ in range(count - 1):
-            if slots is not None and ends is not None:
-                slots.masked_fill_((tokens == ends).any(1), -1)
-            result = run(tokens)
-            cache.seqlen_offset += 1
-            tokens = result if greedy else choose(result)
-            yield tokens
-    finally:
-        if captures:
-            manager.clear()
-            # No later allocation can use a dead graph's pool, and torch returns it to the driver only here.
-            torch.cuda.empty_cache()
+    for _ in range(count - 1):
+        if slots is not None and ends is not None:
+            slots.masked_fill_((tokens == ends).any(1), -1)
+        result = step(model, cache, tokens)
+        cache.seqlen_offset += 1
+        tokens = result if step.greedy else choose(result)
+        yield tokens
 
 
 def _add_backlogs(model: LanguageModel, cache: Cache) -> None:
     """Nothing reads these states but the next step, so the kernel need not write them at every token."""
+    if cache._backlogs:  # of an earlier call, where its graph expects them
+        for index, backlog in cache._backlogs.items():
+            backlog.copy_(empty_backlog(cache.key_value_memory_dict[index]))
+        return
     for index, block in enumerate(model.backbone.layers):
         state = cache.key_value_memory_dict[index]
         if type(block.mixer) is not Mamba3 or block.mixer.backend == "portable" or compiled.unavailable(state.k.device):
@@ -108,18 +97,6 @@ def _add_backlogs(model: LanguageModel, cache: Cache) -> None:
             continue
         if state.ssm.dtype is torch.float32 and state.ssm.nbytes >= MIN_BACKLOG_BYTES:
             cache._backlogs[index] = empty_backlog(state)
-
-
-def _capturable(model: LanguageModel) -> bool:
-    """A replay repeats no Python, so a mixer that reads `seqlen_offset` would be stuck at one position."""
-    for index, block in enumerate(model.backbone.layers):
-        if not getattr(block.mixer, "capturable", isinstance(block.mixer, Mamba3)):
-            warn(
-                f"generate runs without a CUDA graph, which is slower: layer {index}'s {type(block.mixer).__name__} "
-                "does not set capturable = True. cuda_graph=False silences this.",
-            )
-            return False
-    return True
 
 
 def _is_asynchronous(device: torch.device) -> bool:
