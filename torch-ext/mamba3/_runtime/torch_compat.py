@@ -5,7 +5,8 @@ a torch that lacks it costs only the feature beside it.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
@@ -16,6 +17,7 @@ from .warnings import warn_slower
 F = TypeVar("F", bound=Callable[..., Any])
 
 _GRAPHS, _PIECEWISE, _SHORTCUT = "mamba3.graphs", "a piecewise capture", "the eager shortcut"
+_THREADS = "a capture beside other threads"
 # Our name: the path under `torch`, and what needs it.
 _PRIVATE = {
     "count_dispatch_modes": ("_C._len_torch_dispatch_stack", _SHORTCUT),
@@ -32,6 +34,8 @@ _PRIVATE = {
     "current_raw_stream": ("_C._cuda_getCurrentRawStream", _GRAPHS),
     "end_allocate_to_pool": ("_C._cuda_endAllocateToPool", _GRAPHS),
     "release_pool": ("_C._cuda_releasePool", _GRAPHS),
+    "synchronize_cuda": ("_C._cuda_synchronize", _THREADS),
+    "synchronize_accelerator": ("_C._accelerator_synchronizeDevice", _THREADS),
     "pytree_nodes": ("utils._pytree.SUPPORTED_NODES", "a captured call with a dataclass or a registered type"),
     "register_pytree_node": ("utils._pytree.register_pytree_node", "wrapping a Mamba3LM"),
     "tree_leaves": ("utils._pytree.tree_leaves", "Cache.clear"),
@@ -89,6 +93,20 @@ def constant_to_dynamo(function: F) -> F:
 def disable_dynamo(function: F) -> F:
     """`torch.compiler.disable`, without the seconds that it takes to import dynamo."""
     return cast(F, (_find("lazy_disable") or torch.compiler.disable)(function))
+
+
+@contextmanager
+def wrapped(name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Replaces one of the functions in torch._C by `wrap` of it. One that this torch lacks is left out."""
+    attribute, original = _PRIVATE[name][0].removeprefix("_C."), _find(name)
+    if original is None:
+        yield
+        return
+    setattr(torch._C, attribute, wrap(original))
+    try:
+        yield
+    finally:
+        setattr(torch._C, attribute, original)
 
 
 def _find(name: str) -> Any:

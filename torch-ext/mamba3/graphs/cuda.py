@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .._runtime import torch_compat
+from .threads import without_device_waits
 
 
 class _Arena:
@@ -68,7 +69,7 @@ def record(work: Callable[[], None], device: torch.device, lasting: bool = False
     Graphs that come and go should be `lasting`, and then share a pool that outlives them. No later allocation can use a
     dead pool, and torch returns one to the driver only when its cache is emptied.
     """
-    with torch.cuda.device(device), _without_collection():
+    with torch.cuda.device(device), without_device_waits(), _without_collection():
         try:
             return _record(work, device, lasting).replay
         except torch.OutOfMemoryError:

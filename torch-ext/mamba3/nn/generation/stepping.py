@@ -17,6 +17,8 @@ from ..base import LanguageModel
 from ..cache import Cache
 from ..hooks import is_hooked
 
+ATTEMPTS = 3
+
 
 class Step:
     """The graph and its buffers. It holds neither the model nor a caller's cache, which each call brings.
@@ -84,10 +86,7 @@ class Step:
             result.copy_(self._run(model, cache, tokens))
 
         try:
-            with LOCK, without_autocast_cache():
-                replay = cuda.record(work, tokens.device, lasting=True)
-        except RuntimeError as error:
-            raise RuntimeError(f"generate could not capture a step, and needs cuda_graph=False: {error}") from error
+            replay = _recorded(work, tokens.device)
         finally:
             if moved := watch.moved_tensor() or (addresses(cache) != places and "a state in the cache"):
                 watch.restore(tensors)  # what the recording left there was never computed
@@ -98,6 +97,17 @@ class Step:
             warn(f"a step changes {changed}, which a replay will not; keep state in a tensor", RuntimeWarning)
             watch = _watch(model)
         self.replay, self._watch, self._hooked = replay, watch, is_hooked(model)
+
+
+def _recorded(work: Callable[[], None], device: torch.device, attempts: int = ATTEMPTS) -> Callable[[], None]:
+    """Native code in another thread can abort a capture. That has run no kernel, so it is safe to repeat."""
+    try:
+        with LOCK, without_autocast_cache():
+            return cuda.record(work, device, lasting=True)
+    except RuntimeError as error:
+        if attempts == 1:
+            raise RuntimeError(f"generate could not capture a step, and needs cuda_graph=False: {error}") from error
+    return _recorded(work, device, attempts - 1)
 
 
 def addresses(cache: Cache) -> Hashable:
