@@ -131,6 +131,22 @@ def test_another_thread_synchronizes(recordings, module):  # noqa: F811
 
 
 @needs_gpu
+def test_another_threads_dropout_draws_what_it_would_alone(recordings):  # noqa: F811
+    ones = torch.ones(64, device=DEVICE)
+    got = captures_beside(lambda: torch.dropout(ones, 0.5, True))
+    torch.manual_seed(1)
+    assert torch.equal(torch.stack(got), torch.stack([torch.dropout(ones, 0.5, True) for _ in got]))
+    assert len(recordings) == 6
+
+
+@needs_gpu
+def test_a_step_may_draw_random_numbers(recordings):  # noqa: F811
+    model = small(BFLOAT16)
+    model.lm_head.register_forward_hook(lambda _, x, logits: torch.rand_like(logits))
+    assert len(set(model.generate([[1]], 24)[0][-20:].tolist())) > 8 and len(recordings) == 1
+
+
+@needs_gpu
 def test_native_code_aborts_a_capture(recordings):  # noqa: F811
     model, synchronize, errors = small(BFLOAT16), torch._C._cuda_synchronize, []
     want = lists(model.generate(PROMPTS, 8, cuda_graph=False))

@@ -32,6 +32,7 @@ _PRIVATE = {
     "storage_address": ("_C._storage_address", _GRAPHS),
     "fp32_precision": ("_C._get_fp32_precision_getter", _GRAPHS),
     "current_raw_stream": ("_C._cuda_getCurrentRawStream", _GRAPHS),
+    "begin_allocate_to_pool": ("_C._cuda_beginAllocateCurrentStreamToPool", _GRAPHS),
     "end_allocate_to_pool": ("_C._cuda_endAllocateToPool", _GRAPHS),
     "release_pool": ("_C._cuda_releasePool", _GRAPHS),
     "synchronize_cuda": ("_C._cuda_synchronize", _THREADS),

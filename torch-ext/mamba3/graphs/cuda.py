@@ -1,16 +1,19 @@
-"""Every CUDA call of this sub-package. The rest handles plain tensors, so it also runs on a stand-in for this file."""
+"""The sub-package's way to CUDA. The rest handles plain tensors, so it also runs on a stand-in for this file."""
 
 import gc
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from .._runtime import torch_compat
+from . import driver
 from .threads import without_device_waits
+
+Graph: TypeAlias = torch.cuda.CUDAGraph | driver.DriverGraph
 
 
 class _Arena:
@@ -22,8 +25,8 @@ class _Arena:
 
     def __init__(self, device: torch.device) -> None:
         self.stream = torch.cuda.Stream(device)
-        self.graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
-        self.anchor: torch.cuda.CUDAGraph | None = None  # keeps the pool when its other graphs have gone
+        self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
+        self.anchor: Graph | None = None  # keeps the pool when its other graphs have gone
 
 
 _arenas: dict[Hashable, _Arena] = {}
@@ -71,23 +74,34 @@ def record(work: Callable[[], None], device: torch.device, lasting: bool = False
     """
     with torch.cuda.device(device), without_device_waits(), _without_collection():
         try:
-            return _record(work, device, lasting).replay
+            return _record_any(work, device, lasting).replay
         except torch.OutOfMemoryError:
             pass
         # The allocator cannot return its cached blocks to the driver during a capture.
         torch.cuda.empty_cache()
-        return _record(work, device, lasting).replay
+        return _record_any(work, device, lasting).replay
 
 
-def _record(work: Callable[[], None], device: torch.device, lasting: bool) -> torch.cuda.CUDAGraph:
-    key = device.index, lasting
+def _record_any(work: Callable[[], None], device: torch.device, lasting: bool) -> Graph:
+    """Lasting graphs are captured at any time, so they spare other threads' random operators unless they hold one."""
+    if lasting and driver.is_needed():
+        try:
+            return _record(driver.DriverGraph(), work, device, lasting)
+        except RuntimeError as error:
+            if driver.REFUSES_RANDOM not in str(error):
+                raise
+    return _record(torch.cuda.CUDAGraph(), work, device, lasting)
+
+
+def _record(graph: Graph, work: Callable[[], None], device: torch.device, lasting: bool) -> Graph:
+    # The two kinds share no pool, since torch's graphs also count its users in the allocator of pinned memory.
+    key = device.index, lasting, isinstance(graph, driver.DriverGraph)
     if key not in _arenas:
         _arenas[key] = _Arena(device)
     arena = _arenas[key]
     # A pool's handle dies with its last graph, so one of those is held until this graph has joined.
     sibling = next(iter(arena.graphs), None)
     pool = torch.cuda.graph_pool_handle() if sibling is None else sibling.pool()
-    graph = torch.cuda.CUDAGraph()
     with _on(arena.stream):
         _begin(graph, pool)
         try:
@@ -95,7 +109,11 @@ def _record(work: Callable[[], None], device: torch.device, lasting: bool) -> to
         except BaseException:
             with suppress(RuntimeError):  # the first error says more
                 _end(graph, pool, device, key)
-                graph.reset()
+                if lasting and arena.anchor is None:  # never replayed, but each failure would leave a dead pool
+                    arena.graphs.add(graph)
+                    arena.anchor = graph
+                else:
+                    graph.reset()
             raise
         _end(graph, pool, device, key)
     arena.graphs.add(graph)
@@ -104,7 +122,7 @@ def _record(work: Callable[[], None], device: torch.device, lasting: bool) -> to
     return graph
 
 
-def _begin(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+def _begin(graph: Graph, pool: Any) -> None:
     # The generator's seed and offset are tensors that the first living graph allocates and each later one fills. They
     # must not be inference tensors, unless a graph of someone else's has already made them so.
     try:
@@ -117,16 +135,17 @@ def _begin(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
 
 
-def _end(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device, key: Hashable) -> None:
+def _end(graph: Graph, pool: Any, device: torch.device, key: Hashable) -> None:
     try:
         _end_quietly(graph)
     except RuntimeError:
         del _arenas[key]  # no other capture may use that pool
-        _recover(graph, pool, device)
+        if not isinstance(graph, driver.DriverGraph):
+            _recover(graph, pool, device)
         raise
 
 
-def _end_quietly(graph: torch.cuda.CUDAGraph) -> None:
+def _end_quietly(graph: Graph) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # as a piece that only takes views is
         graph.capture_end()
