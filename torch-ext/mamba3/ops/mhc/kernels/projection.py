@@ -45,7 +45,7 @@ def _forward_tiling(stream: Tensor) -> Tiling:
         return SMALL_FORWARD
     if not stream.is_cuda or stream.shape[2] < WIDE_STREAM:
         return FORWARD
-    room = torch.cuda.get_device_properties(stream.device).shared_memory_per_block_optin
+    room = torch.cuda.get_device_properties(stream.device).shared_memory_per_block_optin  # type: ignore[attr-defined]
     return WIDE_FORWARD if room >= WIDE_SHARED_BYTES else FORWARD
 
 
