@@ -56,12 +56,15 @@ def release_gpu_memory():
 
 @pytest.fixture(scope="session")
 def emulated_ops():
+    from filelock import FileLock
+
     from harness import mamba3
 
     if not COMPLETE:
         pytest.skip("the emulator's C++ is not in this copy of the tests")
     command = ["make", "-s", f"-j{os.cpu_count()}", "-f", "tests/emulator/Makefile"]
-    subprocess.run([*command, f"TORCH={Path(torch.__file__).parent}"], cwd=ROOT, check=True)
+    with FileLock(ROOT / "build/.objects/emulated.lock"):  # pytest's workers share the objects
+        subprocess.run([*command, f"TORCH={Path(torch.__file__).parent}"], cwd=ROOT, check=True)
     torch.ops.load_library(ROOT / "build/.objects/emulated/library.so")
     for name in mamba3._runtime.compiled.KERNELS:
         mamba3._runtime.op.complete_compiled(f"_mamba3_emulated::cuda_{name}")
