@@ -1,6 +1,7 @@
 """The language model under DistributedDataParallel and FSDP2, against one process."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -10,9 +11,20 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from harness import assert_same_bits, mamba3
-from lm_ranks import assert_matches, assert_trains_alike, cpu_model, full, mesh, on_cpu, own_rows, results, shard
-from models import LAYER, small_config
+from harness import GPU, assert_same_bits, mamba3
+from lm_ranks import (
+    assert_matches,
+    assert_trains_alike,
+    cpu_model,
+    full,
+    kernels_if,
+    mesh,
+    on_cpu,
+    own_rows,
+    results,
+    shard,
+)
+from models import LAYER, small, small_config
 
 WRAPPERS = {
     "ddp": DistributedDataParallel,
@@ -33,6 +45,23 @@ def _train(wrapper, tied, reentrant):
 @pytest.mark.parametrize(("tied", "reentrant"), [(True, None), (False, None), (True, False), (True, True)])
 def test_the_loss_and_every_gradient_match(ranks, wrapper, tied, reentrant):
     ranks(2).run(_train, wrapper, tied, reentrant)
+
+
+def _on_the_kernels():
+    compiled, tokens = mamba3._runtime.compiled, on_cpu(1, 12)
+    plain, sharded = small(), shard(small(), reshard_after_forward=True)
+    with kernels_if("cuda"):
+        want = results(plain, plain(tokens, tokens).loss)
+        with mock.patch.object(compiled, "launch", wraps=compiled.launch) as launch:
+            got = results(sharded, sharded(tokens, tokens).loss)
+    assert_same_bits(got, want)
+    fused = {"cuda_add_norm_backward", "cuda_swiglu_backward", "cuda_scan_inputs_backward", "cuda_cross_entropy"}
+    assert fused <= {call.args[0] for call in launch.call_args_list}
+
+
+@pytest.mark.skipif(GPU, reason="ranks that share a GPU use gloo, which lacks FSDP's collectives there")
+def test_a_sharded_model_keeps_the_fused_kernels(ranks, emulated_ops):
+    ranks(2).run(_on_the_kernels)
 
 
 def _wrapped_blocks():

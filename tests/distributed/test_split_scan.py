@@ -3,12 +3,9 @@
 On a GPU the ranks share the card. Without one, "cuda" is the kernels on the emulator.
 """
 
-import os
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -34,6 +31,7 @@ from harness import (
     tokens,
     truth,
 )
+from lm_ranks import kernels_if
 
 CASE = replace(STATEFUL, H=2, P=32, N=32, Na=7, decay=0.05)
 STATELESS = replace(CASE, initial=False, final=False)
@@ -53,20 +51,6 @@ SPLITS = [
     (replace(CASE, lengths=(2, 44, 1), final=False), (9, 8, 17, 13)),
     (replace(STATELESS, lengths=(2, 10, 5, 30)), (9, 8, 17, 13)),
 ]
-
-
-@contextmanager
-def kernels_if(backend):
-    if GPU or backend != "cuda":
-        yield
-        return
-    torch.ops.load_library(Path(__file__).resolve().parents[2] / "build/.objects/emulated/library.so")
-    emulated = {"ops": torch.ops._mamba3_emulated, "unavailable": lambda device: None}
-    with (
-        mock.patch.multiple(mamba3._runtime.compiled, **emulated),
-        mock.patch.dict(os.environ, EMULATED_PROCESSORS="3"),
-    ):
-        yield
 
 
 def own_span(lengths):

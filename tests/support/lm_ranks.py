@@ -1,14 +1,33 @@
 """What the tests of the language model on several ranks share. They compare with one process, on every rank."""
 
+import os
+from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from harness import assert_close
+from harness import GPU, assert_close, mamba3
 from models import ids, small
+
+
+@contextmanager
+def kernels_if(backend):
+    """In a rank without a GPU, "cuda" is the emulator that the test's fixture has built."""
+    if GPU or backend != "cuda":
+        yield
+        return
+    torch.ops.load_library(Path(__file__).resolve().parents[2] / "build/.objects/emulated/library.so")
+    emulated = {"ops": torch.ops._mamba3_emulated, "unavailable": lambda device: None}
+    with (
+        mock.patch.multiple(mamba3._runtime.compiled, **emulated),
+        mock.patch.dict(os.environ, EMULATED_PROCESSORS="3"),
+    ):
+        yield
 
 
 def on_cpu(*shape, seed=0):
