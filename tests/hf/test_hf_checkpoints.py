@@ -72,6 +72,31 @@ def test_shards_of_mamba3lm_and_an_untied_copy_of_the_head(tmp_path):
     assert not mamba3.Mamba3LM.from_pretrained(tmp_path / "untied").config.tie_embeddings
 
 
+def test_a_copy_saved_by_mamba3lm_has_its_code_and_its_own_dtype(tmp_path):
+    saved, copy, name = tmp_path / "saved", tmp_path / "copy", "modeling_mamba3_lm.py"
+    tiny().bfloat16().save_pretrained(saved)
+    plain = mamba3.Mamba3LM.from_pretrained(saved, dtype=torch.float32)
+    plain.save_pretrained(copy)
+    assert sorted(os.listdir(copy)) == ["config.json", name, "pytorch_model.bin"]
+    assert (copy / name).read_text() == (saved / name).read_text()
+    assert same(load(copy), plain)
+
+    (copy / name).write_text("# edited")
+    plain.save_pretrained(copy)
+    assert (copy / name).read_text() == "# edited"
+
+
+def test_shards_saved_over_a_pickle_are_the_checkpoint(tmp_path):
+    small(seed=1).save_pretrained(tmp_path)
+    pickled = (tmp_path / "config.json").read_bytes()
+    tuned = tiny()
+    tuned.save_pretrained(tmp_path, max_shard_size="40KB")
+    assert same(mamba3.Mamba3LM.from_pretrained(tmp_path), tuned) and same(load(tmp_path), tuned)
+
+    (tmp_path / "config.json").write_bytes(pickled)  # as `mamba_ssm` leaves the folder, if it saves last
+    assert same(mamba3.Mamba3LM.from_pretrained(tmp_path), small(seed=1))
+
+
 def test_an_infinite_limit_is_saved(tmp_path):
     plain = small(**HYBRID | {"ssm_cfg": HYBRID["ssm_cfg"] | {"dt_limit": (0.001, math.inf)}})
     twin(plain).save_pretrained(tmp_path)

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from ..nn import config as plain
-from . import remote
+from ..nn.checkpoints import remote
 
 _ARCHITECTURE = [f.name for f in fields(plain.Mamba3Config) if f.name != "extra"]
 

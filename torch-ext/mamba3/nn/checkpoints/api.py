@@ -79,7 +79,10 @@ def save(
         warn(f"layers {replaced} are no longer {kind.__name__}, so from_pretrained will need them in `mixers`")
     if tied and form.safe_serialization:  # the format has no shared tensors, and a reader ties the head again
         del tensors[weights.HEAD]
-    folder.write(path, config.to_dict(), tensors, form, read_back)
+    entries = config.to_dict()
+    if "dtype" in entries:  # transformers wrote it, and would cast the weights to it
+        entries["dtype"] = str(tensors[weights.EMBEDDING].dtype).removeprefix("torch.")
+    folder.write(path, entries, tensors, form, read_back)
 
 
 def _given(model: LanguageModel, state_dict: Mapping[str, Tensor]) -> weights.Weights:

@@ -9,15 +9,15 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from . import formats
-from .formats import ABSENT, CONFIG, PICKLE, SHARD, WEIGHTS, Files, Format, shard_names
+from . import formats, remote
+from .formats import ABSENT, CONFIG, PICKLE, SHARD, WEIGHTS, Files, Format, shard_names, weight_names
 
 STAGED, COMMITTED = ".save-partial", ".save-complete"
 
@@ -40,7 +40,7 @@ def write(
         _publish(folder)  # what an interrupted save left
         shutil.rmtree(staged, ignore_errors=True)
         try:
-            _stage(staged, text, weights, form)
+            _stage(staged, text, weights, form, remote.is_named(config) and not (folder / remote.FILE).exists())
             verify(_find(staged))
             os.replace(staged, folder / COMMITTED)
         finally:
@@ -49,25 +49,28 @@ def write(
 
 
 def _find(folder: Path) -> Files:
-    places, names = [folder], list(WEIGHTS)
-    if (folder / COMMITTED).is_dir():  # an older save may have moved its pickle and left the safetensors
-        places, names = [folder / COMMITTED, folder], [PICKLE, *WEIGHTS]
+    interrupted = (folder / COMMITTED).is_dir()
+    places = [folder / COMMITTED, folder] if interrupted else [folder]
 
-    def first(names: list[str], lack: str) -> Path:
+    def first(names: Sequence[str], lack: str) -> Path:
         found = next((place / name for place in places for name in names if (place / name).is_file()), None)
         if found is None:
             raise FileNotFoundError(f"{folder} has {lack}")
         return found
 
-    config, weights = first([CONFIG], f"no {CONFIG}"), first(names, ABSENT)
+    config = first([CONFIG], f"no {CONFIG}")
+    # An older save may have moved its pickle and left the safetensors.
+    weights = first([PICKLE, *WEIGHTS] if interrupted else weight_names(config), ABSENT)
     shards = [first([name], f"no {name}, which {weights.name} lists") for name in shard_names(weights)]
     return Files(config, weights, tuple(shards))
 
 
-def _stage(staged: Path, config: str, weights: dict[str, Tensor], form: Format) -> None:
+def _stage(staged: Path, config: str, weights: dict[str, Tensor], form: Format, with_remote: bool) -> None:
     try:
         staged.mkdir()
         (staged / CONFIG).write_text(config, encoding="utf-8")
+        if with_remote:
+            remote.write(staged)
         formats.write(staged, weights, form)
         for path in (*staged.iterdir(), staged):
             _flush(path)
@@ -82,7 +85,7 @@ def _publish(folder: Path) -> None:
         return
     _flush(folder)
     files = _find(folder)
-    new = {path.name: path for path in (*files.shards, files.weights, files.config)}
+    new = {path.name: path for path in (*committed.glob(remote.FILE), *files.shards, files.weights, files.config)}
     # The previous weights go first. Once the new ones have moved, nothing else would tell a reader which they are.
     for path in list(folder.iterdir()):
         if path.name not in new and (path.name in WEIGHTS or SHARD.fullmatch(path.name)):

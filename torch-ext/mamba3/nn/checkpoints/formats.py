@@ -34,6 +34,13 @@ class Format(NamedTuple):
             raise ValueError(f"max_shard_size must be a positive number of bytes or a size like '5GB', got {size!r}")
 
 
+def weight_names(config: Path) -> tuple[str, ...]:
+    """WEIGHTS, in the order of whoever wrote `config`: transformers leaves an earlier pickle beside its shards."""
+    if b'"mamba3_lm"' in config.read_bytes():  # the model_type
+        return SAFETENSORS, SAFETENSORS + INDEX, PICKLE, PICKLE + INDEX
+    return WEIGHTS
+
+
 def shard_names(weights: Path) -> list[str]:
     """The files that an index lists, which lie beside it. A whole file has none."""
     if not weights.name.endswith(INDEX):

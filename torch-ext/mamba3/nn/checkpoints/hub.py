@@ -9,7 +9,7 @@ from typing import Any
 
 from ..config import read_config
 from . import folder
-from .formats import ABSENT, CONFIG, WEIGHTS, Files, shard_names
+from .formats import ABSENT, CONFIG, Files, shard_names, weight_names
 
 _REPO_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
@@ -40,7 +40,7 @@ def _download(repo_id: str, options: dict[str, Any]) -> Files:
 
     # The cache keeps a file in snapshots/<commit>/. The branch may move, but the weights must be of that commit.
     options = options | {"revision": config.parent.name}
-    for name in WEIGHTS:
+    for name in weight_names(config):
         try:
             weights = Path(hf_hub_download(repo_id, name, **options))
             break
