@@ -286,6 +286,24 @@ def test_the_other_calls_of_mamba2(name):
         assert error(layer(x[:1, :6], seq_idx=seq_idx)[0], want[:6]) < 1e-4
 
 
+@pytest.mark.parametrize("part", ["conv1d", "norm"])
+def test_a_hook_counts_while_mamba2_trains(part):
+    layer, x = make("mamba2", FLOAT32), draw(2, 8)
+    unhooked = layer(x)
+    getattr(layer, part).register_forward_hook(lambda module, inputs, y: -y)
+    with torch.no_grad():
+        want = layer(x)
+    assert error(layer(x), want) < 1e-4 and error(unhooked, want) > 0.1
+
+
+def test_a_quantised_weight_gives_attentions_cache_no_dtype():
+    layer = mamba3.MHA(WIDTH, 4)
+    layer.out_proj.weight = torch.nn.Parameter(layer.out_proj.weight.to(torch.uint8), requires_grad=False)
+    with pytest.raises(TypeError, match="dtype must be that of the activations.*uint8"):
+        layer.allocate_inference_cache(1, 4)
+    assert layer.allocate_inference_cache(1, 4, torch.bfloat16).kv.dtype == torch.bfloat16
+
+
 @pytest.mark.parametrize("name", MAIN)
 @pytest.mark.parametrize(
     ("call", "kind", "message"),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._runtime.checks import Shapes, Spec, check_count, check_number
-from .._runtime.precision import autocast_dtype
+from .._runtime.precision import FLOATS, autocast_dtype
 from ..ops.attention import api as attention
 from ..ops.packing import count_sequences
 from ..ops.scan.api import zero_tail
@@ -141,6 +141,8 @@ class MHA(nn.Module):
             raise ValueError(f"max_seqlen must be an integer, 0 or more, or None, got {max_seqlen!r}")
         room, weight = max_seqlen or 0, self.out_proj.weight
         device, dtype = weight.device if device is None else device, dtype or weight.dtype
+        if dtype not in FLOATS:
+            raise TypeError(f"dtype must be that of the activations, which a quantised weight hides, got {dtype}")
         return AttentionState(
             torch.zeros(batch_size, room + 1, 2, self.num_heads_kv, self.head_dim, device=device, dtype=dtype),
             zero_conv_state(batch_size, self.qkv_dim, self.d_conv, device, dtype),

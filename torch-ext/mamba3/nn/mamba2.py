@@ -23,6 +23,7 @@ from ..ops.state_update import selective_state_update
 from ..ssd.norm import RMSNorm
 from .block import Device
 from .conv import CausalConv1d, zero_conv_state
+from .hooks import is_hooked
 from .states import check_input, check_state, find_state
 
 NORM_EPS = 1e-5
@@ -224,8 +225,9 @@ class Mamba2(PartlyUndecayed):
         return zero_tail(self.out_proj(y), cu_seqlens)
 
     def _may_fuse(self) -> bool:
-        """Fusing saves memory for backward only, and reads the submodules' weights, past any wrapper around them."""
+        """Fusing saves memory for backward only, and reads the submodules' weights, past any wrapper or hook."""
         plain = type(self.conv1d) is CausalConv1d and (not self.rmsnorm or type(self.norm) is RMSNorm)
+        plain = plain and not (is_hooked(self.conv1d) or (self.rmsnorm and is_hooked(self.norm)))
         return self.use_mem_eff_path and torch.is_grad_enabled() and plain and not self.conv1d.weight.is_meta
 
     def _fused(self, projected: Tensor, A: Tensor, D: Tensor, seq_idx: Tensor | None) -> Tensor:
