@@ -79,6 +79,7 @@ SUITES: dict[str, dict[str, Case]] = {
         "float16": Case(dtype="float16"),
         "shared-angles": Case(shared_angles=True),
         "sliced": Case(sliced=True),
+        "unaligned": Case(H=31, sliced=True),  # an odd number of heads makes the projection's width odd
         "packed-2050": Case(B=1, S=16384, sequences=2050),
     },
 }
