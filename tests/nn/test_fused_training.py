@@ -63,6 +63,16 @@ def test_the_mixer_is_the_separate_operators(kind, options, packed, launched, mo
     assert_same_bits(got, want)
 
 
+def test_the_rows_of_an_unaligned_gradient_are_padded_with_zeros(launched):
+    layer, seen = make_layer("mimo", BF16, headdim=12, expand=1.875, rope_fraction=0.3), []
+    layer.in_proj.register_full_backward_pre_hook(lambda _, gradients: seen.extend(gradients))
+    with poisoned():
+        differentiate(layer, make_input(2, 5, BF16))
+    (gradient,) = seen
+    padding = gradient.stride(1) - gradient.shape[2]
+    assert gradient.as_strided((2, 5, padding), gradient.stride(), gradient.shape[2]).unique().tolist() == [0]
+
+
 def test_nothing_is_copied_or_joined_around_the_scan(launched):
     layer, u = make_layer("mimo with the norm", BF16), make_input(2, 9, BF16).requires_grad_()
     dy = torch.ones_like(u)

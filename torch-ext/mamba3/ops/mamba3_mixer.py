@@ -125,8 +125,11 @@ def _empty_results(args: MixerArgs) -> tuple[Tensor, Tensor]:
 
 def _empty_gradients(args: MixerArgs, saved: Tensor, dy: Tensor) -> Gradients:
     B, S, width = args.projection.shape
-    stride = width + -width % _ALIGNMENT
-    grads: Gradients = {"projection": args.projection.new_empty_strided((B, S, width), (S * stride, stride, 1))}
+    padding = -width % _ALIGNMENT
+    rows = args.projection.new_empty(B, S, width + padding)
+    if padding:  # a matrix product may read past a row's end and multiply that by zero, as oneDNN's does
+        rows[..., width:].zero_()
+    grads: Gradients = {"projection": rows[..., :width]}
     for name in _INPUT_PARAMETERS + _SCAN_PARAMETERS:
         x = getattr(args, name)
         grads[name] = None if x is None else x.new_empty(x.shape)
