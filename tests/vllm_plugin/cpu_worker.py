@@ -8,6 +8,9 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 torch.library.define("_C::init_cpu_memory_env", "(int[] nodes) -> ()")
 torch.library.impl("_C::init_cpu_memory_env", "default", lambda nodes: None)
 
+# On a processor with AMX, vLLM would pack bfloat16 weights for that library's products.
+torch.cpu._is_amx_tile_supported = lambda: False
+
 # vLLM's paged attention for GPUs runs in Triton's interpreter. It asks for the card, to choose a tile.
 register_backend(AttentionBackendEnum.CPU_ATTN, AttentionBackendEnum.TRITON_ATTN.get_path())
 torch.cuda.get_device_capability = lambda device=None: (9, 0)
