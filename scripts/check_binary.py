@@ -13,6 +13,7 @@ from pathlib import Path
 # What a block may have on the smallest card that runs this code: sm_80's also runs on 8.6 and 8.9.
 CARD_KIB = {80: 99, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 UNASKED = 48 * 1024  # the driver's limit for a kernel that has not asked for more
+RESERVED = 1024  # the system's part of a block, on top of CARD_KIB; from sm_90 on it is listed as static
 OLDEST = min(CARD_KIB)
 
 
@@ -63,8 +64,10 @@ def check_shared_memory(kernels: dict[str, dict[str, int]], asked: dict[str, int
     for arch, static in sorted(kernels.items(), key=lambda item: int(item[0].rstrip("af"))):
         if unmatched := asked.keys() - static.keys():
             raise Fault(f"sm_{arch} has no code for {min(unmatched)}")
-        limit = CARD_KIB.get(int(arch.rstrip("af")), min(CARD_KIB.values()))
-        most, name = max((size + asked[name] if name in asked else UNASKED, name) for name, size in static.items())
+        capability = int(arch.rstrip("af"))
+        limit = CARD_KIB.get(capability, min(CARD_KIB.values()))
+        own = {name: max(size - RESERVED, 0) for name, size in static.items()} if capability >= 90 else static
+        most, name = max((size + asked[name] if name in asked else UNASKED, name) for name, size in own.items())
         if most > limit * 1024:
             raise Fault(f"{name} needs {most} bytes of shared memory, and a card for sm_{arch} may have {limit} KiB")
         rows.append(f"sm_{arch}: {len(static)} kernels, at most {most / 1024:.1f} of {limit} KiB of shared memory")

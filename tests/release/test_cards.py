@@ -35,6 +35,15 @@ def test_no_kernel_needs_more_shared_memory_than_its_card_has(recipe, library, m
         checks.check(compiled_variant())
 
 
+@pytest.mark.parametrize("arch, listed", [("80", 0), ("120", 1024)])
+def test_a_kernel_may_have_all_of_its_cards_shared_memory_and_no_more(recipe, arch, listed):
+    checks, asked = recipe.check_binary, {"kernel": 99 * 1024}
+    (row,) = checks.check_shared_memory({arch: {"kernel": listed}}, asked)
+    assert "99.0 of 99 KiB" in row
+    with pytest.raises(checks.Fault, match="needs 101377 bytes"):
+        checks.check_shared_memory({arch: {"kernel": listed + 1}}, asked)
+
+
 @pytest.mark.skipif(shutil.which("g++") is None, reason="needs g++")
 def test_an_exported_static_variable_is_found(recipe, tmp_path):
     source = "namespace mamba3 { template <int> int& once() { static int x; return x; } }"
