@@ -126,12 +126,18 @@ MAMBA3_DEVICE void store(Tile& tile, const Fragment& packed) {
   for (int i = 0; i < 4; ++i) store_matrices<O>(piece_address<O>(tile, warp(), i), packed.x + 4 * i);
 }
 
-// A barrier after which products may read the tiles that any warp has stored, and bulk copies may overwrite those that
-// any warp has loaded. On Hopper both go through the async proxy, which needs the fence.
-MAMBA3_DEVICE void publish_tiles() {
+// On Hopper products and bulk copies go through the async proxy. This orders the thread's loads and stores of shared
+// memory before any of those that follow a later barrier.
+MAMBA3_DEVICE void fence_tiles() {
 #ifdef MAMBA3_HOPPER
   wgmma::fence_shared();
 #endif
+}
+
+// A barrier after which products may read the tiles that any warp has stored, and bulk copies may overwrite those that
+// any warp has loaded.
+MAMBA3_DEVICE void publish_tiles() {
+  fence_tiles();
   __syncthreads();
 }
 

@@ -72,6 +72,11 @@ MAMBA3_DEVICE Chunk dense_chunk(const Problem& p, int batch, int nth, bool recor
   return chunk;
 }
 
+// With or without the table.
+MAMBA3_DEVICE Chunk chunk_at(const Problem& p, int index) {
+  return p.packed ? p.chunks[index] : dense_chunk(p, index / dense_chunks(p), index % dense_chunks(p), false);
+}
+
 struct Span {
   int begin, end;
 };
@@ -79,10 +84,14 @@ struct Span {
 MAMBA3_DEVICE int total_chunks(const Problem& p) { return p.packed ? p.row_chunk[p.sequences] : p.max_chunks; }
 
 MAMBA3_DEVICE Span segment_span(const Problem& p, const Cut& cut, int segment) {
+  if (cut.by == Cut::kRows && !p.packed) {
+    return {segment * cut.length * dense_chunks(p), min((segment + 1) * cut.length, p.B) * dense_chunks(p)};
+  }
   if (cut.by != Cut::kChunks) {
     const int* const starts = cut.by == Cut::kRows ? p.row_chunk : p.interval_chunk;
     const int items = cut.by == Cut::kRows ? p.sequences : p.intervals;
-    return {starts[segment * cut.length], starts[min((segment + 1) * cut.length, items)]};
+    const auto start = [&](int nth) { return starts[min(nth * cut.length / cut.parts, items)]; };
+    return {start(segment), start(segment + 1)};
   }
   const int chunks = total_chunks(p);
   const int length = cut.length ? cut.length : (chunks + cut.segments - 1) / cut.segments;

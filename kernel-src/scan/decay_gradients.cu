@@ -4,7 +4,7 @@
 //   dadt_t = through + sum_{u >= t} read_u + sum_{u < t} write_u
 //
 // `through` is the pairs on either side of the whole chunk. With <dS, S> known where a chunk starts, it is that less
-// what the chunk reads, and adding what the chunk writes gives <dS, S> for the next.
+// what the chunk reads, and adding what the chunk writes gives <dS, S> for the next. A fused sweep finds it itself.
 #include "device/launch.cuh"
 #include "device/values.cuh"
 #include "device/warp.cuh"
@@ -34,7 +34,7 @@ MAMBA3_DEVICE float entering_product(const Problem& p, const TokenGradients& g, 
   }
   const BoundaryProducts* shares =
       g.sums.boundaries + (int64_t{interval_of(p, chunk)} * p.units + head * p.head_units) * kSweepWarps;
-  return sum_lanes(lane() < kSweepWarps * p.head_units ? shares[lane()].level : 0);
+  return sum_lanes(lane() < kSweepWarps * p.head_units ? shares[lane()].level[0] : 0);
 }
 
 // The sum over the lanes below this one, or above it.
@@ -56,19 +56,21 @@ __global__ void __launch_bounds__(32 * kDecayWarps)
     const Chunk chunk = p.chunks[index];
     const float2 reads = load_sums(p, sums.read, head, chunk), writes = load_sums(p, sums.write, head, chunk),
                  ddt = load_sums(p, sums.dt, head, chunk);
-    if (chunk.bits & (Chunk::kOpensInterval | Chunk::kOpensSequence)) entering = entering_product(p, g, head, chunk);
+    if (!g.fused && chunk.bits & (Chunk::kOpensInterval | Chunk::kOpensSequence))
+      entering = entering_product(p, g, head, chunk);
     const int t = 2 * lane(), last = count(chunk) - 1, position = chunk.start + t;
-    const float through = entering - __shfl_sync(kAllLanes, reads.x, 0);
+    const float last_write = __shfl_sync(kAllLanes, last % 2 ? writes.y : writes.x, last / 2);
+    const float through = g.fused ? last_write : entering - __shfl_sync(kAllLanes, reads.x, 0);
     const float others = through + sum_others<true>(reads.x + reads.y) + sum_others<false>(writes.x + writes.y);
     if (t <= last) {
-      put(continues(p), t == 0 ? entering : others + reads.y + reads.x, g.adt, chunk.batch, head, position);
+      put(continues(p), t == 0 && !g.fused ? entering : others + reads.y + reads.x, g.adt, chunk.batch, head, position);
       put(continues(p), ddt.x, g.dt, chunk.batch, head, position);
     }
     if (t < last) {
       put(continues(p), others + reads.y + writes.x, g.adt, chunk.batch, head, position + 1);
       put(continues(p), ddt.y, g.dt, chunk.batch, head, position + 1);
     }
-    entering = through + __shfl_sync(kAllLanes, last % 2 ? writes.y : writes.x, last / 2);
+    entering = through + last_write;
   }
 }
 

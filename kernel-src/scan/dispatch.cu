@@ -5,39 +5,67 @@
 #include "scan/config.cuh"
 #include "scan/dispatch.h"
 #include "scan/sm90/key_maps.h"
+#include "scan/sm90/sweeps.h"
 
 namespace mamba3 {
 namespace {
 
-// The sweeps that are written against device/tile.cuh, and so run on every card.
-Kernels tile_kernels(const Problem& p, const Card& card, cudaError_t (*prepare)(Problem&)) {
+struct Call {
+  const Problem& p;
+  const Card& card;
+  const Job& job;
+};
+
+// The sweeps that are written against device/tile.cuh, and so run on every card. Hopper fetches their q and k by bulk
+// copies.
+Kernels tile_kernels(const Call& call) {
+  const auto& [p, card, job] = call;
   const Sweeps sweeps = with_types(p, [&](auto io, auto r) {
     using Io = decltype(io);
-    return p.mamba2 ? compiled_sweeps<Io, 1, true>() : compiled_sweeps<Io, decltype(r)::value>();
+    return call.p.mamba2 ? compiled_sweeps<Io, 1, true>() : compiled_sweeps<Io, decltype(r)::value>();
   });
-  return {sweeps, prepare, card.processors * std::clamp(card.shared_bytes / kSweepSharedBytes, 1, kSweepsPerSm)};
+  const int slots = card.processors * std::clamp(card.shared_bytes / kSweepSharedBytes, 1, kSweepsPerSm);
+  const auto nothing = [](Problem&) { return cudaSuccess; };
+  return {sweeps, card.warpgroups ? sm90::encode_key_maps : +nothing, {slots, p.units, 0.45, 0.18}};
+}
+
+// Nothing here depends on the batch or on the lengths, so a sequence gets the same sweeps alone and among others.
+bool suits_hopper(const Call& call) {
+  const auto& [p, card, job] = call;
+  return card.warpgroups && job.aligned && p.dtype == Dtype::Bfloat16 && p.ranks <= 4 && p.key_blocks == 1 &&
+         p.Na <= kPanelPairs && p.P % 8 == 0 && !p.by_rank && !p.in.norm_weight.data;
+}
+
+Kernels hopper_forward(const Call& call) {
+  const Capacity capacity{call.card.processors, sm90::forward_blocks(call.p), 0.35};
+  return {{sm90::carry, sm90::outputs}, sm90::encode_key_maps, capacity, false};
+}
+
+Kernels hopper_backward(const Call& call) {
+  Kernels kernels = tile_kernels(call);
+  kernels.capacity = {call.card.processors, call.p.units, 0, 0.2}, kernels.fused = sm90::gradients;
+  return kernels;
 }
 
 struct Choice {
-  bool (*serves)(const Problem&, const Card&);
-  Kernels (*kernels)(const Problem&, const Card&);
+  bool (*serves)(const Call&);
+  Kernels (*kernels)(const Call&);
 };
 
 // The first row that serves is taken. The last serves everything.
 constexpr Choice kChoices[] = {
-    // Hopper fetches q and k by bulk copies.
-    {[](const Problem&, const Card& card) { return card.major == 9; },
-     [](const Problem& p, const Card& card) { return tile_kernels(p, card, sm90::encode_key_maps); }},
-    {[](const Problem&, const Card&) { return true; },
-     [](const Problem& p, const Card& card) { return tile_kernels(p, card, [](Problem&) { return cudaSuccess; }); }},
+    {[](const Call& call) { return call.job.kind == Job::kForward && suits_hopper(call) && call.p.units > call.p.G; },
+     hopper_forward},
+    {[](const Call& call) { return call.job.kind == Job::kBackward && suits_hopper(call); }, hopper_backward},
+    {[](const Call&) { return true; }, tile_kernels},
 };
 
 }  // namespace
 
-Kernels choose_kernels(const Problem& p, const Card& card) {
+Kernels choose_kernels(const Problem& p, const Card& card, const Job& job) {
   const Choice* choice = kChoices;
-  while (!choice->serves(p, card)) ++choice;
-  return choice->kernels(p, card);
+  while (!choice->serves({p, card, job})) ++choice;
+  return choice->kernels({p, card, job});
 }
 
 }  // namespace mamba3

@@ -1,7 +1,7 @@
 // Which sweeps serve a problem on a card.
 #pragma once
 
-#include "scan/stages.h"
+#include "scan/schedule.h"
 
 namespace mamba3 {
 
@@ -9,6 +9,12 @@ struct Card {
   int major;  // of the compute capability
   int processors;
   int shared_bytes;  // of a multiprocessor
+  bool warpgroups;   // it runs code that was compiled for sm_90a
+};
+
+struct Job {
+  enum Kind { kForward, kBackward, kSummary } kind;
+  bool aligned;  // all values and their gradients lie at multiples of 16 bytes
 };
 
 // The stages that carry the state. stages.h describes each beside its record.
@@ -19,11 +25,13 @@ struct Sweeps {
 };
 
 struct Kernels : Sweeps {
-  cudaError_t (*prepare)(Problem&);  // after a call's first launch, and before its first sweep
-  int slots;                         // the sweeps' thread blocks that the card runs at once
+  cudaError_t (*prepare)(Problem&);  // before a call's first sweep
+  Capacity capacity;
+  bool needs_tables = true;
+  cudaError_t (*fused)(const Problem&, const FusedSweep&, cudaStream_t) = nullptr;  // in place of `gradients`
 };
 
-Kernels choose_kernels(const Problem& p, const Card& card);
+Kernels choose_kernels(const Problem& p, const Card& card, const Job& job);
 
 // The sweeps of scan/sweeps for one dtype and rank, or for Mamba-2. Each such set has its own source file, so that they
 // compile side by side.

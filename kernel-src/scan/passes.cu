@@ -2,8 +2,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "device/sm90/warpgroups.h"
 #include "scan/dispatch.h"
-#include "scan/schedule.h"
 
 namespace mamba3 {
 namespace {
@@ -17,7 +17,14 @@ Card read_card(int device) {
   check(cudaDeviceGetAttribute(&card.major, cudaDevAttrComputeCapabilityMajor, device));
   check(cudaDeviceGetAttribute(&card.processors, cudaDevAttrMultiProcessorCount, device));
   check(cudaDeviceGetAttribute(&card.shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device));
+  card.warpgroups = card.major == 9 && warpgroups::compiled_for(device);
   return card;
+}
+
+bool aligned(std::initializer_list<Rows> tensors) {
+  return std::all_of(tensors.begin(), tensors.end(), [](const Rows& t) {
+    return (reinterpret_cast<intptr_t>(t.data) | t.batch | t.head | t.token) % 16 == 0;
+  });
 }
 
 // Hands out pieces of one allocation.
@@ -45,15 +52,19 @@ class Arena {
   uintptr_t next_;
 };
 
-// `p` is the first key block, which has the most angles.
-void take_tables(Arena& arena, Problem& p) {
-  const int64_t heads = p.H, pairs = kPanelPairs * p.rotated_panels;
+void take_chunks(Arena& arena, Problem& p) {
   arena.take(p.chunks, p.max_chunks);
   arena.take(p.offsets, p.packed ? p.max_sequences + 1 : 0);
   arena.take(p.first_chunk, p.max_sequences + 1);
   p.row_chunk = p.first_chunk;
   if (p.seq_idx.data) arena.take(p.row_chunk, p.sequences + 1);
   arena.take(p.interval_chunk, p.intervals + 1);
+}
+
+// `p` is the first key block, which has the most angles.
+void take_tables(Arena& arena, Problem& p) {
+  const int64_t heads = p.H, pairs = kPanelPairs * p.rotated_panels;
+  take_chunks(arena, p);
   arena.take(p.weights, heads * p.tokens);
   arena.take(p.phases, heads * p.tokens * kPanelPairs * p.phase_planes);
   arena.take(p.bases, heads * p.max_chunks * pairs);
@@ -64,10 +75,11 @@ void take_tables(Arena& arena, Problem& p) {
   }
 }
 
-void take_carry(Arena& arena, const Problem& p, Carry& carry) {
+void take_carry(Arena& arena, const Problem& p, Carry& carry, bool with_phases = false) {
   const int64_t slots = carry.cut.whole ? 0 : int64_t{carry.cut.segments} * p.units;
   arena.take(carry.links, slots);
   arena.take(carry.states, slots * unit_state_size(p));
+  arena.take(carry.phases, with_phases ? slots * kPanelPairs : 0);
 }
 
 // Each rank's Y, as (B, S, H, R, P). In 16 bits each key block has its own, since block floats cannot be added to.
@@ -81,13 +93,15 @@ void take_ranks(Arena& arena, const Problem& p, Rows& Y) {
 class Pass {
  public:
   Problem p;
+  const Card card;
   const Kernels kernels;
   const cudaStream_t stream;
   const bool normed;
 
-  Pass(const Shape& shape, const Operands& in, const Queue& queue)
+  Pass(const Shape& shape, const Operands& in, const Queue& queue, const Job& job)
       : p(size_problem(shape, in)),
-        kernels(choose_kernels(p, read_card(queue.device))),
+        card(read_card(queue.device)),
+        kernels(choose_kernels(p, card, job)),
         stream(queue.stream),
         normed(in.norm_weight.data),
         shape_(shape),
@@ -109,7 +123,7 @@ class Pass {
     for (int block = 0; block < p.key_blocks; ++block) {
       if (block != built_) {
         select_block(p, shape_, in_, block);
-        check(build_tables(p, from_pair(final, p.first_pair), stream));
+        if (kernels.needs_tables) check(build_tables(p, from_pair(final, p.first_pair), stream));
         if (built_ < 0) check(kernels.prepare(p));
         built_ = block;
       }
@@ -153,13 +167,17 @@ class Backward : Pass {
  public:
   Backward(const Shape& shape, const Operands& in, const void* checkpoints, const Rows& dy, const State& dfinal,
            const Operands& grad, const Queue& queue)
-      : Pass(shape, in, queue), grad(grad) {
-    sweep.carry.cut = cut_backward(p, kernels.slots), sweep.slicing = slice_units(p, sweep.carry.cut);
-    p.counter_count = 2 * (1 + sweep.carry.cut.segments * p.units);  // the turns of both sweeps
+      : Pass(shape, in, queue, {Job::kBackward, aligned({in.v, in.z, dy, grad.v, grad.z})}),
+        grad(grad),
+        cut(cut_backward(p, kernels.capacity)),
+        blocks(cut.segments * p.units) {
+    sweep.carry.cut = kernels.fused ? refine_carry(p, cut, card.processors) : cut;
+    sweep.slicing = slice_units(p, cut, kernels.fused);
+    p.counter_count = 2 * (1 + blocks);  // the turns of both sweeps, or a fused one's and then its slots
     sweep.checkpoints = static_cast<const uint4*>(checkpoints);
     sweep.upstream = {dy, normed || p.by_rank, dfinal.ssm};
-    outputs = {{cut_forward(p, kernels.slots)}, {}, true};
-    norm = {{}, dy, grad.z, norm_parts(p, kernels.slots)};
+    outputs = {{cut_forward(p, kernels.capacity)}, {}, true};
+    norm = {{}, dy, grad.z, norm_parts(p, kernels.capacity.slots)};
     states = {dfinal, grad.initial, nullptr, grad.k, grad.v};
   }
 
@@ -168,11 +186,10 @@ class Backward : Pass {
     start({{}, nullptr, grad});
     if (normed) sweep.upstream.dy = run_norm(outputs, norm);
     each_block({}, [&](int block) {
-      run_queries(block);
-      run_keys(block);
+      run_sweeps(block);
       if (states.ends) run_states(block);
       const TokenGradients tokens{sweep.sums, states.ends, from_pair(grad.angles, 3, p.first_pair),
-                                  grad.adt,   grad.dt,     grad.trap};
+                                  grad.adt,   grad.dt,     grad.trap, kernels.fused != nullptr};
       check(p.mamba2 ? decay_gradients(p, tokens, stream) : token_gradients(p, tokens, stream));
       sweep.checkpoints += block_checkpoint_pieces(p);
     });
@@ -190,7 +207,13 @@ class Backward : Pass {
     arena.take(p.mamba2 ? sweep.sums.mamba2.dt : sweep.sums.self, unit_tokens);
     arena.take(sweep.sums.dtheta, unit_tokens * kPanelPairs * p.rotated_panels);
     arena.take(sweep.sums.boundaries, int64_t{p.intervals} * p.units * kSweepWarps);
-    arena.take(sweep.dkeys, int64_t{p.G} * sweep.slicing.per_group * kSweepWarps * plane_size(p));
+    const int64_t slices = int64_t{p.G} * sweep.slicing.per_group * kSweepWarps * plane_size(p);
+    arena.take(sweep.dkeys, slices);
+    if (kernels.fused) {
+      fused.slots = std::min(blocks, card.processors);
+      arena.take(fused.keys.dkeys, slices);
+      arena.take(fused.states, int64_t{fused.slots} * replayed_states(p) * checkpoint_pieces(p.tiles));
+    }
     if (normed) {
       take_carry(arena, p, outputs.carry);
       take_ranks(arena, p, outputs.y);
@@ -205,7 +228,7 @@ class Backward : Pass {
 
     // The states' shares of k_bias and mimo_v follow the sweeps' as further parts. Each key block has its own
     // columns of the biases', and its own parts of the mimo parameters'.
-    const int segments = sweep.carry.cut.segments, unit_parts = segments * p.head_units;
+    const int segments = cut.segments, unit_parts = segments * p.head_units;
     const int gate_parts = normed ? norm.parts : p.key_blocks * segments, keys = p.H * p.R * p.N,
               values = p.H * p.R * p.P;
     const auto take = [&](const Values& result, int parts, int size) {
@@ -228,34 +251,39 @@ class Backward : Pass {
     return partials.data ? partials.data + int64_t{partials.parts} / p.key_blocks * block * partials.size : nullptr;
   }
 
-  void run_queries(int block) {
-    GradientSweep queries = sweep;
+  void run_sweeps(int block) {
+    GradientSweep queries = sweep, keys = sweep;
     queries.dvalue = grad.z, queries.ssm = final_ssm, queries.bias = q_bias.data, queries.turns = p.counters;
     if (!normed) queries.mimo = block_parts(mimo_o, block), queries.mimo_z = block_parts(mimo_z, block);
-    check(kernels.gradients(p, queries, false, stream));
-    check(sum_slices(p, sweep.dkeys, sweep.slicing, grad.q, stream));
-  }
-
-  void run_keys(int block) {
-    GradientSweep keys = sweep;
     keys.dvalue = grad.v, keys.ssm = grad.initial.ssm, keys.bias = k_bias.data;
-    keys.mimo = block_parts(mimo_v, block), keys.D = block ? nullptr : D.data,
+    keys.mimo = block_parts(mimo_v, block), keys.D = block ? nullptr : D.data;
     keys.turns = p.counters + p.counter_count / 2;
+
     run_carry({sweep.carry, sweep.upstream}, true);
-    check(kernels.gradients(p, keys, true, stream));
-    check(sum_slices(p, sweep.dkeys, sweep.slicing, grad.k, stream));
+    if (kernels.fused) {
+      keys.dkeys = fused.keys.dkeys;
+      check(kernels.fused(p, {queries, keys, cut, fused.slots, keys.turns, fused.states}, stream));
+    } else {
+      check(kernels.gradients(p, queries, false, stream));
+    }
+    check(sum_slices(p, queries.dkeys, sweep.slicing, grad.q, stream));
+    if (!kernels.fused) check(kernels.gradients(p, keys, true, stream));
+    check(sum_slices(p, keys.dkeys, sweep.slicing, grad.k, stream));
   }
 
   void run_states(int block) {
     StateGradients own = states;
     own.dfinal = from_pair(own.dfinal, p.first_pair), own.dinitial = from_pair(own.dinitial, p.first_pair);
     if (grad.initial.ssm && mimo_v.data)
-      own.mimo_v = block_parts(mimo_v, block) + int64_t{sweep.carry.cut.segments} * mimo_v.size;
+      own.mimo_v = block_parts(mimo_v, block) + int64_t{cut.segments} * mimo_v.size;
     check(state_gradients(p, own, stream));
   }
 
   const Operands& grad;
+  const Cut cut;
+  const int blocks;  // of a gradient sweep
   GradientSweep sweep{};
+  FusedSweep fused{};
   OutputSweep outputs{};
   NormGradients norm{};
   StateGradients states{};
@@ -272,30 +300,32 @@ CheckpointLayout checkpoint_layout(bool wide, int R, int P, int N) {
 
 void scan_forward(const Shape& shape, const Operands& in, const Rows& y, const State& final, void* checkpoints,
                   const Queue& queue) {
-  Pass pass(shape, in, queue);
+  Pass pass(shape, in, queue, {Job::kForward, aligned({in.v, in.z, y})});
   Problem& p = pass.p;
-  const int slots = pass.kernels.slots;
-  OutputSweep sweep{{cut_forward(p, slots)}, y, pass.normed || p.by_rank, final.ssm, static_cast<uint4*>(checkpoints)};
-  sweep.block_floats = pass.normed && p.dtype == Dtype::Float16;
+  const Capacity& capacity = pass.kernels.capacity;
+  const bool tables = pass.kernels.needs_tables;
+  OutputSweep sweep{{cut_forward(p, capacity)}, y, pass.normed || p.by_rank, final.ssm, static_cast<uint4*>(checkpoints)};
+  sweep.block_floats = pass.normed && p.dtype == Dtype::Float16, sweep.angle = final.angle;
   const bool allocated = Arena::allocate(queue, [&](Arena& arena) {
-    take_tables(arena, p);
-    take_carry(arena, p, sweep.carry);
+    tables ? take_tables(arena, p) : take_chunks(arena, p);
+    take_carry(arena, p, sweep.carry, !tables && !p.mamba2);
     if (pass.normed) take_ranks(arena, p, sweep.y);
   });
   if (!allocated) return;
 
   pass.start({y, sweep.checkpoints});
   pass.run_outputs(sweep, final);
-  if (pass.normed) check(normalize(p, sweep.y, y, norm_parts(p, slots), queue.stream));
+  if (!tables && final.ssm) check(finish_states(p, final, queue.stream));
+  if (pass.normed) check(normalize(p, sweep.y, y, norm_parts(p, capacity.slots), queue.stream));
 }
 
 void scan_summary(const Shape& shape, const Operands& in, const Rows& dy, const State& result, const Queue& queue) {
-  Pass pass(shape, in, queue);
+  Pass pass(shape, in, queue, {Job::kSummary});
   Problem& p = pass.p;
-  const int slots = pass.kernels.slots;
+  const int slots = pass.kernels.capacity.slots;
   const bool reverse = dy.data, normed = reverse && pass.normed;
   CarrySweep sweep{{cut_summary(p, slots)}, {dy, normed || (reverse && p.by_rank)}};
-  OutputSweep outputs{{cut_forward(p, slots)}, {}, true};
+  OutputSweep outputs{{cut_forward(p, pass.kernels.capacity)}, {}, true};
   NormGradients norm{{}, dy, {}, norm_parts(p, slots)};
   const bool allocated = Arena::allocate(queue, [&](Arena& arena) {
     take_tables(arena, p);

@@ -28,6 +28,7 @@ constexpr int block_panels(bool wide, int ranks, int N) { return wide || (ranks 
 // A sweep takes up to 255 registers a thread and the shared memory that sm_86, sm_89 and sm_120 allow a block.
 constexpr int kSweepWarps = 4;
 constexpr int kSweepsPerSm = 2;
+constexpr int kCarryBlocksPerSm = 3;  // limited by registers
 constexpr int kSweepSharedBytes = 99 * 1024;
 
 struct alignas(16) Chunk {
@@ -105,10 +106,11 @@ struct Cut {
   int length;  // 0 divides the chunks evenly on the device
   By by;
   bool whole;  // no sequence crosses a segment's end
+  int parts = 1;  // for a carry in reverse whose sweep has longer segments: each `length` intervals make this many
 };
 
-// The segments that hand something on. Unless that is wanted, the one at the sweep's far end does not.
-constexpr int handing_segments(const Cut& cut) { return cut.segments - (cut.by != Cut::kInRows); }
+// The segments that hand something on. Unless that is wanted, those at the sweep's far end do not.
+constexpr int handing_segments(const Cut& cut) { return cut.segments - (cut.by == Cut::kInRows ? 0 : cut.parts); }
 
 // What a segment hands to its neighbour in the direction of the sweep.
 struct Link {
@@ -122,6 +124,9 @@ struct Carry {
   Cut cut;
   Link* links;    // (segments, units)
   float* states;  // (segments, units, panels * 64 * 64), in register order
+  // (segments, units, 32), from a carry that needs no tables: the phase at the segment's end. Until the join, that and
+  // the state of a continued sequence count their angles from the segment's start.
+  uint32_t* phases;
 };
 
 }  // namespace mamba3

@@ -61,6 +61,13 @@ inline void select_block(Problem& p, const Shape& shape, const Operands& in, int
   p.side_pieces = apart ? kColumns / 8 : p.N / 16;
 }
 
+// What a set of sweeps makes of a card.
+struct Capacity {
+  int slots;                              // the thread blocks that run at once
+  int width;                              // those of one segment
+  double forward_carry, backward_carry;  // a carry's time for a chunk, over that of the pass's sweeps
+};
+
 // A division into more pieces must be estimated at under this share of the time, since it takes more workspace.
 constexpr double kClearGain = 0.95;
 
@@ -84,18 +91,18 @@ inline Estimate best_length(int items, int grain, int64_t width, int slots, doub
 }
 
 // Either whole sequences a segment, or an even cut that pays for the carry.
-inline Cut cut_forward(const Problem& p, int slots) {
-  constexpr double kSetup = 1.5, kCarryShare = 0.45, kCarryLaunches = 5;  // in chunks of the output sweep
-  const int chunks = p.likely_chunks, row = chunks / p.B;
-  const Estimate even = best_length(chunks, 1, p.units, slots, kSetup);
-  const Estimate whole = best_length(chunks, row, p.units, slots, kSetup);
-  if (whole.time > even.time * (1 + kCarryShare) + kCarryLaunches && !p.batch_invariant) {
+inline Cut cut_forward(const Problem& p, const Capacity& capacity) {
+  constexpr double kSetup = 1.5, kCarryLaunches = 5;  // in chunks of the output sweep
+  const int chunks = p.likely_chunks, row = chunks / p.B, slots = capacity.slots;
+  const Estimate even = best_length(chunks, 1, capacity.width, slots, kSetup);
+  const Estimate whole = best_length(chunks, row, capacity.width, slots, kSetup);
+  if (whole.time > even.time * (1 + capacity.forward_carry) + kCarryLaunches && !p.batch_invariant) {
     return {ceil_div(chunks, even.length), p.packed ? 0 : even.length, Cut::kChunks, even.length >= chunks};
   }
   // A packed row's sequences are shared out by count, since their lengths are on the device.
   constexpr int kMostWaves = 16;
   const int rows =
-      p.cu_seqlens.data ? ceil_div(int64_t{p.sequences} * p.units, kMostWaves * slots) : whole.length / row;
+      p.cu_seqlens.data ? ceil_div(int64_t{p.sequences} * capacity.width, kMostWaves * slots) : whole.length / row;
   return {ceil_div(p.sequences, rows), rows, Cut::kRows, true};
 }
 
@@ -108,23 +115,32 @@ inline Cut cut_summary(const Problem& p, int slots) {
 }
 
 // Either whole rows a segment, or whole intervals, for which the reverse sweep needs a carry.
-inline Cut cut_backward(const Problem& p, int slots) {
-  constexpr double kSetup = 1.5, kCarryShare = 0.18, kCarryLaunches = 1;  // in chunks of both gradient sweeps
-  const int row = p.likely_chunks / p.B, interval = (1 << p.interval_shift) / p.chunk_tokens;
+inline Cut cut_backward(const Problem& p, const Capacity& capacity) {
+  constexpr double kSetup = 1.5, kCarryLaunches = 1;  // in chunks of both gradient sweeps
+  const int slots = capacity.slots, row = p.likely_chunks / p.B, interval = (1 << p.interval_shift) / p.chunk_tokens;
   const Estimate even = best_length(p.intervals * interval, interval, p.units, slots, kSetup);
   const Estimate whole = best_length(p.likely_chunks, row, p.units, slots, kSetup);
-  if (!p.cu_seqlens.data && whole.time <= even.time * (1 + kCarryShare) + kCarryLaunches) {
+  if (!p.cu_seqlens.data && whole.time <= even.time * (1 + capacity.backward_carry) + kCarryLaunches) {
     return {ceil_div(p.B, whole.length / row), whole.length / row, Cut::kRows, true};
   }
   const int length = even.length / interval;
   return {ceil_div(p.intervals, length), length, Cut::kIntervals, length >= p.intervals};
 }
 
+// A fused sweep has too few segments for its carry's small blocks to fill the card.
+inline Cut refine_carry(const Problem& p, Cut cut, int processors) {
+  if (cut.whole) return cut;
+  const int64_t parts = int64_t{kCarryBlocksPerSm} * processors / (int64_t{handing_segments(cut)} * p.units);
+  cut.parts = static_cast<int>(std::clamp<int64_t>(parts, 1, cut.length)), cut.segments *= cut.parts;
+  return cut;
+}
+
 // Long slices leave less to sum afterwards. But each unit rounds the running sum to bfloat16 once more, and runs about
-// half a chunk behind the one before it, which a short segment feels.
-inline Slicing slice_units(const Problem& p, const Cut& cut) {
+// half a chunk behind the one before it, which a short segment feels. A fused sweep holds the slices of dq and of dk at
+// once, so its slices are twice as long.
+inline Slicing slice_units(const Problem& p, const Cut& cut, bool fused) {
   constexpr int kChunksForEach = 4;
-  const int group_units = p.units / p.G, longest = p.wide && p.ranks > 1 ? 8 : 4;
+  const int group_units = p.units / p.G, longest = fused || (p.wide && p.ranks > 1) ? 8 : 4;
   const int per_group = ceil_div(group_units, std::min(longest, 1 + p.likely_chunks / cut.segments / kChunksForEach));
   return {ceil_div(group_units, per_group), per_group};
 }

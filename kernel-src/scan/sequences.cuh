@@ -8,11 +8,14 @@
 namespace mamba3 {
 
 MAMBA3_DEVICE Span sequence_span(const Problem& p, int sequence) {
+  if (!p.packed) return {sequence * dense_chunks(p), (sequence + 1) * dense_chunks(p)};
   return {p.first_chunk[sequence], p.first_chunk[sequence + 1]};
 }
 
 // The chunks between one row of the initial state and that of the final one.
-MAMBA3_DEVICE Span row_span(const Problem& p, int row) { return {p.row_chunk[row], p.row_chunk[row + 1]}; }
+MAMBA3_DEVICE Span row_span(const Problem& p, int row) {
+  return p.packed ? Span{p.row_chunk[row], p.row_chunk[row + 1]} : sequence_span(p, row);
+}
 
 // The weight with which a sequence's first token adds the initial state's last key.
 MAMBA3_DEVICE float owed_weight(const Problem& p, const Chunk& chunk, int head) {

@@ -11,10 +11,25 @@
 
 namespace mamba3 {
 
-// The first slot of a chunk in one plane.
+// A unit's slice, and its turn in that.
+struct SlicePlace {
+  int slice, turn;
+  bool last;
+
+  MAMBA3_DEVICE SlicePlace(const Problem& p, const Slicing& slicing, const Unit& unit) {
+    const int group_units = p.units / p.G, in_group = unit.index % group_units;
+    slice = unit.group * slicing.per_group + in_group / slicing.length, turn = in_group % slicing.length;
+    last = turn + 1 == slicing.length || in_group + 1 == group_units;
+  }
+};
+
+// Where a chunk's first slot lies in a plane.
+MAMBA3_DEVICE int64_t slice_slot(const Problem& p, const Chunk& chunk) {
+  return int64_t{static_cast<unsigned>(first_token(p, chunk) + chunk.sequence) / 2} * (p.tiles * 8 * p.ranks);
+}
+
 MAMBA3_DEVICE uint2* slice_plane(const Problem& p, uint2* dkeys, int slice, int plane, const Chunk& chunk) {
-  const int64_t slot = (int64_t{first_token(p, chunk)} + chunk.sequence) / 2;
-  return dkeys + (int64_t{slice} * kSweepWarps + plane) * plane_size(p) + slot * p.tiles * 8 * p.ranks;
+  return dkeys + (int64_t{slice} * kSweepWarps + plane) * plane_size(p) + slice_slot(p, chunk);
 }
 
 // One panel of one chunk of a plane.

@@ -26,6 +26,9 @@ cudaError_t split_keys(const Problem& p, cudaStream_t stream);
 // Fills weights, phases and bases, and writes what the sweep does not of a final state, if that is present.
 cudaError_t build_tables(const Problem& p, const State& final, cudaStream_t stream);
 
+// After a sweep that needs no tables and has written `ssm` and `angle`: the rest of the final state.
+cudaError_t finish_states(const Problem& p, const State& final, cudaStream_t stream);
+
 // The gradient of the sweep's result: y's, or with `by_rank` that of each rank's Y, in bfloat16 or float32.
 struct Upstream {
   Rows dy;
@@ -57,6 +60,7 @@ struct OutputSweep {
   bool block_floats;   // with by_rank: in place of 16-bit floats, the format of block_floats.cuh
   bool as_gradients;   // round the operands as the gradient sweeps do, which float16 otherwise does not
   bool adds;           // to what y holds
+  Values angle;        // the final one, for a sweep that needs no tables; may be absent
 };
 
 // y from each rank's Y, with the output norm. Y is in block floats for float16. In 16 bits each key block has a Y of
@@ -89,11 +93,12 @@ constexpr int64_t plane_size(const Problem& p) {
 // Products of the state and its gradient where an interval begins: one warp's share.
 struct BoundaryProducts {
   float dtheta[kMaxPairs];  // <dS, J S>
-  float level;              // <dS, S>
+  float level[2];           // <dS, S>, in two parts
 };
 
 // Mamba-2's sums for each unit and token, all (units, tokens). A chunk's first `read` and last `write` would enter no
 // gradient. They hold instead what the whole chunk reads from the carried state and writes to it, to float32 accuracy.
+// A FusedSweep leaves the first as it is, and puts the pairs on either side of the chunk in the last.
 struct DecaySums {
   float* read;   // the pairs of this query with the keys before its chunk
   float* write;  // the pairs of this key with all later queries, less those of this query with its chunk's earlier keys
@@ -127,6 +132,19 @@ struct GradientSweep {
   float* D;  // (segments * head_units * 4 warps, H), or for Mamba-2 (segments, H, P)
 };
 
+// Both of those as one sweep in reverse. Each of its thread blocks finds the states of one interval at a time again, and
+// keeps them in a slot that it holds while it runs.
+struct FusedSweep {
+  GradientSweep queries, keys;  // they share the turns of the first
+  Cut cut;                      // the carry's may have several parts for each of these segments
+  int slots;
+  int* taken;     // (slots), zeros
+  uint4* states;  // (slots, replayed_states, checkpoint_pieces)
+};
+
+// The most chunks that one sequence has in one interval.
+constexpr int replayed_states(const Problem& p) { return (1 << p.interval_shift) / p.chunk_tokens + 1; }
+
 // dq or dk from the slices' sums.
 cudaError_t sum_slices(const Problem& p, uint2* dkeys, const Slicing& slicing, const Rows& result, cudaStream_t stream);
 
@@ -154,6 +172,7 @@ struct TokenGradients {
   TokenSums sums;
   const Ends* ends;              // may be null
   Values angles, adt, dt, trap;  // where the heads of `angles` are one place in memory, it gets their sum
+  bool fused;                    // the sums are a FusedSweep's
 };
 
 cudaError_t token_gradients(const Problem& p, const TokenGradients& g, cudaStream_t stream);

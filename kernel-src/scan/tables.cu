@@ -15,12 +15,6 @@ namespace {
 constexpr int kMaxWarps = 32;  // that a block can have
 constexpr int kBatch = 8;      // chunks whose angles are in flight at once
 
-MAMBA3_DEVICE uint32_t initial_phase(const Problem& p, int row, int head, int pair) {
-  if (pair >= p.Na || !p.in.initial.angle.data || row == kNoRow) return 0;
-  const double turns = read(p.in.initial.angle, row, head, pair) * 0.15915494309189535;
-  return to_phase(static_cast<float>(turns - rint(turns)));
-}
-
 // Replaces each chunk's own angle by the one it starts from, and returns the last. Each warp takes a run of chunks.
 MAMBA3_DEVICE uint32_t accumulate_phases(const Problem& p, int row, int head, int pair, Span span) {
   __shared__ uint32_t totals[kMaxWarps][kPanelPairs];
@@ -51,6 +45,21 @@ MAMBA3_DEVICE uint32_t accumulate_phases(const Problem& p, int row, int head, in
   return last;
 }
 
+// A final state's k and v, from the last token of this chunk.
+template <class Radians>
+MAMBA3_DEVICE void write_last_token(const Problem& p, const State& final, int to, int head, const Chunk& chunk, Radians radians) {
+  for (int i = threadIdx.x; i < p.R * p.pairs; i += blockDim.x) {
+    const int r = i / p.pairs, pair = i % p.pairs;
+    const float2 biased = last_key(p, chunk, head, r, pair);
+    const float2 key = rotation_by(pair < p.Na ? radians(pair) : 0).apply(biased.x, biased.y);
+    write(key.x, final.k, to, r, head, pair_column(p, pair, 0));
+    write(key.y, final.k, to, r, head, pair_column(p, pair, 1));
+  }
+  for (int i = threadIdx.x; i < p.P; i += blockDim.x) {
+    write(read_at(last_row(p.in.v, chunk, head), p.dtype, i), final.v, to, head, i);
+  }
+}
+
 // One thread block's work on one sequence of one head, from one row of the initial state to one of the final state.
 // `last_chunk()` is called if there is one.
 template <class LastChunk>
@@ -68,16 +77,7 @@ MAMBA3_DEVICE void link_sequence(const Problem& p, const State& final, int from,
 
   const Chunk chunk = last_chunk();
   for (int pair = threadIdx.x; pair < p.Na; pair += blockDim.x) write(radians[pair], final.angle, to, head, pair);
-  for (int i = threadIdx.x; i < p.R * p.pairs; i += blockDim.x) {
-    const int r = i / p.pairs, pair = i % p.pairs;
-    const float2 biased = last_key(p, chunk, head, r, pair);
-    const float2 key = rotation_by(pair < p.Na ? radians[pair] : 0).apply(biased.x, biased.y);
-    write(key.x, final.k, to, r, head, pair_column(p, pair, 0));
-    write(key.y, final.k, to, r, head, pair_column(p, pair, 1));
-  }
-  for (int i = threadIdx.x; i < p.P; i += blockDim.x) {
-    write(read_at(last_row(p.in.v, chunk, head), p.dtype, i), final.v, to, head, i);
-  }
+  write_last_token(p, final, to, head, chunk, [&](int pair) { return radians[pair]; });
 }
 
 MAMBA3_DEVICE void clear_counters(const Problem& p) {
@@ -130,7 +130,23 @@ __global__ void __launch_bounds__(32 * kMaxWarps)
                 [&] { return dense_chunk(p, batch, chunks - 1, false); });
 }
 
+constexpr int kFinishThreads = 128;
+
+__global__ void __launch_bounds__(kFinishThreads)
+    finish_states_kernel(const __grid_constant__ Problem p, const __grid_constant__ State final) {
+  const int row = blockIdx.x / p.H, head = blockIdx.x % p.H;
+  const Span span = row_span(p, row);
+  if (span.begin == span.end) return copy_state(p, p.in.initial, final, row, head);
+  if (p.mamba2) return;
+  write_last_token(p, final, row, head, chunk_at(p, span.end - 1),
+                   [&](int pair) { return read(final.angle, row, head, pair); });
+}
+
 }  // namespace
+
+cudaError_t finish_states(const Problem& p, const State& final, cudaStream_t stream) {
+  return launch(finish_states_kernel, int64_t{p.sequences} * p.H, kFinishThreads, 0, stream, p, final);
+}
 
 cudaError_t build_tables(const Problem& p, const State& final, cudaStream_t stream) {
   constexpr int kShortRow = 16;     // chunks, at most kMaxWarps

@@ -14,6 +14,30 @@ constexpr int kTokenBatch = 16;         // tokens whose angles are in flight at 
 // A step of this level decays to exactly zero. Limiting steps to it keeps differences of levels accurate.
 constexpr float kLowestStep = -128;
 
+// What token t of a chunk has of its own. `step` is that of the level.
+struct TokenWeights {
+  float dt, step, self, later;
+
+  MAMBA3_DEVICE TokenWeights(const Problem& p, bool mamba2, const Chunk& chunk, int head, int t) {
+    const int at = chunk.start + t;
+    self = later = dt = read(p.in.dt, chunk.batch, head, at);
+    step = kLog2e * read(p.in.adt, chunk.batch, head, at);
+    step = step < kLowestStep ? kLowestStep : step;  // not fmaxf, which would drop a NaN
+    if (mamba2) return;
+    const bool followed = t + 1 < count(chunk) || !leaves_sequence<false>(chunk);
+    const float owed =
+        sigmoid(-read(p.in.trap, chunk.batch, head, at + followed)) * read(p.in.dt, chunk.batch, head, at + followed);
+    self = sigmoid(read(p.in.trap, chunk.batch, head, at)) * dt;
+    later = self + (followed ? owed : 0);
+  }
+};
+
+MAMBA3_DEVICE uint32_t initial_phase(const Problem& p, int row, int head, int pair) {
+  if (pair >= p.Na || !p.in.initial.angle.data || row == kNoRow) return 0;
+  const double turns = read(p.in.initial.angle, row, head, pair) * 0.15915494309189535;
+  return to_phase(static_cast<float>(turns - rint(turns)));
+}
+
 // kTokenBatch tokens of one angle. Past the chunk's end, or past Na, a value that exists is repeated.
 template <Dtype D>
 struct AngleBatch {
@@ -44,18 +68,10 @@ MAMBA3_DEVICE void write_tables(const Problem& p, const Chunk& chunk, int index,
   float dt[2] = {}, level[2] = {}, self[2] = {}, later[2] = {};
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const int t = lane() + 32 * i, at = chunk.start + t;
+    const int t = lane() + 32 * i;
     if (t > last) continue;
-    const bool followed = t < last || !leaves_sequence<false>(chunk);
-    dt[i] = read(p.in.dt, chunk.batch, head, at);
-    const float step = kLog2e * read(p.in.adt, chunk.batch, head, at);
-    level[i] = step < kLowestStep ? kLowestStep : step;  // not fmaxf, which would drop a NaN
-    self[i] = later[i] = dt[i];
-    if (p.mamba2) continue;
-    const float owed =
-        sigmoid(-read(p.in.trap, chunk.batch, head, at + followed)) * read(p.in.dt, chunk.batch, head, at + followed);
-    self[i] = sigmoid(read(p.in.trap, chunk.batch, head, at)) * dt[i];
-    later[i] = self[i] + (followed ? owed : 0);
+    const TokenWeights token(p, p.mamba2, chunk, head, t);
+    dt[i] = token.dt, level[i] = token.step, self[i] = token.self, later[i] = token.later;
   }
 
   float poison = 0;  // NaN once an angle is not finite, which an integer phase cannot express

@@ -124,7 +124,7 @@ struct Piece {
   // The level's sum is known at both ends of the piece. What the terms between miss of that difference is their
   // rounding, which is given back to each in proportion to its square.
   MAMBA3_DEVICE void start_level() {
-    const auto of_level = [](const BoundaryProducts& share) { return share.level; };
+    const auto of_level = [](const BoundaryProducts& share) { return share.level[0] + share.level[1]; };
     const float at_start = !opens ? boundary(interval, of_level) : start ? start->level_at_start : 0;
     level = !closes ? boundary(interval + 1, of_level) : end ? end->level_at_end : 0;
     float sum = 0, squares = 0;

@@ -13,17 +13,17 @@ Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
-alignas(1024) unsigned char shared[128 * 1024];
+alignas(1024) unsigned char shared[228 * 1024];
+
+void require(bool holds, const char* otherwise) {
+  if (holds) return;
+  std::fprintf(stderr, "block %u, thread %u of row %u: %s\n", blockIdx.x, threadIdx.x, threadIdx.y, otherwise);
+  std::abort();
+}
 
 namespace {
 
 constexpr size_t kStackBytes = 128 * 1024;
-
-void require(bool holds, const char* otherwise) {
-  if (holds) return;
-  std::fprintf(stderr, "block %u, thread %u: %s\n", blockIdx.x, threadIdx.x, otherwise);
-  std::abort();
-}
 
 struct Copy {
   unsigned char* target;
@@ -31,7 +31,7 @@ struct Copy {
   int bytes;
 };
 
-enum class Status { kReady, kAtExchange, kAtBarrier, kDone };
+enum class Status { kReady, kAtExchange, kAwaiting, kAtBarrier, kDone };
 
 struct Thread {
   std::unique_ptr<char[]> stack;
@@ -46,9 +46,11 @@ Words exchanged[32][2][32];  // (warp, parity, lane)
 jmp_buf scheduler;
 const std::function<void()>* body;
 int shared_size;
+int current;      // the running thread, counted through the rows
+bool progressed;  // a wait has ended
 
 void pause(Status status) {
-  Thread& self = threads[threadIdx.x];
+  Thread& self = threads[current];
   self.status = status;
   if (!_setjmp(self.resume)) _longjmp(scheduler, 1);
 }
@@ -70,7 +72,7 @@ void create(Thread& thread) {
 }
 
 [[gnu::noinline]] void resume(int index) {
-  threadIdx.x = index;
+  current = index, threadIdx = {index % blockDim.x, index / blockDim.x};
   if (!_setjmp(scheduler)) _longjmp(threads[index].resume, 1);
 }
 
@@ -90,25 +92,36 @@ void run_warp(int first) {
 
 }  // namespace
 
-void run_grid(int64_t blocks, int size, int shared_bytes, const std::function<void()>& kernel) {
+void run_grid(int64_t blocks, int width, int shared_bytes, const std::function<void()>& kernel, int rows) {
+  const int size = width * rows;
   require(blocks > 0 && size % 32 == 0 && size <= 1024, "bad launch");
-  body = &kernel, blockDim.x = size, shared_size = shared_bytes;
-  for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) {
-    if (!threads[threadIdx.x].stack) create(threads[threadIdx.x]);
+  body = &kernel, blockDim.x = width, shared_size = shared_bytes;
+  for (current = 0; current < size; ++current) {
+    if (!threads[current].stack) create(threads[current]);
   }
   gridDim.x = blocks;
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
     std::memset(shared, 0xff, shared_bytes);
     for (int i = 0; i < size; ++i)
       threads[i].status = Status::kReady, threads[i].exchanges = 0, threads[i].copies.clear();
-    do {
-      for (int first = 0; first < size; first += 32) run_warp(blockIdx.x % 2 ? size - 32 - first : first);
-    } while (count(0, size, Status::kAtBarrier));
+    for (int awaiting = 0; count(0, size, Status::kDone) < size; awaiting = count(0, size, Status::kAwaiting)) {
+      progressed = !awaiting;
+      for (int nth = 0; nth < size; nth += 32) {
+        const int first = blockIdx.x % 2 ? size - 32 - nth : nth;
+        if (!awaiting || threads[first].status == Status::kAwaiting) run_warp(first);
+      }
+      require(progressed, "every warp waits for another");
+    }
   }
 }
 
+void await(const std::function<bool()>& ready) {
+  while (!shuffle(int{current % 32 == 0 && ready()}, 0)) pause(Status::kAwaiting);
+  progressed = true;
+}
+
 const Words* exchange(const uint32_t* given, int count) {
-  Words* lanes = exchanged[threadIdx.x / 32][threads[threadIdx.x].exchanges++ % 2];
+  Words* lanes = exchanged[current / 32][threads[current].exchanges++ % 2];
   std::copy_n(given, count, lanes[threadIdx.x % 32]);
   pause(Status::kAtExchange);
   return lanes;
@@ -122,14 +135,14 @@ unsigned char* shared_at(uint32_t address, int bytes) {
 void start_copy(uint32_t target, const void* source, int bytes) {
   require(reinterpret_cast<uintptr_t>(source) % bytes == 0, "misaligned copy");
   std::memset(shared_at(target, bytes), 0xff, bytes);
-  threads[threadIdx.x].copies.push_back({shared + target, source, bytes});
+  threads[current].copies.push_back({shared + target, source, bytes});
 }
 
 void finish_copies() {
-  for (const Copy& copy : threads[threadIdx.x].copies) {
+  for (const Copy& copy : threads[current].copies) {
     copy.source ? std::memcpy(copy.target, copy.source, copy.bytes) : std::memset(copy.target, 0, copy.bytes);
   }
-  threads[threadIdx.x].copies.clear();
+  threads[current].copies.clear();
 }
 
 }  // namespace emulator

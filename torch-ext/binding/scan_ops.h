@@ -25,11 +25,12 @@ class ScanCall {
   }
 
   Operands view(const OperandTensors& t) {
+    const int alignment = &t == &inputs ? input_alignment() : value_alignment();
     const int32_t dtype = code_of(*t.v);
     return {call.rows(t.q, dtype, kKeyAlignment),
             call.rows(t.k, dtype, kKeyAlignment),
-            call.rows(t.v, dtype, value_alignment()),
-            call.rows(t.z, dtype, value_alignment()),
+            call.rows(t.v, dtype, alignment),
+            call.rows(t.z, dtype, alignment),
             call.values(t.angles),
             call.values(t.adt),
             call.values(t.dt),
@@ -47,7 +48,7 @@ class ScanCall {
   Rows output(const Tensor* y) { return call.rows(y, code_of(*inputs.v), value_alignment()); }
 
   Rows upstream(const Tensor* dy) {
-    return shape.by_rank && !wide() ? call.rows(dy, kBfloat16, value_alignment()) : output(dy);
+    return shape.by_rank && !wide() ? call.rows(dy, kBfloat16, value_alignment()) : call.rows(dy, code_of(*inputs.v), input_alignment());
   }
 
   void* checkpoints(const Tensor* t) const {
@@ -76,6 +77,8 @@ class ScanCall {
 
   bool wide() const { return shape.dtype == Dtype::Float32; }
   int value_alignment() const { return wide() ? 16 : 8; }
+  // Hopper's sweeps need 16 bytes. Copying an input to get them keeps the results' bits the same for every layout.
+  int input_alignment() const { return shape.dtype == Dtype::Bfloat16 && shape.P % 8 == 0 ? 16 : value_alignment(); }
 
   // All zeros if the kernels do not take the call.
   Shape take_shape() {

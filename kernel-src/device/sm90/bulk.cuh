@@ -1,7 +1,8 @@
-// Hopper's bulk copies from global to shared memory, and the barrier that counts their bytes.
+// Hopper's bulk copies between global and shared memory, and the barrier that counts arrivals and their bytes.
 //
-// The copies belong to the async proxy. Before one starts, each thread that has loaded from its target or stored to it
-// must fence, and then all must pass a barrier. Kernels therefore start them only through KeyFetcher::refill.
+// The copies belong to the async proxy. Before one starts, each thread that has loaded from its tile or stored to it
+// must fence, and then all must pass a barrier. Kernels therefore start them only through KeyFetcher::refill, or after
+// a Signal that their tile's users `release`.
 #pragma once
 
 #include "device/ptx.cuh"
@@ -26,6 +27,17 @@ MAMBA3_DEVICE void expect(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
+MAMBA3_DEVICE void arrive_if(bool wanted, uint32_t barrier) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(barrier),
+               "r"(int{wanted})
+               : "memory");
+}
+
+// Arrives once the copies that this thread has started with copy_async are complete.
+MAMBA3_DEVICE void arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 MAMBA3_DEVICE void wait(uint32_t barrier, int parity) {
   asm volatile(
       "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(barrier),
@@ -46,6 +58,27 @@ MAMBA3_DEVICE void copy_box(uint32_t target, const TensorMap& map, int column, i
       "[%6];" ::"r"(target),
       "l"(&map), "r"(column), "r"(token), "r"(head), "r"(batch), "r"(barrier)
       : "memory");
+}
+
+MAMBA3_DEVICE void store_box(uint32_t source, const TensorMap& map, int column, int token, int head, int batch) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, 0, %4, %5}], [%0];" ::"r"(source),
+               "l"(&map), "r"(column), "r"(token), "r"(head), "r"(batch)
+               : "memory");
+}
+
+// Waits until this thread's stores have read their tiles.
+MAMBA3_DEVICE void await_stores() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// These two bring data to L2.
+MAMBA3_DEVICE void prefetch(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+}
+
+MAMBA3_DEVICE void prefetch_box(const TensorMap& map, int column, int token, int head, int batch) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, 0, %3, %4}];" ::"l"(&map), "r"(column),
+               "r"(token), "r"(head), "r"(batch));
 }
 
 }  // namespace mamba3::bulk

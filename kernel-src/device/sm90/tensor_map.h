@@ -1,4 +1,4 @@
-// What Hopper's bulk copy engine needs to know about q or k.
+// What Hopper's bulk copy engine needs to know about a tensor.
 #pragma once
 
 #include <cuda_runtime_api.h>

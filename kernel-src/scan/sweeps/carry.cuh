@@ -35,15 +35,6 @@ MAMBA3_DEVICE float span_decay(const Problem& p, Span span, int head) {
   return fast_exp2(sum_lanes(level));
 }
 
-template <class C>
-MAMBA3_DEVICE PerValue<C> scaled(PerValue<C> values, const PerToken<C>& factor) {
-#pragma unroll
-  for (int i = 0; i < 4 * C::kTokenGroups; ++i) values.x[i / 4][i / 2 % 2][i % 2] *= factor.x[i / 4][i % 2];
-  return values;
-}
-
-constexpr int kCarryBlocksPerSm = 3;  // limited by registers
-
 template <class C, bool Reverse>
 __global__ void __launch_bounds__(kThreads, C::kWide&& C::R == 1 ? kSweepsPerSm : kCarryBlocksPerSm)
     carry_kernel(const __grid_constant__ Problem p, const __grid_constant__ CarrySweep sweep) {
@@ -52,7 +43,7 @@ __global__ void __launch_bounds__(kThreads, C::kWide&& C::R == 1 ? kSweepsPerSm 
   const Unit unit(p, blockIdx.x % p.units, C::kWide);
   const Cut& cut = sweep.carry.cut;
   const bool to_ends = cut.by == Cut::kInRows;
-  const int segment = blockIdx.x / p.units + (Reverse && !to_ends);
+  const int segment = blockIdx.x / p.units + (Reverse && !to_ends ? cut.parts : 0);
   Link& link = sweep.carry.links[int64_t{segment} * p.units + unit.index];
 
   const Span whole = to_ends ? span_in_row(p, cut, segment) : segment_span(p, cut, segment);

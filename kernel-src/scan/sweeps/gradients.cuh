@@ -130,7 +130,7 @@ struct GradientSweeper {
       const Chunk left = chunks.here().chunk;
       if (Reverse && has_checkpoint(left)) {
         const int64_t slot = int64_t{interval_of(p, left)} * p.units + opaque(unit.index);
-        store_boundary_products(p, rS, chunks.here().checkpoint, sweep.sums.boundaries[slot * kWarps + warp()]);
+        store_boundary_products(p, unit, rS, chunks.here().checkpoint, sweep.sums.boundaries[slot * kWarps + warp()]);
       }
       if (sweep.ssm && leaves_sequence<Reverse>(left)) rS.store(p, sweep.ssm, leaving_row<Reverse>(p, left), unit);
     } while (chunks.advance());
@@ -415,7 +415,7 @@ struct GradientSweeper {
     if constexpr (Reverse) {
       rS.load(p, sweep.carry, segment + 1, unit);
     } else {
-      rS.each([&](int m, Accumulator& sums) { sums = Checkpoint<C>(descriptor.checkpoint, m).state(); });
+      rS.each([&](int m, Accumulator& sums) { sums = Checkpoint<C>(descriptor.checkpoint, m, unit).state(); });
     }
   }
 
@@ -484,10 +484,9 @@ __global__ void __launch_bounds__(kThreads, kSweepsPerSm)
   auto& shared = shared_memory<GradientShared<C>>();
   const int ticket = shared.turns.draw_ticket(sweep.turns), segment = ticket / p.units;
   const Unit unit(p, ticket % p.units, C::kWide);
-  const int group_units = p.units / p.G, in_group = unit.index % group_units, length = sweep.slicing.length;
-  const int slice = unit.group * sweep.slicing.per_group + in_group / length, turn = in_group % length;
-  shared.turns.join(sweep.turns, turn == 0, turn + 1 == length || in_group + 1 == group_units);
-  GradientSweeper<C, Reverse, Out> sweeper{p, sweep, shared, unit, segment, slice, turn > 0};
+  const SlicePlace place(p, sweep.slicing, unit);
+  shared.turns.join(sweep.turns, place.turn == 0, place.last);
+  GradientSweeper<C, Reverse, Out> sweeper{p, sweep, shared, unit, segment, place.slice, place.turn > 0};
   sweeper.run(segment_span(p, sweep.carry.cut, segment));
 }
 

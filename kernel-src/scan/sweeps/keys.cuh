@@ -33,6 +33,12 @@ MAMBA3_DEVICE uint32_t join_halves(uint32_t upper, uint32_t lower, int e) {
   return __byte_perm(lower, upper, e ? 0x7632 : 0x5410);
 }
 
+// Half e of two 16-bit phases. Under the exponent of 2^23, sixteen bits read as 2^23 + phase. `poison` is 0 or NaN.
+MAMBA3_DEVICE float short_phase_radians(uint32_t two, int e, float poison = 0) {
+  constexpr float kUnit = 2 * kPi * 0x1p-16f;
+  return fmaf(__uint_as_float(__byte_perm(two, 0x4b000000, e ? 0x7632 : 0x7610)), kUnit, poison - 0x1p23f * kUnit);
+}
+
 // The rotation of this thread's pair at each of its tokens.
 template <class C>
 struct Rotations {
@@ -48,12 +54,8 @@ struct Rotations {
       });
     } else {
       const uint32_t start = __byte_perm(base, 0, 0x3232);
-      fill([&](int k, int e) {
-        // Under the exponent of 2^23, sixteen bits read as 2^23 + phase. A carry between the halves is 2^-16 turns.
-        constexpr float kUnit = 2 * kPi * 0x1p-16f;
-        const float biased = __uint_as_float(__byte_perm(upper.two[k] + start, 0x4b000000, e ? 0x7632 : 0x7610));
-        return fmaf(biased, kUnit, -0x1p23f * kUnit);
-      });
+      // A carry between the halves is 2^-16 turns.
+      fill([&](int k, int e) { return short_phase_radians(upper.two[k] + start, e); });
     }
   }
 
@@ -198,6 +200,33 @@ MAMBA3_DEVICE Accumulator rotated(Accumulator keys, const Rotations<C>& rotation
   return keys;
 }
 
+MAMBA3_DEVICE Fragment load_interleaved(const Tile& tile) {
+  Fragment raw;
+#pragma unroll
+  for (int j = 0; j < 8; ++j) {
+    uint32_t pair[2];
+#pragma unroll
+    for (int e = 0; e < 2; ++e) {
+      const uint32_t piece = swizzle(2 * lane_column() + e, 2 * warp() + lane_row() / 4);
+      pair[e] = load_shared(tile.address() + 1024 * j + piece + lane_row() % 4 * 4);
+    }
+    raw.at(j, 0) = join_halves(pair[1], pair[0], 0), raw.at(j, 1) = join_halves(pair[1], pair[0], 1);
+  }
+  return raw;
+}
+
+template <class C>
+MAMBA3_DEVICE Fragment unrotated(Fragment raw, const PerRank<C::R>& bias) {
+  if constexpr (Bias<C>::kFactored) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i)
+      raw.x[i] = Bf16::add_product(raw.x[i], __float_as_uint(bias.x[i % 2][i / 2 / C::kTokenGroups]));
+    return raw;
+  } else {
+    return C::round(biased<C>(unpack<typename C::Io>(raw), bias));
+  }
+}
+
 // A thread's share of `Count` fetched tensors. Once all threads hold theirs, the tiles may be overwritten.
 template <class C, int Count, Form F, bool = C::kWide>
 struct RawKeys {
@@ -235,7 +264,7 @@ struct RawKeys {
         }
       } else {
 #pragma unroll
-        for (int i = 0; i < Count; ++i) store<kTransposed>(keys[i].panel[m], unrotated(panel[i][m], shifts[i]));
+        for (int i = 0; i < Count; ++i) store<kTransposed>(keys[i].panel[m], unrotated<C>(panel[i][m], shifts[i]));
       }
     }
   }
@@ -245,33 +274,6 @@ struct RawKeys {
   MAMBA3_DEVICE void each(Body body) {
 #pragma unroll
     for (int i = 0; i < Count * C::kPanels; ++i) body(i % Count, i / Count, panel[i % Count][i / Count]);
-  }
-
-  static MAMBA3_DEVICE Fragment load_interleaved(const Tile& tile) {
-    Fragment raw;
-#pragma unroll
-    for (int j = 0; j < 8; ++j) {
-      uint32_t pair[2];
-#pragma unroll
-      for (int e = 0; e < 2; ++e) {
-        const uint32_t piece = swizzle(2 * lane_column() + e, 2 * warp() + lane_row() / 4);
-        pair[e] = load_shared(tile.address() + 1024 * j + piece + lane_row() % 4 * 4);
-      }
-      raw.at(j, 0) = (pair[0] & 0xffff) | pair[1] << 16;
-      raw.at(j, 1) = pair[0] >> 16 | (pair[1] & 0xffff0000);
-    }
-    return raw;
-  }
-
-  static MAMBA3_DEVICE Fragment unrotated(Fragment raw, const PerRank<C::R>& bias) {
-    if constexpr (Bias<C>::kFactored) {
-#pragma unroll
-      for (int i = 0; i < 16; ++i)
-        raw.x[i] = Bf16::add_product(raw.x[i], __float_as_uint(bias.x[i % 2][i / 2 / C::kTokenGroups]));
-      return raw;
-    } else {
-      return C::round(biased<C>(unpack<typename C::Io>(raw), bias));
-    }
   }
 };
 

@@ -23,6 +23,7 @@ struct Unit {
   int first_column;
   int moves;  // all bits set if the columns of the values that this lane moves exist
   bool wide;  // they are float32; a constant of the kernel
+  bool in_order = false;  // they pass through shared memory, so that a warp's rows are its columns in order; likewise
 
   MAMBA3_DEVICE Unit(const Problem& p, int index, bool wide)
       : index(index),
@@ -50,7 +51,7 @@ struct Unit {
   // The column of the values in row g + 8h of a warp. In this order a lane's load of 8 bytes fills both rows.
   MAMBA3_DEVICE int column(int h, int thread = threadIdx.x) const {
     const int g = thread % 32 / 4;
-    return first_column + thread / 32 * 16 + (wide ? 2 * g + h : g / 2 * 4 + 2 * h + g % 2);
+    return first_column + thread / 32 * 16 + (in_order ? 8 * h + g : wide ? 2 * g + h : g / 2 * 4 + 2 * h + g % 2);
   }
 };
 

@@ -140,7 +140,7 @@ struct OutputSweeper {
     // Also at a sequence's start, where none is needed, so that every byte of the checkpoints is defined.
     if (!sweep.checkpoints || !(chunk.bits & Chunk::kOpensInterval)) return;
     rS.each([&](int m, const Accumulator& panel) {
-      Checkpoint<C>::store(sweep.checkpoints + checkpoint_offset<C>(p, chunk, unit), m, panel);
+      Checkpoint<C>::store(sweep.checkpoints + checkpoint_offset<C>(p, chunk, unit), m, unit, panel);
     });
   }
 

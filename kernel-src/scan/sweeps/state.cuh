@@ -180,9 +180,9 @@ class Checkpoint {
  public:
   Checkpoint() = default;
 
-  MAMBA3_DEVICE Checkpoint(const uint4* checkpoint, int panel) {
+  MAMBA3_DEVICE Checkpoint(const uint4* checkpoint, int panel, const Unit& unit) {
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) pieces_[i] = checkpoint[(kPieces * panel + i) * kThreads + threadIdx.x];
+    for (int i = 0; i < kPieces; ++i) pieces_[i] = checkpoint[place(panel, i, unit)];
   }
 
   MAMBA3_DEVICE Accumulator state() const {
@@ -194,25 +194,33 @@ class Checkpoint {
       if constexpr (C::kWide) {
         from_bits(four, wide.x + 4 * i);
       } else {
-        narrow.x[4 * i] = four.x, narrow.x[4 * i + 1] = four.y, narrow.x[4 * i + 2] = four.z,
-                     narrow.x[4 * i + 3] = four.w;
+        const int j = i / 2 * 4, h = i % 2;
+        narrow.at(j, h) = four.x, narrow.at(j + 1, h) = four.y;
+        narrow.at(j + 2, h) = four.z, narrow.at(j + 3, h) = four.w;
       }
     }
     return C::kWide ? wide : unpack(narrow);
   }
 
-  static MAMBA3_DEVICE void store(uint4* checkpoint, int panel, const Accumulator& state) {
-    const Fragment narrow = pack(state);
+  static MAMBA3_DEVICE void store(uint4* checkpoint, int panel, const Unit& unit, const Accumulator& state) {
+    const Fragment x = pack(state);
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
-      const uint32_t* x = narrow.x + 4 * (i % 4);
-      checkpoint[(kPieces * panel + i) * kThreads + threadIdx.x] =
-          C::kWide ? to_bits(state.x + 4 * i) : uint4{x[0], x[1], x[2], x[3]};
+      const int j = i / 2 % 2 * 4, h = i % 2;
+      checkpoint[place(panel, i, unit)] =
+          C::kWide ? to_bits(state.x + 4 * i) : uint4{x.at(j, h), x.at(j + 1, h), x.at(j + 2, h), x.at(j + 3, h)};
     }
   }
 
  private:
   static constexpr int kPieces = C::kWide ? 8 : 4;
+
+  static MAMBA3_DEVICE int place(int panel, int i, const Unit& unit) {
+    const int thread = opaque(threadIdx.x);
+    if constexpr (C::kWide) return (kPieces * panel + i) * kThreads + thread;
+    return checkpoint_piece(panel, i / 2, unit.column(i % 2, thread) - unit.first_column, thread % 4);
+  }
+
   uint4 pieces_[kPieces];
 };
 

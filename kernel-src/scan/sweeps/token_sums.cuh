@@ -109,10 +109,10 @@ struct TokenShares {
 
 // What all tokens from a checkpoint on add to the sums of those before it: this warp's share.
 template <class C>
-MAMBA3_DEVICE void store_boundary_products(const Problem& p, Carried<C>& gradient, const uint4* checkpoint,
+MAMBA3_DEVICE void store_boundary_products(const Problem& p, const Unit& unit, Carried<C>& gradient, const uint4* checkpoint,
                                            BoundaryProducts& boundary) {
   Checkpoint<C> kept[C::kPanels];
-  gradient.each([&](int m, const Accumulator&) { kept[m] = Checkpoint<C>(checkpoint, m); });
+  gradient.each([&](int m, const Accumulator&) { kept[m] = Checkpoint<C>(checkpoint, m, unit); });
   float level = 0;
   gradient.each([&](int m, const Accumulator& dS) {
     const Accumulator S = kept[m].state();
@@ -129,7 +129,7 @@ MAMBA3_DEVICE void store_boundary_products(const Problem& p, Carried<C>& gradien
     boundary.dtheta[kPanelPairs * m + lane_row() / 2 * 8 + 2 * lane_column() + lane_row() % 2] = dtheta[0];
   });
   level = sum_lanes(level);
-  if (lane() == 0) boundary.level = level;
+  if (lane() == 0) boundary.level[0] = level, boundary.level[1] = 0;
 }
 
 }  // namespace mamba3

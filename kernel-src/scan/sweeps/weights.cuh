@@ -2,6 +2,7 @@
 #pragma once
 
 #include "scan/sweeps/fetch.cuh"
+#include "scan/sweeps/values.cuh"
 
 namespace mamba3 {
 
@@ -31,6 +32,13 @@ MAMBA3_DEVICE Accumulator scaled(Accumulator matrix, const PerToken<C>& factor) 
 template <class C>
 MAMBA3_DEVICE Accumulator scaled(const Accumulator& matrix, const float* tokens) {
   return scaled(matrix, own_tokens<C>(tokens));
+}
+
+template <class C>
+MAMBA3_DEVICE PerValue<C> scaled(PerValue<C> values, const PerToken<C>& factor) {
+#pragma unroll
+  for (int i = 0; i < 4 * C::kTokenGroups; ++i) values.x[i / 4][i / 2 % 2][i % 2] *= factor.x[i / 4][i % 2];
+  return values;
 }
 
 // The fields of Weight, in its order. Past a chunk's end the last token repeats; its values are zero there, so it adds

@@ -23,9 +23,10 @@ enum cudaDeviceAttr {
 
 inline const char* cudaGetErrorString(cudaError_t) { return "none"; }
 
-// The number of multiprocessors decides how a call is cut into segments, so tests choose it.
+// The number of multiprocessors decides how a call is cut into segments, so tests choose it. With
+// EMULATED_HOPPER set, the sweeps of scan/sm90 serve the calls that they would on that card.
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-  const int values[] = {std::atoi(std::getenv("EMULATED_PROCESSORS")), 228 * 1024, 8};
+  const int values[] = {std::atoi(std::getenv("EMULATED_PROCESSORS")), 228 * 1024, std::getenv("EMULATED_HOPPER") ? 9 : 8};
   *value = values[attribute];
   return cudaSuccess;
 }
@@ -43,7 +44,7 @@ struct alignas(16) uint4 {
   uint32_t x, y, z, w;
 };
 struct Index {
-  unsigned x;
+  unsigned x, y;
 };
 extern Index threadIdx, blockIdx, blockDim, gridDim;
 
@@ -52,7 +53,10 @@ namespace emulator {
 using Words = uint32_t[8];
 
 extern unsigned char shared[];
-void run_grid(int64_t blocks, int threads, int shared_bytes, const std::function<void()>& kernel);
+void run_grid(int64_t blocks, int threads, int shared_bytes, const std::function<void()>& kernel, int rows = 1);
+// Lets the block's other warps run until `ready()` holds. All lanes of a warp call it.
+void await(const std::function<bool()>& ready);
+void require(bool holds, const char* otherwise);
 // Waits for the warp's 32 lanes, and returns what each of them gave.
 const Words* exchange(const uint32_t* given, int count);
 // Shared memory holds NaN from the start of a copy until the thread that started it waits for it.
@@ -109,6 +113,8 @@ inline uint32_t __float_as_uint(float x) { return emulator::bits<uint32_t>(x); }
 inline void sincospif(float x, float* sin, float* cos) { *sin = std::sin(M_PI * x), *cos = std::cos(M_PI * x); }
 
 inline int __float2int_rn(float x) { return x != x ? 0 : int(std::clamp(std::rint(double(x)), -0x1p31, 0x1p31 - 1)); }
+
+inline long long __float2ll_rn(float x) { return x != x ? 0 : std::llrint(std::clamp(x, -0x1p62f, 0x1p62f)); }
 
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
   const uint64_t both = uint64_t{high} << 32 | low;

@@ -1,0 +1,68 @@
+// Thread blocks of four warpgroups that have different jobs (sm_90a only). A warpgroup is one row of its block, so
+// threadIdx.x runs to 128 and all of tile.cuh serves it.
+#pragma once
+
+#include "device/ptx.cuh"
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define MAMBA3_WARPGROUPS
+#endif
+
+namespace mamba3::warpgroups {
+
+constexpr int kSize = 128, kCount = 4;
+
+// Through a shuffle, so that the compiler knows that a warp's lanes agree.
+MAMBA3_DEVICE int index() { return __shfl_sync(~0u, threadIdx.y, 0); }
+
+// A barrier of that many warpgroups. `name` is 1 to 15.
+MAMBA3_DEVICE void sync(int name, int groups) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(kSize * groups) : "memory");
+}
+
+// Each thread starts with 128 registers. A warpgroup that asks for more waits until others have given them up.
+template <int Count>
+MAMBA3_DEVICE void take_registers() {
+  if constexpr (Count > 128) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+  if constexpr (Count < 128) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+// A hint only: a block may move.
+MAMBA3_DEVICE int multiprocessor() {
+  int id;
+  asm volatile("mov.u32 %0, %%smid;" : "=r"(id));
+  return id;
+}
+
+// ---- A thread block's own scratch in global memory
+
+// True if the lock was 0, and is now this thread's. release_if gives it back.
+MAMBA3_DEVICE bool try_lock(int* lock) {
+  int before;
+  asm volatile("atom.acquire.gpu.global.exch.b32 %0, [%1], 1;" : "=r"(before) : "l"(lock) : "memory");
+  return before == 0;
+}
+
+MAMBA3_DEVICE void store_in_l2(uint4* address, uint4 x) { __stcg(address, x); }
+
+MAMBA3_DEVICE uint4 load_from_l2(const uint4* address) {
+  uint4 x;
+  asm volatile("ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+               : "l"(address)
+               : "memory");
+  return x;
+}
+
+// ---- The host
+
+template <class... Parameters>
+cudaError_t launch(void (*kernel)(Parameters...), int64_t blocks, int shared_bytes, cudaStream_t stream,
+                   const Parameters&... parameters) {
+  if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
+  void* pointers[] = {const_cast<Parameters*>(&parameters)...};
+  return cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(kSize, kCount), pointers, shared_bytes,
+                          stream);
+}
+
+}  // namespace mamba3::warpgroups

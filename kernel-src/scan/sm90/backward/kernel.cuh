@@ -1,0 +1,65 @@
+// Hopper's fused gradient sweep. shared.cuh shows how the warps work together.
+#pragma once
+
+#include "scan/sm90/backward/key_warpgroup.cuh"
+#include "scan/sm90/backward/single_warps.cuh"
+#include "scan/sm90/backward/value_warpgroup.cuh"
+
+namespace mamba3::sm90 {
+
+// There is a slot for every block that can run at once, and a block leaves its own before it ends. So the one of this
+// multiprocessor is nearly always free.
+MAMBA3_DEVICE int take_slot(const FusedSweep& sweep) {
+  if (static_cast<int>(gridDim.x) <= sweep.slots) return blockIdx.x;
+  int slot = warpgroups::multiprocessor() % sweep.slots;
+  while (!warpgroups::try_lock(sweep.taken + slot)) slot = (slot + 1) % sweep.slots;
+  return slot;
+}
+
+template <class C>
+__global__ void __launch_bounds__(warpgroups::kSize* warpgroups::kCount, 1)
+    backward_kernel(const __grid_constant__ Problem p, const __grid_constant__ BackwardSweep sweep) {
+#ifdef MAMBA3_WARPGROUPS
+  // Registers a thread. The three warpgroups and the single warps have 512 together.
+  constexpr int kFirstKeys = 160, kSecondKeys = 160, kValues = 160, kSingle = 32;
+  auto& shared = shared_memory<BackwardShared<C>>();
+  const int role = warpgroups::index();
+  if (role == 0 && threadIdx.x == 0) {
+    shared.init();
+    shared.slot = take_slot(sweep);  // first, so that a block that others wait for never waits for a slot
+    shared.ticket = atomicAdd(sweep.queries.turns, 1);
+  }
+  __syncthreads();  // publishes the signals, the slot and the ticket
+
+  const int ticket = __shfl_sync(kAllLanes, shared.ticket, 0), segment = ticket / p.units;
+  const Unit unit = unit_in_order(p, ticket % p.units);
+  const SlicePlace place(p, sweep.keys.slicing, unit);
+  const BackwardBlock<C> block{p, sweep, shared, segment, unit.index, place.slice, place.turn, segment_span(p, sweep.cut, segment)};
+  if (role == 3) {
+    warpgroups::take_registers<kSingle>();
+    const SingleWarps<C> warps{block};
+    const int own = __shfl_sync(kAllLanes, warp(), 0);
+    if (own == 0) warps.fetch_all_keys();
+    if (own == 1) warps.move_values();
+    if (own == 2) warps.fetch_tables();
+    if (own == 3) warps.take_turns(place.last);
+    return;
+  }
+
+  if (role < 2) shared.bias[role].fill(p, static_cast<Key>(role), unit.head);
+  if (role == 2) shared.mimo.fill(p, unit);
+  block.publish_operands();  // publishes the parameters
+  if (role == 0) {
+    warpgroups::take_registers<kFirstKeys>();
+    KeyWarpgroup<C, 0>{block}.run();
+  } else if (role == 1) {
+    warpgroups::take_registers<kSecondKeys>();
+    KeyWarpgroup<C, 1>{block}.run();
+  } else {
+    warpgroups::take_registers<kValues>();
+    ValueWarpgroup<C>{block}.run();
+  }
+#endif
+}
+
+}  // namespace mamba3::sm90

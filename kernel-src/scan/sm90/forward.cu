@@ -1,0 +1,30 @@
+#include "scan/sm90/forward/kernel.cuh"
+#include "scan/sm90/launch.cuh"
+
+namespace mamba3::sm90 {
+namespace {
+
+template <bool Outputs>
+cudaError_t run(const Problem& p, const OutputSweep& record, int segments, cudaStream_t stream) {
+  ForwardSweep sweep{record};
+  const Rows z = Outputs ? p.in.z : Rows{};
+  const cudaError_t error = encode_value_maps(p, {{sweep.v_map, p.in.v}, {sweep.z_map, z}, {sweep.y_map, sweep.y}});
+  if (error != cudaSuccess) return error;
+  return with_sizes(p, [&](auto config) {
+    using C = decltype(config);
+    const int64_t blocks = int64_t{segments} * forward_blocks(p);
+    return launch_sweep<forward_kernel<C, Outputs>, ForwardShared<C, Outputs>>(blocks, p, sweep, stream);
+  });
+}
+
+}  // namespace
+
+cudaError_t carry(const Problem& p, const CarrySweep& sweep, bool, cudaStream_t stream) {
+  return run<false>(p, {sweep.carry}, handing_segments(sweep.carry.cut), stream);
+}
+
+cudaError_t outputs(const Problem& p, const OutputSweep& sweep, cudaStream_t stream) {
+  return run<true>(p, sweep, sweep.carry.cut.segments, stream);
+}
+
+}  // namespace mamba3::sm90

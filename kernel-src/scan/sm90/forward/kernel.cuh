@@ -1,0 +1,58 @@
+// Hopper's forward sweep and its carry. shared.cuh shows how the warps work together.
+#pragma once
+
+#include "scan/sm90/forward/angle_warp.cuh"
+#include "scan/sm90/forward/consumer.cuh"
+#include "scan/sm90/forward/producer.cuh"
+#include "scan/sm90/forward/value_warp.cuh"
+
+namespace mamba3::sm90 {
+
+// The chunks whose tokens reach the state that a segment hands on.
+MAMBA3_DEVICE Span handed_span(const Problem& p, Span whole) {
+  if (whole.begin == whole.end) return whole;
+  const Chunk edge = chunk_at(p, whole.end - 1);
+  if (leaves_sequence<false>(edge)) return {whole.end, whole.end};
+  return {max(whole.begin, sequence_span(p, edge.sequence).begin), whole.end};
+}
+
+template <class C, bool Outputs>
+__global__ void __launch_bounds__(warpgroups::kSize* warpgroups::kCount, 1)
+    forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ ForwardSweep sweep) {
+#ifdef MAMBA3_WARPGROUPS
+  // Registers a thread. Two consumers, the producer and the single warps have 512 together.
+  constexpr int kConsumer = 176, kSingle = C::R == 4 ? 48 : 56, kProducer = 512 - 2 * kConsumer - kSingle;
+  auto& shared = shared_memory<ForwardShared<C, Outputs>>();
+  const int group_units = p.units / p.G, group_blocks = forward_blocks(p) / p.G;
+  const int segment = blockIdx.x / forward_blocks(p), nth = blockIdx.x % forward_blocks(p);
+  const int in_group = nth % group_blocks * kForwardUnits, first = nth / group_blocks * group_units + in_group;
+  const Span whole = segment_span(p, sweep.carry.cut, segment);
+  const ForwardBlock<C, Outputs> block{
+      p, sweep, shared, segment, first, first + (in_group + 1 < group_units), Outputs ? whole : handed_span(p, whole)};
+  const int role = warpgroups::index(), own_warp = __shfl_sync(kAllLanes, warp(), 0);
+  if (block.steps() == 0) {
+    if (!Outputs && role < kForwardUnits && threadIdx.x == 0)
+      sweep.carry.links[block.slot(block.unit(role))] = {Link::kNothing, 0};
+    return;
+  }
+  if (role == 0 && threadIdx.x == 0) shared.init();
+  __syncthreads();  // publishes the signals
+
+  if (role < kForwardUnits) {
+    warpgroups::take_registers<kConsumer>();
+    Consumer<C, Outputs>{block, role}.run();
+  } else if (role == kForwardUnits) {
+    warpgroups::take_registers<kProducer>();
+    Producer<C, Outputs>{block}.run();
+  } else {
+    warpgroups::take_registers<kSingle>();
+    if (own_warp < kForwardUnits) {
+      AngleWarp<C, Outputs>{block, own_warp}.run();
+    } else {
+      ValueWarp<C, Outputs>{block, own_warp - kForwardUnits}.run();
+    }
+  }
+#endif
+}
+
+}  // namespace mamba3::sm90

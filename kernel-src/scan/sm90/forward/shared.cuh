@@ -1,0 +1,102 @@
+// What the warps of the forward sweep hand to each other. A thread block takes two units of one group.
+//
+//   angle warps (2)    q, k, phases ->  producer  Q, K ->  consumers (2)  y ->  value warps (2)
+//   value warps (2)    v, z, weights ------------------->  consumers (2)
+//
+// A step is one chunk. Without `Outputs` the sweep is a carry: it takes neither q nor z, and finds only the state.
+#pragma once
+
+#include "scan/sm90/mask.cuh"
+#include "scan/sm90/sweeps.h"
+#include "scan/sm90/values.cuh"
+
+namespace mamba3::sm90 {
+
+struct ForwardSweep : OutputSweep {
+  TensorMap v_map, z_map, y_map;
+};
+
+// One chunk of one unit. The registers hold the state over a scale, which takes the decay until it grows too small.
+template <class C>
+struct ForwardStep {
+  static constexpr int kRescales = 0x800;  // among the chunk's bits
+
+  Weights<C> weights;  // `in` and `out` include the scale
+  Chunk chunk;
+  float entering, leaving;  // the scale
+  float rescale;            // with kRescales: the registers' factor, before the chunk adds to them
+};
+
+// The angle of each pair since the sequence's start, in 2^-16 turns.
+template <class C>
+struct ForwardPhases {
+  uint4 tokens[C::kTokenGroups][kPanelPairs];  // eight each
+  float poison[kPanelPairs];                   // NaN if an angle is not finite, which a phase cannot express; else 0
+};
+
+template <class C, bool Outputs>
+struct ForwardShared {
+  static constexpr int kKeys = Outputs ? 2 : 1;  // q and k, or k alone
+  // A carry's steps are shorter than a trip to memory. Mamba-2's keys are used where they were fetched.
+  static constexpr int kFetchStages = C::kMamba2 ? 4 : Outputs ? 1 : C::R == 1 ? 2 : 4, kPreparedStages = C::kMamba2 ? kFetchStages : 2;
+  static constexpr int kValueStages = Outputs ? 1 : C::R == 1 && !C::kMamba2 ? 2 : 4, kSteps = 2 * kValueStages;
+
+  struct OfUnit {
+    ForwardStep<C> steps[kSteps];
+    ForwardPhases<C> phases[C::kMamba2 ? 1 : kFetchStages];
+    alignas(16) float dt[C::T];  // the angle warp's own
+    Bias<C> bias[kKeys];
+    Mimo<C> mimo;
+    Signal<kValueStages> v_fetched, v_read;  // the first also hands over the step
+    Signal<1> z_fetched, y_staged;           // the second also frees the step, and A
+  };
+
+  Keys<C> fetched[kFetchStages + (C::kMamba2 ? 0 : kPreparedStages * kForwardUnits)][kKeys];  // then the prepared ones
+  ValueTile<C> v[kForwardUnits][kValueStages];
+  ValueTile<C> z[kForwardUnits];  // y takes its place
+  Tile A[kForwardUnits];
+  OfUnit units[kForwardUnits];
+  int tokens[kFetchStages];
+  Signal<kFetchStages> keys_fetched, keys_read;        // with the phases
+  Signal<kPreparedStages> keys_prepared, keys_used;
+
+  MAMBA3_DEVICE auto& raw(int step) { return fetched[step % unsigned{kFetchStages}]; }
+
+  MAMBA3_DEVICE auto& prepared(int step, int unit) {
+    return C::kMamba2 ? raw(step) : fetched[kFetchStages + step % unsigned{kPreparedStages} * kForwardUnits + unit];
+  }
+
+  MAMBA3_DEVICE void init() {
+    keys_fetched.init(C::kMamba2 ? 1 : 1 + kForwardUnits), keys_read.init(kWarps);
+    keys_prepared.init(kWarps), keys_used.init(kForwardUnits * kWarps);
+    for (OfUnit& unit : units) {
+      unit.v_fetched.init(1), unit.v_read.init(Outputs ? 1 : kWarps);
+      unit.z_fetched.init(1), unit.y_staged.init(kWarps);
+    }
+  }
+};
+
+// What every warp of a block knows.
+template <class C, bool Outputs>
+struct ForwardBlock {
+  using Shared = ForwardShared<C, Outputs>;
+
+  const Problem& p;
+  const ForwardSweep& sweep;
+  Shared& shared;
+  const int segment, first_unit, second_unit;  // a group's odd unit is both
+  const Span span;
+
+  MAMBA3_DEVICE int steps() const { return span.end - span.begin; }
+  MAMBA3_DEVICE Unit unit(int nth) const { return unit_in_order(p, nth ? second_unit : first_unit); }
+  MAMBA3_DEVICE int64_t slot(const Unit& unit) const { return int64_t{segment} * p.units + unit.index; }
+
+  // The chunk of the step after this one's.
+  MAMBA3_DEVICE Chunk following(const Chunk& chunk, int step) const {
+    if (p.packed) return p.chunks[min(span.begin + step + 1, span.end - 1)];
+    const bool closes = leaves_sequence<false>(chunk);
+    return describe_chunk(p, chunk.batch + closes, chunk.batch + closes, 0, p.S, closes ? 0 : chunk.start + C::T);
+  }
+};
+
+}  // namespace mamba3::sm90

@@ -1,0 +1,124 @@
+// The causal mask, by blocks of 16 tokens. Rows are queries, and a warp's rows are one block. So the blocks before its
+// own need no comparison, and those after it no arithmetic.
+#pragma once
+
+#include "scan/sm90/keys.cuh"
+#include "scan/sweeps/weights.cuh"
+
+namespace mamba3::sm90 {
+
+template <class C>
+class CausalMask {
+ public:
+  // Finds the entries of the warp's own block, for which a sweep has time while the scores are multiplied.
+  MAMBA3_DEVICE CausalMask(const Weights<C>& weights, float D)
+      : weights_(weights), warp_(__shfl_sync(kAllLanes, warp(), 0)) {
+    const int first = 16 * own_block(), ahead = lane_row() - 2 * lane_column();
+#pragma unroll
+    for (int h = 0; h < 2; ++h) level_[h] = weights.level[first + 8 * h + lane_row()];
+#pragma unroll
+    for (int k = 0; k < 2; ++k) {
+      const Columns columns(weights, first + 8 * k);
+      const float self = weights.self[first + 8 * k + lane_row()];
+#pragma unroll
+      for (int e = 0; e < 2; ++e) {
+        const float decay = ahead > e ? fast_exp2(level_[k] - columns.level[e]) : 0;
+        triangle_[k][e] = {ahead == e, decay, ahead == e ? self : decay * columns.later[e]};
+        if (k == 0) below_[e] = columns.entry(level_[1], e);
+      }
+    }
+    D_[0] = ahead == 0 ? D : 0, D_[1] = ahead == 1 ? D : 0;
+  }
+
+  // A = mask(A) + D. Mamba-2's D, one for each column, is not added here.
+  MAMBA3_DEVICE void apply(Accumulator& rA) const {
+    each([&](int j, int h, int e, const MaskEntry& entry, float skip) { mask(rA.at(j, h, e), entry, skip); },
+         [&](int j, int h, int e) { rA.at(j, h, e) = 0; }, [](int, int, int, const MaskEntry&) {});
+  }
+
+  // The same and dA = mask(dA). First it calls sum(k, h, e, entry, the sum of A * dA over the columns' ranks).
+  template <class Sum>
+  MAMBA3_DEVICE void apply(Accumulator& rA, Accumulator& rdA, Sum sum) const {
+    each(
+        [&](int j, int h, int e, const MaskEntry& entry, float skip) {
+          mask(rA.at(j, h, e), entry, skip);
+          rdA.at(j, h, e) *= entry.weight;
+        },
+        [&](int j, int h, int e) { rA.at(j, h, e) = rdA.at(j, h, e) = 0; },
+        [&](int k, int h, int e, const MaskEntry& entry) {
+          float product = rA.at(k, h, e) * rdA.at(k, h, e);
+#pragma unroll
+          for (int j = k + C::kTokenGroups; j < 8; j += C::kTokenGroups)
+            product = fmaf(rA.at(j, h, e), rdA.at(j, h, e), product);
+          sum(k, h, e, entry, product);
+        });
+  }
+
+ private:
+  // A thread's two keys among the eight tokens from `first` on.
+  struct Columns {
+    float level[2], later[2];
+
+    MAMBA3_DEVICE Columns(const Weights<C>& weights, int first) {
+      const float2 levels = *reinterpret_cast<const float2*>(weights.level + first + 2 * lane_column());
+      const float2 laters = *reinterpret_cast<const float2*>(weights.later + first + 2 * lane_column());
+      level[0] = levels.x, level[1] = levels.y, later[0] = laters.x, later[1] = laters.y;
+    }
+
+    // For a later query.
+    MAMBA3_DEVICE MaskEntry entry(float query_level, int e) const {
+      const float decay = fast_exp2(query_level - level[e]);
+      return {false, decay, decay * later[e]};
+    }
+  };
+
+  MAMBA3_DEVICE int own_block() const { return warp_ % unsigned{kBlocks<C>}; }
+
+  static MAMBA3_DEVICE void mask(float& score, const MaskEntry& entry, float skip) {
+    score = fmaf(score, entry.weight, skip);
+  }
+
+  // Calls pair(k, h, e, entry) for each pair of tokens that may meet, and then element(j, h, e, entry, skip) for each
+  // of its ranks. All other elements get clear(j, h, e).
+  template <class Element, class Clear, class Pair>
+  MAMBA3_DEVICE void each(Element element, Clear clear, Pair pair) const {
+    const auto meet = [&](int k, int h, int e, const MaskEntry& entry, bool on_diagonal) {
+      pair(k, h, e, entry);
+#pragma unroll
+      for (int j = k; j < 8; j += C::kTokenGroups)
+        element(j, h, e, entry, on_diagonal && !C::kMamba2 && j / 2 == warp_ ? D_[e] : -0.0f);
+    };
+    const auto miss = [&](int k, int h, int e) {
+#pragma unroll
+      for (int j = k; j < 8; j += C::kTokenGroups) clear(j, h, e);
+    };
+#pragma unroll
+    for (int block = 0; block < kBlocks<C>; ++block) {
+      const int k = 2 * block;
+      if (block == own_block()) {
+#pragma unroll
+        for (int e = 0; e < 2; ++e) {
+          meet(k, 0, e, triangle_[0][e], true), meet(k, 1, e, below_[e], false);
+          miss(k + 1, 0, e), meet(k + 1, 1, e, triangle_[1][e], true);
+        }
+      } else if (block + 1 < kBlocks<C> && block < own_block()) {
+#pragma unroll
+        for (int own = k; own < k + 2; ++own) {
+          const Columns columns(weights_, 8 * own);
+#pragma unroll
+          for (int i = 0; i < 4; ++i) meet(own, i / 2, i % 2, columns.entry(level_[i / 2], i % 2), false);
+        }
+      } else {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) miss(k + i / 4, i / 2 % 2, i % 2);
+      }
+    }
+  }
+
+  const Weights<C>& weights_;
+  const int warp_;
+  float level_[2], D_[2];
+  MaskEntry triangle_[2][2], below_[2];
+};
+
+}  // namespace mamba3::sm90
