@@ -32,8 +32,7 @@ Kernels tile_kernels(const Call& call) {
 // Nothing here depends on the batch or on the lengths, so a sequence gets the same sweeps alone and among others.
 bool suits_hopper(const Call& call) {
   const auto& [p, card, job] = call;
-  return card.warpgroups && job.aligned && p.dtype == Dtype::Bfloat16 && p.ranks <= 4 && p.key_blocks == 1 &&
-         p.Na <= kPanelPairs && p.P % 8 == 0 && !p.by_rank && !p.in.norm_weight.data;
+  return card.warpgroups && job.aligned && sm90::serves(p);
 }
 
 Kernels hopper_forward(const Call& call) {
@@ -54,7 +53,7 @@ struct Choice {
 
 // The first row that serves is taken. The last serves everything.
 constexpr Choice kChoices[] = {
-    {[](const Call& call) { return call.job.kind == Job::kForward && suits_hopper(call) && call.p.units > call.p.G; },
+    {[](const Call& call) { return call.job.kind == Job::kForward && suits_hopper(call) && sm90::serves_forward(call.p); },
      hopper_forward},
     {[](const Call& call) { return call.job.kind == Job::kBackward && suits_hopper(call); }, hopper_backward},
     {[](const Call&) { return true; }, tile_kernels},

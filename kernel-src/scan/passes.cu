@@ -205,14 +205,14 @@ class Backward : Pass {
     arena.take(p.mamba2 ? sweep.sums.mamba2.read : sweep.sums.level, unit_tokens);
     arena.take(p.mamba2 ? sweep.sums.mamba2.write : sweep.sums.later, unit_tokens);
     arena.take(p.mamba2 ? sweep.sums.mamba2.dt : sweep.sums.self, unit_tokens);
-    arena.take(sweep.sums.dtheta, unit_tokens * kPanelPairs * p.rotated_panels);
+    arena.take(sweep.sums.dtheta, (unit_tokens + kChunkRows) * kPanelPairs * p.rotated_panels);  // see add_angles
     arena.take(sweep.sums.boundaries, int64_t{p.intervals} * p.units * kSweepWarps);
     const int64_t slices = int64_t{p.G} * sweep.slicing.per_group * kSweepWarps * plane_size(p);
     arena.take(sweep.dkeys, slices);
     if (kernels.fused) {
       fused.slots = std::min(blocks, card.processors);
       arena.take(fused.keys.dkeys, slices);
-      arena.take(fused.states, int64_t{fused.slots} * replayed_states(p) * checkpoint_pieces(p.tiles));
+      arena.take(fused.states, (int64_t{fused.slots} * replayed_states(p) + 1) * checkpoint_pieces(p.tiles));  // and a spare one
     }
     if (normed) {
       take_carry(arena, p, outputs.carry);

@@ -34,7 +34,7 @@ MAMBA3_DEVICE int multiprocessor() {
   return id;
 }
 
-// ---- A thread block's own scratch in global memory
+// ---- Global memory that is meant to stay in L2
 
 // True if the lock was 0, and is now this thread's. release_if gives it back.
 MAMBA3_DEVICE bool try_lock(int* lock) {
@@ -45,6 +45,19 @@ MAMBA3_DEVICE bool try_lock(int* lock) {
 
 MAMBA3_DEVICE void store_in_l2(uint4* address, uint4 x) { __stcg(address, x); }
 
+// The thread does not wait for the sum.
+MAMBA3_DEVICE void add_in_l2(float* address, float x) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(x));
+}
+
+// The same for pairs of bfloat16.
+template <class Words>
+MAMBA3_DEVICE void add_in_l2(Words* address, Words x) {
+#ifdef MAMBA3_ADDS_IN_MEMORY
+  add_if(Bf16{}, true, address, x);
+#endif
+}
+
 MAMBA3_DEVICE uint4 load_from_l2(const uint4* address) {
   uint4 x;
   asm volatile("ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4];"
@@ -52,6 +65,23 @@ MAMBA3_DEVICE uint4 load_from_l2(const uint4* address) {
                : "l"(address)
                : "memory");
   return x;
+}
+
+// ---- For single warps, whose every instruction counts
+
+// row + position * stride, as one instruction.
+MAMBA3_DEVICE const char* advance(const char* row, int position, int stride) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(row) : "r"(position), "r"(stride));
+  return row;
+}
+
+// 4 bytes if they are `wide`, and else 2.
+MAMBA3_DEVICE uint32_t load_bits(const char* address, bool wide) {
+  uint32_t bits;
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.b32 %0, [%1]; @!p ld.global.u16 %0, [%1];}"
+               : "=r"(bits)
+               : "l"(address), "r"(int{wide}));
+  return bits;
 }
 
 // ---- The host

@@ -5,11 +5,11 @@ namespace mamba3::sm90 {
 
 cudaError_t gradients(const Problem& p, const FusedSweep& record, cudaStream_t stream) {
   BackwardSweep sweep{record};
-  const cudaError_t error = encode_value_maps(p, {{sweep.v_map, p.in.v},
-                                                  {sweep.z_map, p.in.z},
-                                                  {sweep.dy_map, sweep.keys.upstream.dy},
-                                                  {sweep.dv_map, sweep.keys.dvalue},
-                                                  {sweep.dz_map, sweep.queries.dvalue}});
+  const cudaError_t error = encode_value_maps(p, {{sweep.value_maps[kV], p.in.v},
+                                                  {sweep.value_maps[kZ], p.in.z},
+                                                  {sweep.value_maps[kDy], sweep.keys.upstream.dy},
+                                                  {sweep.gradient_maps[0], sweep.keys.dvalue},
+                                                  {sweep.gradient_maps[1], sweep.queries.dvalue}});
   if (error != cudaSuccess) return error;
   return with_sizes(p, [&](auto config) {
     using C = decltype(config);

@@ -16,61 +16,53 @@ constexpr int slab_of(int rank, int block) {
 }
 
 template <class C>
-MAMBA3_DEVICE void fetch_keys(const Problem& p, Key key, const Chunk& chunk, int group, Keys<C>& target,
+MAMBA3_DEVICE void fetch_keys(const TensorMap& map, const Chunk& chunk, int group, Keys<C>& target,
                               uint32_t barrier) {
 #pragma unroll
   for (int m = 0; m < C::kPanels; ++m)
-    bulk::copy_box(target.panel[m].address(), p.key_maps[key], kTile * m, chunk.start, group, chunk.batch, barrier);
+    bulk::copy_box(target.panel[m].address(), map, kTile * m, chunk.start, group, chunk.batch, barrier);
 }
 
-// Loads a thread's share of one panel of fetched keys, with zeros past the chunk's end and past N.
+// Loads a thread's share of the panels of fetched keys, with zeros past N. SISO's pairs are interleaved.
 template <class C>
 class PanelLoader {
  public:
-  MAMBA3_DEVICE PanelLoader(const Problem& p, int panel) : panel_(panel), interleaved_(p.interleaved) {
-    // The bulk copy has filled the last piece with zeros, unless every warp has pairs.
-    const int own = 4 * panel + warp();
-    const int piece = 8 * own >= p.pairs ? 8 * C::kPanels - 1 : own + (lane() & 8 ? p.side_pieces : 0);
-    offset_ = piece / 8 * sizeof(Tile) + swizzle(lane() / 16 * 8 + lane() % 8, piece % 8);
+  MAMBA3_DEVICE explicit PanelLoader(const Problem& p) {
+#pragma unroll
+    for (int m = 0; m < C::kPanels; ++m) {
+      // The bulk copy has filled the last piece with zeros, unless every warp has pairs.
+      const int own = 4 * m + warp();
+      const int piece = 8 * own >= p.pairs ? 8 * C::kPanels - 1 : own + (lane() & 8 ? p.side_pieces : 0);
+      offsets_[m] = piece / 8 * sizeof(Tile) + swizzle(lane() / 16 * 8 + lane() % 8, piece % 8);
+    }
   }
 
-  template <int Count>
-  MAMBA3_DEVICE void load(Fragment (&raw)[Count], const Keys<C>* const (&fetched)[Count], int tokens) const {
-    if (!C::kMamba2 && interleaved_) {
-#pragma unroll
-      for (int n = 0; n < Count; ++n) raw[n] = load_interleaved(fetched[n]->panel[panel_]);
+  MAMBA3_DEVICE Fragment load(const Keys<C>& fetched, int panel) const {
+    Fragment raw;
+    if constexpr (C::R == 1) {
+      raw = load_interleaved(fetched.panel[panel]);
     } else {
 #pragma unroll
-      for (int n = 0; n < Count; ++n) raw[n] = load_sides(*fetched[n]);
+      for (int i = 0; i < 4; ++i) load_matrices<true>(raw.x + 4 * i, fetched.panel[0].address() + offsets_[panel] + 2048 * i);
     }
-    if (!MAMBA3_SELDOM(tokens < C::T)) return;
-#pragma unroll
-    for (int n = 0; n < Count; ++n) keep_tokens<C>(raw[n], opaque(tokens));
-  }
-
- private:
-  MAMBA3_DEVICE Fragment load_sides(const Keys<C>& fetched) const {
-    if constexpr (C::kMamba2) return mamba3::load<kTransposed>(fetched.panel[panel_]);
-    Fragment raw;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) load_matrices<true>(raw.x + 4 * i, fetched.panel[0].address() + offset_ + 2048 * i);
     return raw;
   }
 
-  const int panel_;
-  const bool interleaved_;
-  uint32_t offset_;
+ private:
+  uint32_t offsets_[C::kPanels];
 };
 
 // The rotation of a thread's pair at its four tokens (k, e) of one block.
 struct BlockRotations {
   Rotation at[2][2];
 
-  BlockRotations() = default;
-
-  MAMBA3_DEVICE BlockRotations(uint32_t first, uint32_t second, float poison = 0) {
+  // From two words of two 16-bit phases each. Below the upper phase, the lower one is less than its last bit.
+  MAMBA3_DEVICE BlockRotations(uint32_t first, uint32_t second, float poison) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) at[i / 2][i % 2] = rotation_by(short_phase_radians(i / 2 ? second : first, i % 2, poison));
+    for (int i = 0; i < 4; ++i) {
+      const int phase = static_cast<int>((i / 2 ? second : first) << (i % 2 ? 0 : 16));
+      at[i / 2][i % 2] = rotation_by(fmaf(static_cast<float>(phase), 2 * kPi * 0x1p-32f, poison));
+    }
   }
 
   // One slab of Q or K, from q or k and each side's bias.
@@ -96,6 +88,29 @@ struct BlockRotations {
       const float2 even = at[k][0].undo(da[0], db[0]), odd = at[k][1].undo(da[1], db[1]);
       result[2 * k] = Bf16::pack(even.x, odd.x), result[2 * k + 1] = Bf16::pack(even.y, odd.y);
     }
+  }
+};
+
+// A thread's pair's phases, two tokens a word.
+template <class C>
+struct PairPhases {
+  uint32_t two[C::kTokenGroups];
+  float poison = 0;
+
+  MAMBA3_DEVICE BlockRotations of(int block) const { return {two[2 * block], two[2 * block + 1], poison}; }
+
+  // The first panel of Q or K.
+  MAMBA3_DEVICE Fragment prepare(Fragment keys, const PerRank<C::R>& bias) const {
+#pragma unroll
+    for (int block = 0; block < kBlocks<C>; ++block) {
+      const BlockRotations rotations = of(block);
+#pragma unroll
+      for (int r = 0; r < C::R; ++r) {
+        uint32_t* const slab = keys.x + 4 * slab_of<C>(r, block);
+        rotations.prepare(slab, slab, bias.x[0][r], bias.x[1][r]);
+      }
+    }
+    return keys;
   }
 };
 

@@ -7,12 +7,16 @@
 
 namespace mamba3::sm90 {
 
-template <class C>
+// `Scores` holds that many slabs of columns, from `first_slab` on.
+template <class C, class Scores = Accumulator>
 class CausalMask {
  public:
+  static constexpr int kSlabs = sizeof(Scores) / 32;
+  static constexpr int kGroups = 2 * (kSlabs < kBlocks<C> ? kSlabs : kBlocks<C>);  // of 8 tokens, among those columns
+
   // Finds the entries of the warp's own block, for which a sweep has time while the scores are multiplied.
-  MAMBA3_DEVICE CausalMask(const Weights<C>& weights, float D)
-      : weights_(weights), warp_(__shfl_sync(kAllLanes, warp(), 0)) {
+  MAMBA3_DEVICE CausalMask(const Weights<C>& weights, float D, int uniform_warp, int first_slab = 0)
+      : weights_(weights), warp_(uniform_warp), first_slab_(first_slab) {
     const int first = 16 * own_block(), ahead = lane_row() - 2 * lane_column();
 #pragma unroll
     for (int h = 0; h < 2; ++h) level_[h] = weights.level[first + 8 * h + lane_row()];
@@ -31,14 +35,14 @@ class CausalMask {
   }
 
   // A = mask(A) + D. Mamba-2's D, one for each column, is not added here.
-  MAMBA3_DEVICE void apply(Accumulator& rA) const {
+  MAMBA3_DEVICE void apply(Scores& rA) const {
     each([&](int j, int h, int e, const MaskEntry& entry, float skip) { mask(rA.at(j, h, e), entry, skip); },
          [&](int j, int h, int e) { rA.at(j, h, e) = 0; }, [](int, int, int, const MaskEntry&) {});
   }
 
   // The same and dA = mask(dA). First it calls sum(k, h, e, entry, the sum of A * dA over the columns' ranks).
   template <class Sum>
-  MAMBA3_DEVICE void apply(Accumulator& rA, Accumulator& rdA, Sum sum) const {
+  MAMBA3_DEVICE void apply(Scores& rA, Scores& rdA, Sum sum) const {
     each(
         [&](int j, int h, int e, const MaskEntry& entry, float skip) {
           mask(rA.at(j, h, e), entry, skip);
@@ -48,7 +52,7 @@ class CausalMask {
         [&](int k, int h, int e, const MaskEntry& entry) {
           float product = rA.at(k, h, e) * rdA.at(k, h, e);
 #pragma unroll
-          for (int j = k + C::kTokenGroups; j < 8; j += C::kTokenGroups)
+          for (int j = k + kGroups; j < 2 * kSlabs; j += kGroups)
             product = fmaf(rA.at(j, h, e), rdA.at(j, h, e), product);
           sum(k, h, e, entry, product);
         });
@@ -85,26 +89,26 @@ class CausalMask {
     const auto meet = [&](int k, int h, int e, const MaskEntry& entry, bool on_diagonal) {
       pair(k, h, e, entry);
 #pragma unroll
-      for (int j = k; j < 8; j += C::kTokenGroups)
-        element(j, h, e, entry, on_diagonal && !C::kMamba2 && j / 2 == warp_ ? D_[e] : -0.0f);
+      for (int j = k; j < 2 * kSlabs; j += kGroups)
+        element(j, h, e, entry, on_diagonal && !C::kMamba2 && j / 2 == warp_ - first_slab_ ? D_[e] : -0.0f);
     };
     const auto miss = [&](int k, int h, int e) {
 #pragma unroll
-      for (int j = k; j < 8; j += C::kTokenGroups) clear(j, h, e);
+      for (int j = k; j < 2 * kSlabs; j += kGroups) clear(j, h, e);
     };
 #pragma unroll
-    for (int block = 0; block < kBlocks<C>; ++block) {
-      const int k = 2 * block;
+    for (int k = 0; k < kGroups; k += 2) {
+      const int first = kSlabs < kBlocks<C> ? first_slab_ : 0, block = first + k / 2;
       if (block == own_block()) {
 #pragma unroll
         for (int e = 0; e < 2; ++e) {
           meet(k, 0, e, triangle_[0][e], true), meet(k, 1, e, below_[e], false);
           miss(k + 1, 0, e), meet(k + 1, 1, e, triangle_[1][e], true);
         }
-      } else if (block + 1 < kBlocks<C> && block < own_block()) {
+      } else if (k / 2 + 1 < kBlocks<C> && block < own_block()) {
 #pragma unroll
         for (int own = k; own < k + 2; ++own) {
-          const Columns columns(weights_, 8 * own);
+          const Columns columns(weights_, 16 * first + 8 * own);
 #pragma unroll
           for (int i = 0; i < 4; ++i) meet(own, i / 2, i % 2, columns.entry(level_[i / 2], i % 2), false);
         }
@@ -116,7 +120,7 @@ class CausalMask {
   }
 
   const Weights<C>& weights_;
-  const int warp_;
+  const int warp_, first_slab_;
   float level_[2], D_[2];
   MaskEntry triangle_[2][2], below_[2];
 };

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "device/sm90/signal.cuh"
-#include "scan/sweeps/values.cuh"
+#include "scan/sweeps/weights.cuh"
 
 namespace mamba3::sm90 {
 
@@ -20,21 +20,13 @@ struct alignas(1024) ValueTile {
 
   // ---- By a warpgroup
 
-  // With zeros from `tokens` on, where the tile may hold another sequence's NaN.
-  MAMBA3_DEVICE ValueFragment<C> load(int tokens) const {
+  MAMBA3_DEVICE ValueFragment<C> load() const {
     Fragment words;
 #pragma unroll
     for (int i = 0; i < C::T / 16; ++i) load_matrices<true>(words.x + 4 * i, piece(i));
     ValueFragment<C> fragment;
 #pragma unroll
     for (int k = 0; k < C::kTokenGroups; ++k) fragment.x[k] = {words.at(k, 0), words.at(k, 1)};
-    if (!MAMBA3_SELDOM(tokens < C::T)) return fragment;
-    const int remaining = opaque(tokens) - 2 * lane_column();
-#pragma unroll
-    for (int k = 0; k < C::kTokenGroups; ++k) {
-      const uint32_t kept = 8 * k + 1 < remaining ? ~0u : 8 * k < remaining ? 0xffffu : 0;
-      fragment.x[k].x &= kept, fragment.x[k].y &= kept;
-    }
     return fragment;
   }
 
@@ -84,17 +76,65 @@ struct alignas(1024) ValueTile {
   }
 };
 
+// The parameters on the values' side, in shared memory. With half = z mimo_z / 2 the gate is half (1 + tanh(half)), so
+// `o` has the product of mimo_o and `half_z`. Ranks and columns that do not exist are zero.
+template <class C, bool = C::R == 1>
+struct Factors {
+  RankTable<C::R> v, o, half_z;
+  float D;
+
+  MAMBA3_DEVICE void fill(const Problem& p, const Unit& unit) {
+    const auto entry = [&](const Values& mimo, int h, int r) {
+      const float x = read_or(1, mimo, unit.head, min(r, p.R - 1), min(unit.column(h), p.P - 1));
+      return unit.column(h) < p.P && r < p.R ? x : 0.0f;
+    };
+    v.fill([&](int h, int r) { return entry(p.in.mimo_v, h, r); });
+    o.fill([&](int h, int r) { return 0.5f * entry(p.in.mimo_z, h, r) * entry(p.in.mimo_o, h, r); });
+    half_z.fill([&](int h, int r) { return 0.5f * entry(p.in.mimo_z, h, r); });
+    if (threadIdx.x == 0) D = read_or(0, p.in.D, unit.head);
+  }
+};
+
+// One rank has constants in place of those tables, and Mamba-2 a D for each column.
+template <class C>
+struct Factors<C, true> : Mimo<C, true> {
+  typename Mimo<C, true>::template Constant<1> o;
+  float D;
+
+  MAMBA3_DEVICE void fill(const Problem& p, const Unit& unit) {
+    if constexpr (C::kMamba2) Mimo<C, true>::fill(p, unit);
+    if (threadIdx.x == 0) D = C::kMamba2 ? 0 : read_or(0, p.in.D, unit.head);
+  }
+};
+
+// The sum over ranks of a matrix times a table.
+template <class C>
+MAMBA3_DEVICE PerValue<C> sum_ranks(const Accumulator& matrix, const PerRank<C::R>& factor) {
+  PerValue<C> sums;
+  for_elements<C>(matrix, [&](int r, int k, int h, int e, float x) {
+    float& sum = sums.x[k][h][e];
+    sum = r == 0 ? x * factor.x[h][r] : fmaf(x, factor.x[h][r], sum);
+  });
+  return sums;
+}
+
 // X, each rank's copy of v.
 template <class C>
-MAMBA3_DEVICE Fragment spread_values(const ValueFragment<C>& v, const Mimo<C>& mimo) {
-  if constexpr (C::kMamba2) {
+MAMBA3_DEVICE Fragment spread_values(const ValueFragment<C>& v, const Factors<C>& factors) {
+  if constexpr (C::R == 1) {
     Fragment X;
 #pragma unroll
     for (int k = 0; k < C::kTokenGroups; ++k) X.at(k, 0) = v.x[k].x, X.at(k, 1) = v.x[k].y;
     return X;
   } else {
-    return pack(spread(v.numbers(), mimo.v));
+    return pack(spread(v.numbers(), factors.v));
   }
+}
+
+// X times a weight for each token.
+template <class C>
+MAMBA3_DEVICE Fragment weigh_values(const ValueFragment<C>& v, const Factors<C>& factors, const float* weights) {
+  return pack(spread(scaled(v.numbers(), own_tokens<C>(weights)), factors.v));
 }
 
 }  // namespace mamba3::sm90

@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(warpgroups::kSize* warpgroups::kCount, 1)
     backward_kernel(const __grid_constant__ Problem p, const __grid_constant__ BackwardSweep sweep) {
 #ifdef MAMBA3_WARPGROUPS
   // Registers a thread. The three warpgroups and the single warps have 512 together.
-  constexpr int kFirstKeys = 160, kSecondKeys = 160, kValues = 160, kSingle = 32;
+  constexpr int kKeys = 152, kValues = 160, kSingle = 48;
   auto& shared = shared_memory<BackwardShared<C>>();
   const int role = warpgroups::index();
   if (role == 0 && threadIdx.x == 0) {
@@ -34,27 +34,18 @@ __global__ void __launch_bounds__(warpgroups::kSize* warpgroups::kCount, 1)
   const int ticket = __shfl_sync(kAllLanes, shared.ticket, 0), segment = ticket / p.units;
   const Unit unit = unit_in_order(p, ticket % p.units);
   const SlicePlace place(p, sweep.keys.slicing, unit);
-  const BackwardBlock<C> block{p, sweep, shared, segment, unit.index, place.slice, place.turn, segment_span(p, sweep.cut, segment)};
+  const BackwardBlock<C> block{p, sweep, shared, segment, unit.index, place.slice, place.turn, segment_span(p, sweep.cut, segment), __shfl_sync(kAllLanes, warp(), 0)};
   if (role == 3) {
     warpgroups::take_registers<kSingle>();
-    const SingleWarps<C> warps{block};
-    const int own = __shfl_sync(kAllLanes, warp(), 0);
-    if (own == 0) warps.fetch_all_keys();
-    if (own == 1) warps.move_values();
-    if (own == 2) warps.fetch_tables();
-    if (own == 3) warps.take_turns(place.last);
-    return;
+    return block.own_warp < kSupplies ? Supplier<C>{block}.run() : take_turns(block, place.last);
   }
 
   if (role < 2) shared.bias[role].fill(p, static_cast<Key>(role), unit.head);
-  if (role == 2) shared.mimo.fill(p, unit);
+  if (role == 2) shared.factors.fill(p, unit);
   block.publish_operands();  // publishes the parameters
-  if (role == 0) {
-    warpgroups::take_registers<kFirstKeys>();
-    KeyWarpgroup<C, 0>{block}.run();
-  } else if (role == 1) {
-    warpgroups::take_registers<kSecondKeys>();
-    KeyWarpgroup<C, 1>{block}.run();
+  if (role < 2) {
+    warpgroups::take_registers<kKeys>();
+    KeyWarpgroup<C>{block, role}.run();
   } else {
     warpgroups::take_registers<kValues>();
     ValueWarpgroup<C>{block}.run();

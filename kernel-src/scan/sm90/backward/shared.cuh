@@ -2,10 +2,11 @@
 // through its segment by stretches: the chunks that one sequence has in one interval. For each it first replays the
 // state forwards, a step for each chunk but the last, and then takes a step in reverse for each chunk.
 //
-//   first keys    the first panel of Q, K, S and dS, transposed; their gradients, and the angles'
-//   second keys   the same for the second panel; X; A and dA
-//   values        dY; Y and dX, and from them dz and dv
-//   single warps  three fetch, and one of those also writes dv and dz; the fourth takes the turns at dq and dk
+//   key warpgroups (2)   Q and dQ, or K and dK; one panel of S and of dS; half of A and of dA
+//   value warpgroup      dY; Y and dX, and from them dz and dv
+//   single warps (4)     three fetch, and write dv and dz; the fourth takes the turns at dq and dk
+//
+// Warps that mirror each other run the same instructions, because all loops together must fit the instruction cache.
 #pragma once
 
 #include "device/sm90/warpgroups.cuh"
@@ -15,8 +16,12 @@
 
 namespace mamba3::sm90 {
 
+// The three warps that fetch are named after their values. The first also fetches k and writes dv. The second also
+// fetches the tables and writes the tokens' sums. The third also fetches q and writes dz.
+enum Supply : int { kV, kDy, kZ, kSupplies };
+
 struct BackwardSweep : FusedSweep {
-  TensorMap v_map, z_map, dy_map, dv_map, dz_map;
+  TensorMap value_maps[kSupplies], gradient_maps[2];  // the second are dv's and dz's
 };
 
 struct alignas(16) Stretch {
@@ -25,53 +30,51 @@ struct alignas(16) Stretch {
 };
 
 template <class C>
-struct alignas(16) BackwardStep {
+struct BackwardStep {
   Weights<C> weights;
-  uint16_t phases[C::T][kPanelPairs];
+  alignas(16) uint16_t phases[C::kMamba2 ? 1 : C::T][kPanelPairs];
   uint32_t bases[kPanelPairs];
   Chunk chunk;
-  Stretch stretch;         // at its first step
-  int64_t token;           // in the token sums
-  int64_t planes[kWarps];  // in the slices' sums
+  Stretch stretch;  // at its first step
+  FusedShares<C> shares;
 };
 
+// Every tile has a row for each (rank, token), or for the state each column of the values.
 template <class C>
 struct BackwardShared {
   // As many as fit. A replay's steps are shorter than a trip to memory.
-  static constexpr int kStages = C::R == 4 ? 4 : 2, kKeySlots = C::R == 1 && !C::kMamba2 ? 2 : 4;
+  static constexpr int kStages = C::R == 4 ? 4 : 2, kKeySlots = C::kMamba2 ? 4 : C::R == 1 ? 2 : 3;
 
-  Keys<C> fetched[kKeySlots];                // k, and in reverse then q
-  Keys<C> prepared[C::kMamba2 ? 1 : 2];      // Mamba-2 has here what rounding drops of dS
-  Tile S[C::kPanels], dS[C::kPanels];        // (pair, side) x column
-  Tile X, dY, X_out, dY_in;                  // column x (rank, token)
-  Tile scores[2];                            // A and dA. A replay has X out in each by turns
-  ValueTile<C> v[kStages], z[kStages], dy[kStages];  // dv and dz take the place of v and z
+  Keys<C> fetched[kKeySlots];            // k, and in reverse then q
+  Keys<C> prepared[C::kMamba2 ? 1 : 2];  // a replay has K in each by turns. Mamba-2 has what rounding drops of dS
+  Keys<C> states[2];                     // S and dS, which Q and K read
+  Tile X, X_out, dY_in, dY;
+  Tile A, dA[2];  // transposed, but for K's dA. A replay has X out in each dA by turns
+  ValueTile<C> values[kStages][kSupplies - C::kMamba2];  // dv and dz take the place of v and z
   BackwardStep<C> steps[kStages];
-  Chunk unwritten[kStages];  // whose dv and dz a stage will hold; without tokens in a replay
+  Chunk unwritten[kSupplies][kStages];  // whose results a stage will hold; without tokens if none
   Bias<C> bias[2];
-  Mimo<C> mimo;
-  FusedShares<C> shares;
+  Factors<C> factors;
   Signal<kStages> step_fetched, step_done;
-  Signal<kKeySlots> keys_read;
+  Signal<kKeySlots> keys_read;  // Mamba-2 reads them until the step is done
+  Signal<1> landed[kSupplies];
   Signal<1> multiplied;   // the products of a step in reverse are complete
   Signal<1> turn, added;  // to the slice's sums
   int ticket, slot;
 
-  MAMBA3_DEVICE Tile& A() { return scores[0]; }
-  MAMBA3_DEVICE Tile& dA() { return scores[1]; }
-
   MAMBA3_DEVICE void init() {
-    constexpr int kFetchers = 3, kKeyWarps = C::kPanels * kWarps;
-    step_fetched.init(kFetchers + 32), step_done.init(3 * kWarps);  // each lane copies weights
-    keys_read.init(1), multiplied.init(3 * kWarps), turn.init(1), added.init(kKeyWarps);
+    step_fetched.init(kSupplies + 32), step_done.init(3 * kWarps);  // each lane of one warp copies weights
+    keys_read.init(1), multiplied.init(3 * kWarps), turn.init(1), added.init(2 * kWarps);
+    for (Signal<1>& signal : landed) signal.init(1);
   }
 };
 
 // How far a warp has come.
 struct Progress {
   int step = 0;
-  int keys = 0;    // fetched tensors
-  int chunks = 0;  // steps in reverse
+  int chunks = 0;  // the steps in reverse
+
+  MAMBA3_DEVICE int keys() const { return step + chunks; }  // the fetched tensors
 };
 
 // What every warp of a block knows.
@@ -84,24 +87,51 @@ struct BackwardBlock {
   Shared& shared;
   const int segment, unit_index, slice, turn;
   const Span span;
+  const int own_warp;  // known to the compiler to be the same in all lanes
 
-  MAMBA3_DEVICE Unit unit() const { return unit_in_order(p, unit_index); }
+  // Only work that is seldom done needs it.
+  MAMBA3_DEVICE Unit unit() const { return unit_in_order(p, opaque(unit_index)); }
   static MAMBA3_DEVICE int stage(int step) { return step % unsigned{Shared::kStages}; }
-  MAMBA3_DEVICE Keys<C>& fetched(int nth) const { return shared.fetched[nth % unsigned{Shared::kKeySlots}]; }
+
+  MAMBA3_DEVICE Keys<C>& fetched(int key, const Progress& at) const {
+    return shared.fetched[(at.keys() + kK - key) % unsigned{Shared::kKeySlots}];
+  }
 
   // Q or K, in a step in reverse.
-  MAMBA3_DEVICE Keys<C>& keys(Key key, const Progress& at) const {
-    return C::kMamba2 ? fetched(at.keys + (key == kQ)) : shared.prepared[key % (2 - C::kMamba2)];
+  MAMBA3_DEVICE Keys<C>& keys(int key, const Progress& at) const {
+    return C::kMamba2 ? fetched(key, at) : shared.prepared[C::kMamba2 ? 0 : key];
   }
+
+  MAMBA3_DEVICE Keys<C>& replayed_keys(const Progress& at) const { return keys(C::kMamba2 ? kK : at.step & 1, at); }
 
   MAMBA3_DEVICE BackwardStep<C>& await_step(int step) const {
     shared.step_fetched.await(step);
     return shared.steps[stage(step)];
   }
 
+  // Through shuffles, so that the compiler knows that the loops around products do not diverge.
+  MAMBA3_DEVICE Stretch await_stretch(int step) const {
+    const Stretch stretch = await_step(step).stretch;
+    return {stretch.first, __shfl_sync(kAllLanes, stretch.chunks, 0), __shfl_sync(kAllLanes, stretch.replays, 0)};
+  }
+
   // The two barriers of the three warpgroups. The first publishes the operands, the second A and dA.
   static MAMBA3_DEVICE void publish_operands() { fence_tiles(), warpgroups::sync(1, 3); }
   static MAMBA3_DEVICE void await_scores() { warpgroups::sync(2, 3); }
+
+  // This thread's pair's.
+  static MAMBA3_DEVICE PairPhases<C> load_phases(const BackwardStep<C>& here) {
+    if constexpr (C::kMamba2) return {};
+    const uint32_t start = __byte_perm(here.bases[threadIdx.x / 4], 0, 0x3232);
+    uint32_t two[C::kTokenGroups < 4 ? 4 : C::kTokenGroups];
+#pragma unroll
+    for (int k = 0; k < C::kTokenGroups; k += 4)
+      load_matrices<true>(two + k, shared_address(&here.phases[8 * k + lane() % C::T][8 * warp()]));
+    PairPhases<C> phases;
+#pragma unroll
+    for (int k = 0; k < C::kTokenGroups; ++k) phases.two[k] = two[k] + start;  // a carry between the halves is 2^-16 turns
+    return phases;
+  }
 };
 
 }  // namespace mamba3::sm90

@@ -1,151 +1,142 @@
 // The four warps that serve the fused sweep's warpgroups.
 #pragma once
 
-#include "scan/slices.cuh"
 #include "scan/sm90/backward/shared.cuh"
+#include "scan/sm90/landing.cuh"
 #include "scan/sweeps/state.cuh"
 
 namespace mamba3::sm90 {
 
+// One of the three that fetch.
 template <class C>
-struct SingleWarps : BackwardBlock<C> {
+struct Supplier : BackwardBlock<C> {
   using Block = BackwardBlock<C>;
   using Block::p, Block::sweep, Block::shared, Block::span;
+  static constexpr int kStages = Block::Shared::kStages;
 
-  const Unit unit = Block::unit();
+  const int supply = this->own_warp;
+  const int key = supply == kV ? kK : kQ;
+  const Unit unit = unit_in_order(p, this->unit_index);
+  const bool has_values = !C::kMamba2 || supply != kZ;
+  const int64_t first_sum = int64_t{unit.index} * p.tokens, first_weight = int64_t{unit.head} * p.tokens;
+  Landing<C> landing{shared.landed[supply]};
+  Progress at;
 
-  MAMBA3_DEVICE void fetch_all_keys() const {
-    int fetched = 0;
-    const auto fetch = [&](Key key, const Chunk& chunk, uint32_t barrier) {
-      shared.keys_read.await_earlier(fetched);
-      if (bulk::elect()) fetch_keys(p, key, chunk, unit.group, this->fetched(fetched), barrier);
-      ++fetched;
-    };
-    for_steps([&](const Place& at, const Chunk& chunk) {
-      const uint32_t barrier = shared.step_fetched.at(at.step);
-      shared.step_done.await_earlier(at.step);
-      if (bulk::elect()) bulk::expect(barrier, (1 + at.reverses) * sizeof(Keys<C>));
-      fetch(kK, chunk, barrier);
-      if (at.reverses) fetch(kQ, chunk, barrier);
-    });
-  }
-
-  MAMBA3_DEVICE void move_values() const {
-    const int steps = for_steps([&](const Place& at, const Chunk& chunk) {
-      const int stage = Block::stage(at.step);
-      write_gradients(at.step);
-      if (bulk::elect()) {
-        const uint32_t barrier = shared.step_fetched.at(at.step);
-        shared.unwritten[stage] = {chunk.batch, chunk.start, 0, at.reverses ? chunk.bits : 0};
-        bulk::expect(barrier, (!at.reverses ? 1 : p.in.z.data ? 3 : 2) * sizeof(ValueTile<C>));
-        shared.v[stage].fetch(sweep.v_map, chunk, unit, barrier);
-        if (at.reverses) shared.dy[stage].fetch(sweep.dy_map, chunk, unit, barrier);
-        if (at.reverses && p.in.z.data) shared.z[stage].fetch(sweep.z_map, chunk, unit, barrier);
-        if (Block::Shared::kStages < 4 && at.reverses && chunk.start >= interval_tokens())
-          bulk::prefetch_box(sweep.v_map, unit.first_column, chunk.start - interval_tokens(), unit.head, chunk.batch);
-      }
-      __syncwarp();  // publishes the unwritten chunk
-    });
-    for (int step = steps; step < steps + Block::Shared::kStages; ++step) write_gradients(step);
-  }
-
-  MAMBA3_DEVICE void fetch_tables() const {
-    const int64_t plane = (int64_t{this->slice} * kWarps + lane() % kWarps) * plane_size(p);
-    for_steps([&](const Place& at, const Chunk& chunk) {
-      BackwardStep<C>& step = shared.steps[Block::stage(at.step)];
-      const uint32_t barrier = shared.step_fetched.at(at.step);
-      const int token = first_token(p, chunk);
-      shared.step_done.await_earlier(at.step);
-      fetch_weights(step.weights, p.weights + int64_t{unit.head} * p.tokens + token, count(chunk));
-      bulk::arrive_after_copies(barrier);
-      if (at.opens) describe_stretch(step.stretch, at);
-      if (lane() < kWarps) step.planes[lane()] = plane + slice_slot(p, chunk);
-      __syncwarp();  // the elected lane hands over what all lanes wrote
-      if (!bulk::elect()) return;
-      step.chunk = chunk, step.token = int64_t{unit.index} * p.tokens + token;
-      const int bytes = count(chunk) * sizeof step.phases[0];
-      bulk::expect(barrier, C::kMamba2 ? 0 : bytes + sizeof step.bases);
-      if constexpr (C::kMamba2) return;
-      bulk::copy(shared_address(step.phases), token_phases(p, unit.head, 0, token), bytes, barrier);
-      bulk::copy(shared_address(step.bases), chunk_bases(p, unit.head, at.index), sizeof step.bases, barrier);
-      if (Block::Shared::kStages < 4 && at.reverses && token >= interval_tokens())
-        bulk::prefetch(token_phases(p, unit.head, 0, token - interval_tokens()), bytes);
-    });
-    await_copies();
-  }
-
-  // A unit adds a chunk's dq and dk once the one before it has: see turns.cuh.
-  MAMBA3_DEVICE void take_turns(bool last) const {
-    int* const own = sweep.queries.turns + 1 + shared.ticket;
-    for (int chunks = 0; chunks < span.end - span.begin; ++chunks) {
-      acquire_if(this->turn > 0, own - 1, chunks + 1);
-      shared.turn.arrive(chunks);
-      shared.added.await(chunks);
-      release_if(lane() == 0 && !last, own, chunks + 1);
-    }
-    release_if(lane() == 0, sweep.taken + shared.slot, 0);  // the last addition follows the last use of the slot
-  }
-
- private:
-  struct Place {
-    int step, index;
-    bool opens, reverses;
-    int first, chunks, replays;  // of the stretch
-  };
-
-  MAMBA3_DEVICE int interval_tokens() const { return 1 << p.interval_shift; }
-
-  // Calls body(place, chunk) for each step, and returns their number.
-  template <class Body>
-  MAMBA3_DEVICE int for_steps(Body body) const {
+  MAMBA3_DEVICE void run() {
     constexpr int kOpens = Chunk::kOpensInterval | Chunk::kOpensSequence;
-    int step = 0;
+    if (lane() < kStages) shared.unwritten[supply][lane()] = {};
     for (int end = span.end; end > span.begin;) {
-      const int own = max(end - 1 - lane(), span.begin), bits = p.chunks[own].bits;
-      const int first = max_lanes(bits & kOpens ? own : 0), chunks = end - first;
-      const bool to_end = sweep.queries.ssm && __shfl_sync(kAllLanes, bits, 0) & Chunk::kClosesSequence;
-      const int replays = chunks - !to_end;
+      const int own = max(end - 1 - lane(), span.begin);
+      const Chunk behind = p.chunks[own];
+      const auto from_lane = [](int x, int lane) { return __shfl_sync(kAllLanes, x, lane); };
+      const int first = max_lanes(behind.bits & kOpens ? own : 0), chunks = end - first;
+      const int batch = from_lane(behind.batch, 0), sequence = from_lane(behind.sequence, 0);
+      const int last_start = from_lane(behind.start, 0), last_bits = from_lane(behind.bits, 0);
+      const int replays = chunks - !(sweep.queries.ssm && last_bits & Chunk::kClosesSequence);
+      if (supply == kDy)
+        describe({{batch, last_start - (chunks - 1) * C::T, sequence, from_lane(behind.bits, chunks - 1)}, chunks, replays});
 #pragma unroll 1
-      for (int nth = 0; nth < replays + chunks; ++nth, ++step) {
-        const int index = nth < replays ? first + nth : end - 1 - (nth - replays);
-        body(Place{step, index, nth == 0, nth >= replays, first, chunks, replays}, Chunk{p.chunks[index]});
+      for (int nth = -replays; nth < chunks; ++nth) {
+        const int back = nth < 0 ? chunks - 1 - replays - nth : nth;  // from the last chunk
+        fetch({batch, last_start - back * C::T, sequence, back ? C::T : last_bits}, end - 1 - back, nth >= 0);
+        ++at.step, at.chunks += nth >= 0;
       }
       end = first;
     }
-    return step;
+#pragma unroll 1
+    for (int i = 0; i < kStages; ++i, ++at.step) free_stage();
+    await_copies();
   }
 
-  // Waits for the step that last used this one's stage, and writes out its dv and dz.
-  MAMBA3_DEVICE void write_gradients(int step) const {
-    const int stage = Block::stage(step);
-    shared.step_done.await_earlier(step);
-    if (step < Block::Shared::kStages) return;
-    const Chunk chunk = shared.unwritten[stage];
-    if (count(chunk) > 0) {
-      shared.v[stage].write(p, sweep.dv_map, sweep.keys.dvalue, chunk, unit);
-      if (p.in.z.data) shared.z[stage].write(p, sweep.dz_map, sweep.queries.dvalue, chunk, unit);
+ private:
+  MAMBA3_DEVICE ValueTile<C>& values() const { return shared.values[Block::stage(at.step)][supply]; }
+
+  MAMBA3_DEVICE void describe(const Stretch& stretch) const {
+    shared.step_done.await_earlier(at.step);
+    if (!bulk::elect()) return;
+    shared.steps[Block::stage(at.step)].stretch = stretch;
+    if (has_checkpoint(stretch.first))
+      bulk::prefetch(sweep.keys.checkpoints + checkpoint_offset<C>(p, stretch.first, unit), C::kPanels * sizeof(Tile));
+  }
+
+  // Waits for the step that last used this one's stage, and writes out its results.
+  MAMBA3_DEVICE void free_stage() const {
+    __syncwarp();  // publishes the unwritten chunks
+    const Chunk chunk = shared.unwritten[supply][Block::stage(at.step)];
+    shared.step_done.await_earlier(at.step);
+    if (supply == kDy) {
+      const BackwardStep<C>& step = shared.steps[Block::stage(at.step)];
+#pragma unroll 1
+      for (int t = lane(); t < count(chunk); t += 32)
+        step.shares.store(sweep.keys.sums, first_sum + first_token(p, chunk), step.weights, t, count(chunk));
+    } else if (count(chunk) > 0) {
+      values().write(p, sweep.gradient_maps[supply / 2], (supply == kV ? sweep.keys : sweep.queries).dvalue, chunk, unit);
     }
     ValueTile<C>::await_writes();
   }
 
-  // Past the chunk's end the last token repeats.
-  static MAMBA3_DEVICE void fetch_weights(Weights<C>& weights, const Weight* source, int tokens) {
+  // A replay takes only k, v and the tables.
+  MAMBA3_DEVICE void fetch(const Chunk& chunk, int index, bool reverses) {
+    const bool wanted = reverses || supply == kV, with_keys = wanted && supply != kDy, with_values = wanted && has_values;
+    const uint32_t fetched = shared.step_fetched.at(at.step), barrier = landing.barrier(count(chunk), fetched);
+    Keys<C>& keys = this->fetched(key, at);
+    free_stage();
+    if (!C::kMamba2 && with_keys) shared.keys_read.await_earlier(at.keys() + kK - key);
+    const int table_bytes = supply == kDy ? fetch_weights(chunk, fetched) : 0;
+    if (bulk::elect()) {
+      shared.unwritten[supply][Block::stage(at.step)] = {chunk.batch, chunk.start, 0, reverses && has_values ? chunk.bits : 0};
+      if (supply == kDy) shared.steps[Block::stage(at.step)].chunk = chunk;
+      bulk::expect(barrier, with_keys * sizeof keys + with_values * sizeof(ValueTile<C>) + table_bytes);
+      if (with_keys) fetch_keys(p.key_maps[key], chunk, unit.group, keys, barrier);
+      if (with_values) values().fetch(sweep.value_maps[supply], chunk, unit, barrier);
+      if (!C::kMamba2 && supply == kDy) fetch_phases(chunk, index, barrier);
+      // Two stages leave a replay no time for a trip to memory.
+      if (kStages < 4 && reverses && supply == kV && chunk.start >> p.interval_shift)
+        bulk::prefetch_box(sweep.value_maps[kV], unit.first_column, chunk.start - (1 << p.interval_shift), unit.head, chunk.batch);
+    }
+    landing.finish(count(chunk), fetched, [&] {
+      if (with_keys) landing.clear_rows(keys, count(chunk));
+      if (with_values) landing.clear_rows(values(), count(chunk));
+    });
+  }
+
+  // Past the chunk's end the last token repeats. Returns the bytes of the phases, which go with these.
+  MAMBA3_DEVICE int fetch_weights(const Chunk& chunk, uint32_t fetched) const {
     constexpr int kNumbers = C::T * (sizeof(Weight) / sizeof(float) - 1);
+    BackwardStep<C>& step = shared.steps[Block::stage(at.step)];
+    const Weight* source = p.weights + first_weight + first_token(p, chunk);
 #pragma unroll
     for (int pass = 0; pass < kNumbers; pass += 32) {
       const int t = (pass % C::T + lane()) % C::T, field = pass / C::T + lane() / C::T;
-      copy_async_4_if(pass + 32 <= kNumbers || pass + lane() < kNumbers, shared_address(&weights) + 4 * (pass + lane()),
-                      reinterpret_cast<const float*>(source + min(t, tokens - 1)) + field);
+      copy_async_4_if(pass + 32 <= kNumbers || pass + lane() < kNumbers, shared_address(&step.weights) + 4 * (pass + lane()),
+                      reinterpret_cast<const float*>(source + min(t, count(chunk) - 1)) + field);
     }
+    bulk::arrive_after_copies(fetched);
+    return C::kMamba2 ? 0 : count(chunk) * sizeof step.phases[0] + sizeof step.bases;
   }
 
-  MAMBA3_DEVICE void describe_stretch(Stretch& stretch, const Place& at) const {
-    const Chunk first = p.chunks[at.first];
-    if (!bulk::elect()) return;
-    stretch = {first, at.chunks, at.replays};
-    if (has_checkpoint(first))
-      bulk::prefetch(sweep.keys.checkpoints + checkpoint_offset<C>(p, first, unit), C::kPanels * sizeof(Tile));
+  // With one rotated panel, a head's rows of both tables are contiguous.
+  MAMBA3_DEVICE void fetch_phases(const Chunk& chunk, int index, uint32_t barrier) const {
+    BackwardStep<C>& step = shared.steps[Block::stage(at.step)];
+    const uint16_t* phases = p.phases + (first_weight + first_token(p, chunk)) * kPanelPairs;
+    bulk::copy(shared_address(step.phases), phases, count(chunk) * sizeof step.phases[0], barrier);
+    bulk::copy(shared_address(step.bases), p.bases + (int64_t{unit.head} * p.max_chunks + index) * kPanelPairs, sizeof step.bases, barrier);
   }
 };
+
+// A unit adds a chunk's dq and dk once the one before it has: see turns.cuh.
+template <class C>
+MAMBA3_DEVICE void take_turns(const BackwardBlock<C>& block, bool last) {
+  auto& shared = block.shared;
+  int* const own = block.sweep.queries.turns + 1 + shared.ticket;
+#pragma unroll 1
+  for (int chunks = 0; chunks < block.span.end - block.span.begin; ++chunks) {
+    acquire_if(block.turn > 0, own - 1, chunks + 1);
+    shared.turn.arrive(chunks);
+    shared.added.await(chunks);
+    release_if(lane() == 0 && !last, own, chunks + 1);
+  }
+  release_if(lane() == 0, block.sweep.taken + shared.slot, 0);  // the last addition follows the last use of the slot
+}
 
 }  // namespace mamba3::sm90

@@ -1,11 +1,10 @@
 // The warpgroup on the values' side. It stages dY, and finds
 //   dX^T = (dS K^T) out + dY^T A
 //   Y^T  = (S Q^T) in + X^T A^T
-// and from those dv, dz and the gradients of the parameters beside them. In a replay it stages X out.
+// and from those dv, dz and the gradients of the parameters beside them. In a replay it rotates K.
 #pragma once
 
 #include "scan/sm90/backward/shared.cuh"
-#include "scan/sweeps/value_gradients.cuh"
 
 namespace mamba3::sm90 {
 
@@ -16,111 +15,157 @@ struct ValueWarpgroup : BackwardBlock<C> {
   using Step = BackwardStep<C>;
 
   Progress at;
-  ValueGradients<C> of_Y, of_dX;
+  // This thread's shares of the parameters' gradients. Those of mimo_o and mimo_z still lack each other's half.
+  PerRank<C::R> dmimo_v = {}, dmimo_o = {}, dmimo_z = {};
+  float dD[2] = {};
 
   MAMBA3_DEVICE void run() {
     while (at.chunks < this->span.end - this->span.begin) {
-      const Stretch& stretch = this->await_step(at.step).stretch;
-      const int chunks = stretch.chunks, replays = stretch.replays;
-      shared.multiplied.await_earlier(at.chunks);  // frees A and dA
-      for (int nth = 0; nth < replays; ++nth, ++at.step, ++at.keys) replay_step(this->await_step(at.step));
-      for (int nth = 0; nth < chunks; ++nth, ++at.step, at.keys += 2, ++at.chunks) reverse_step(this->await_step(at.step));
+      const Stretch stretch = this->await_stretch(at.step);
+      const int last = at.chunks + stretch.chunks;
+      replay(stretch.replays);
+#pragma unroll 1
+      for (; at.chunks < last; ++at.step, ++at.chunks) reverse_step(this->await_step(at.step));
     }
-    of_Y.template store<false>(p, sweep.queries, this->segment, this->unit(), shared.mimo);
-    of_dX.template store<true>(p, sweep.keys, this->segment, this->unit(), shared.mimo);
+    store_parameter_gradients();
   }
 
  private:
-  MAMBA3_DEVICE void replay_step(const Step& here) const {
-    const PerValue<C> v = shared.v[Block::stage(at.step)].load(count(here.chunk)).numbers();
-    store<kPlain>(shared.scores[at.step % 2u], pack(spread(scaled(v, own_tokens<C>(here.weights.out)), shared.mimo.v)));
-    Block::publish_operands();  // also frees the other turn's tile
-    shared.step_done.arrive(at.step);
+  MAMBA3_DEVICE void replay(int steps) {
+    const PanelLoader<C> loader(p);
+    shared.multiplied.await_earlier(at.chunks);  // frees the tiles
+#pragma unroll 1
+    for (const int last = at.step + steps; at.step < last; ++at.step) {
+      const Step& here = this->await_step(at.step);
+      if constexpr (!C::kMamba2) {
+        const Fragment raw = loader.load(this->fetched(kK, at), 0);
+        store<kTransposed>(this->replayed_keys(at).panel[0], Block::load_phases(here).prepare(raw, shared.bias[kK].panel[0].get()));
+      }
+      Block::publish_operands();
+      if constexpr (!C::kMamba2) shared.keys_read.arrive_for_all(at.keys());
+      shared.step_done.arrive(at.step);
+    }
   }
 
-  MAMBA3_DEVICE void reverse_step(const Step& here) {
-    const int tokens = count(here.chunk), stage = Block::stage(at.step);
-    ValueTile<C>&v = shared.v[stage], &z = shared.z[stage], &dy = shared.dy[stage];
+  MAMBA3_DEVICE void reverse_step(Step& here) {
+    auto& tiles = shared.values[Block::stage(at.step)];
     const Keys<C>&sQ = this->keys(kQ, at), &sK = this->keys(kK, at);
 
-    const Accumulator rdY = upstream(dy, z, tokens);
-    of_dX.add_skip(v.load(tokens).numbers(), rdY, shared.mimo);
-    shared.multiplied.await_earlier(at.chunks);
-    store<kPlain>(shared.dY, pack(rdY));
-    store<kPlain>(shared.dY_in, pack(scaled<C>(rdY, here.weights.in)));
+    const Accumulator rdY = upstream(tiles[kDy], tiles[C::kMamba2 ? kDy : kZ]);
+    shared.multiplied.await_earlier(at.chunks);  // frees the tiles
+    store<kTransposed>(shared.dY, pack(rdY));
+    store<kTransposed>(shared.dY_in, pack(scaled<C>(rdY, here.weights.in)));
     Block::publish_operands();
+    if constexpr (!C::kMamba2) shared.keys_read.arrive_for_all(at.keys()), shared.keys_read.arrive_for_all(at.keys() + 1);
 
-    // The carried state's shares
+    // The carried states' shares. D's gradient may nearly cancel, so it is taken before X and dY are rounded.
+    const ValueFragment<C> v = tiles[kV].load();
+    add_products(sum_ranks<C>(rdY, shared.factors.v.get()), v.numbers());
     Accumulator rY, rdX;
     begin_products();
-    multiply_state<kSet>(rY, shared.S, sQ);
+    multiply_panels(rY, shared.states[kQ].panel, sQ);
     end_products();
-    multiply_state<kSet>(rdX, shared.dS, sK);
+    multiply_panels(rdX, shared.states[kK].panel, sK);
     end_products();
     await_products<1>(rY);
-    share_carried<C>(rY, rdY, shared.shares.read);
-    rY = scaled<C>(rY, here.weights.in);
-    const ValueFragment<C> own_v = v.load(tokens);
-    if constexpr (C::kMamba2) shared.mimo.add_skip(rY, spread(own_v.numbers(), shared.mimo.v));
+    share_carried<C>(rY, rdY, here.shares.read);
+    if constexpr (!C::kMamba2) rY = scaled<C>(rY, here.weights.in);
     await_products<0>(rdX);
     if constexpr (C::kMamba2) {
       if (MAMBA3_SELDOM(sweep.keys.upstream.dssm)) add_remainder(rdX, sK);
     }
-    share_carried<C>(gather<C>(rdX, shared.mimo.v), own_v.numbers(), shared.shares.written);
+    share_carried<C>(sum_ranks<C>(rdX, shared.factors.v.get()), v.numbers(), here.shares.written);
     rdX = scaled<C>(rdX, here.weights.out);
-    if constexpr (C::kMamba2) shared.mimo.add_skip(rdX, spread(load_dY(), shared.mimo.v));
-    pin(rY), pin(rdX);
-    Block::await_scores();  // also frees S, dS and the keys, and publishes the tokens' shares
+    if constexpr (C::kMamba2) shared.factors.add_skip(rdX, rdY);
+    Block::await_scores();
 
-    // The chunk's own shares
-    begin_products(rY, rdX);
-    multiply<kAdd, kPlain, kPlain>(rdX, shared.dY, shared.A());
+    // The chunk's own shares. Mamba-2 has no gate, and so no use for Y.
+    begin_products(rdX);
+    if constexpr (!C::kMamba2) begin_products(rY);
+    multiply<kAdd, kTransposed, kTransposed>(rdX, shared.dY, shared.A);
     end_products();
-    multiply<kAdd, kPlain, kTransposed>(rY, shared.X, shared.A());
+    if constexpr (!C::kMamba2) multiply<kAdd, kTransposed, kPlain>(rY, shared.X, shared.A);
     end_products();
     await_products<1>(rdX);
-    v.store(of_dX.add_spread(rdX, own_v.numbers(), shared.mimo));
-    await_products<0>(rY);
-    shared.multiplied.arrive(at.chunks);
-    if (p.in.z.data) {
-      z.store(of_Y.add_gated(rY, dy.load(tokens).numbers(), z.load(tokens).numbers(), shared.mimo));
-    } else if constexpr (!C::kMamba2) {
-      of_Y.add_ungated(rY, dy.load(tokens).numbers());
+    tiles[kV].store(sum_ranks<C>(rdX, shared.factors.v.get()));
+    if constexpr (C::R > 1) {
+      const PerValue<C> numbers = v.numbers();
+      for_elements<C>(rdX, [&](int r, int k, int h, int e, float x) { dmimo_v.x[h][r] += x * numbers.x[k][h][e]; });
     }
+    if constexpr (!C::kMamba2) await_products<0>(rY);
+    shared.multiplied.arrive(at.chunks);
+    if constexpr (!C::kMamba2) tiles[kZ].store(through_gate(rY, tiles[kDy].load().numbers(), tiles[kZ].load().numbers()));
     shared.step_done.release(at.step);
   }
 
-  // dY = dy mimo_o gate(z). With half = z mimo_z / 2, the gate is half (1 + tanh(half)).
-  MAMBA3_DEVICE Accumulator upstream(const ValueTile<C>& dy_tile, const ValueTile<C>& z_tile, int tokens) const {
-    const PerValue<C> dy = dy_tile.load(tokens).numbers();
-    if (!p.in.z.data) return spread(dy, shared.mimo.o);
-    const PerValue<C> z = z_tile.load(tokens).numbers();
-    const PerRank<C::R> half_z = shared.mimo.half_z.get(), o = shared.mimo.o.get();
+  // dY = dy mimo_o gate(z)
+  MAMBA3_DEVICE Accumulator upstream(const ValueTile<C>& dy_tile, const ValueTile<C>& z_tile) const {
+    const PerValue<C> dy = dy_tile.load().numbers();
+    if constexpr (C::kMamba2) return spread(dy, shared.factors.v);
+    const PerValue<C> z = z_tile.load().numbers();
+    const PerRank<C::R> half_z = shared.factors.half_z.get(), o = shared.factors.o.get();
     Accumulator dY;
     for_elements<C>(dY, [&](int r, int k, int h, int e, float& x) {
-      const float open = (dy.x[k][h][e] * z.x[k][h][e]) * (o.x[h][r] * half_z.x[h][r]);
-      x = fmaf(open, fast_tanh(z.x[k][h][e] * half_z.x[h][r]), open);
+      const float half = z.x[k][h][e] * half_z.x[h][r], own = dy.x[k][h][e];
+      const float open = C::R == 1 ? own * half : own * z.x[k][h][e] * o.x[h][r];
+      x = fmaf(open, fast_tanh(half), open);
     });
     return dY;
   }
 
-  // Mamba-2's, which has one rank.
-  MAMBA3_DEVICE PerValue<C> load_dY() const { return ValueFragment<C>::unpark(shared.dY).numbers(); }
+  // Returns dz. The gate is half (1 + tanh), and its slope in `half` is (1 + tanh) (1 + half (1 - tanh)).
+  MAMBA3_DEVICE PerValue<C> through_gate(const Accumulator& rY, const PerValue<C>& dy, const PerValue<C>& z) {
+    const PerRank<C::R> half_z = shared.factors.half_z.get(), o = shared.factors.o.get();
+    PerValue<C> dz;
+    for_elements<C>(rY, [&](int r, int k, int h, int e, float Y) {
+      const float half = z.x[k][h][e] * half_z.x[h][r], tanh = fast_tanh(half), both = dy.x[k][h][e] * z.x[k][h][e];
+      const float opened = fmaf(Y, tanh, Y), sloped = fmaf(opened, fmaf(-half, tanh, half), opened);
+      if constexpr (C::R > 1) dmimo_o.x[h][r] += opened * both, dmimo_z.x[h][r] += sloped * both;
+      float& sum = dz.x[k][h][e];
+      sum = r == 0 ? sloped * o.x[h][r] : fmaf(sloped, o.x[h][r], sum);
+      if (r + 1 == C::R) sum *= dy.x[k][h][e];
+    });
+    return dz;
+  }
 
-  // result^T = state keys^T, where the tiles hold the state transposed.
-  template <Into I>
-  static MAMBA3_DEVICE void multiply_state(Accumulator& result, const Tile (&state)[C::kPanels], const Keys<C>& keys) {
-    multiply<I, kTransposed, kTransposed>(result, state[0], keys.panel[0]);
-    if constexpr (C::kPanels > 1) multiply<kAdd, kTransposed, kTransposed>(result, state[1], keys.panel[1]);
+  MAMBA3_DEVICE void add_products(const PerValue<C>& dY, const PerValue<C>& v) {
+#pragma unroll
+    for (int i = 0; i < 4 * C::kTokenGroups; ++i) {
+      const int k = i / 4, h = i / 2 % 2, e = i % 2;
+      dD[h] = fmaf(dY.x[k][h][e], v.x[k][h][e], dD[h]);
+    }
   }
 
   // What the keys read from the part of dS that its rounding dropped. A loss on the final state reaches only a few
   // tokens of a head that forgets fast, too few for that rounding to average out.
   MAMBA3_DEVICE void add_remainder(Accumulator& rdX, const Keys<C>& sK) const {
-    begin_products(rdX);
-    multiply_state<kAdd>(rdX, shared.prepared[0].panel, sK);
+    Accumulator read;
+    begin_products();
+    multiply_panels(read, shared.prepared[0].panel, sK);
     end_products();
-    await_products<0>(rdX);
+    await_products<0>(read);
+    add_elements(rdX, read);
+  }
+
+  MAMBA3_DEVICE void store_parameter_gradients() const {
+    const Unit unit = this->unit();
+    const auto put = [&](float* target, const PerRank<C::R>& shares, const Values* halved) {
+      finish_rows(shares, [&](int h, int r, float sum) {
+        if (!target || unit.column(h) >= p.P || r >= p.R) return;
+        if (halved) sum *= 0.5f * read_or(1, *halved, unit.head, r, unit.column(h));
+        target[((int64_t{this->segment} * p.H + unit.head) * p.R + r) * p.P + unit.column(h)] = sum;
+      });
+    };
+    if constexpr (C::R > 1) {
+      put(sweep.keys.mimo, dmimo_v, nullptr);
+      put(sweep.queries.mimo, dmimo_o, &p.in.mimo_z), put(sweep.queries.mimo_z, dmimo_z, &p.in.mimo_o);
+    }
+    if constexpr (C::kMamba2) {
+      put(sweep.keys.D, {{{dD[0]}, {dD[1]}}}, nullptr);
+    } else {
+      const float sum = sum_lanes(dD[0] + dD[1]);
+      if (sweep.keys.D && lane() == 0) sweep.keys.D[(unit.part(p, this->segment) * kWarps + warp()) * p.H + unit.head] = sum;
+    }
   }
 };
 

@@ -1,7 +1,8 @@
 // The warp that adds up one unit's angles, a pair to each lane. The first unit's also fetches q and k.
 #pragma once
 
-#include "scan/sm90/forward/shared.cuh"
+#include "scan/sm90/forward/runs.cuh"
+#include "scan/sm90/landing.cuh"
 #include "scan/tables.cuh"
 
 namespace mamba3::sm90 {
@@ -9,125 +10,131 @@ namespace mamba3::sm90 {
 template <class C, bool Outputs>
 struct AngleWarp : ForwardBlock<C, Outputs> {
   using Block = ForwardBlock<C, Outputs>;
-  using Block::p, Block::sweep, Block::shared;
+  using Block::p, Block::sweep, Block::shared, Block::span;
 
   const int nth;
   const Unit unit = Block::unit(nth);
+  Landing<C> landing{shared.keys_landed};
+  int step = 0;
   uint32_t phase = kHalfStep;
+  float poison = 0;
 
   MAMBA3_DEVICE void run() {
-    if constexpr (C::kMamba2) {
-      if (nth == 0) fetch_only();
-    } else if (p.in.angles.dtype == Dtype::Float32) {
-      add_angles<Dtype::Float32>();
-    } else if (p.in.angles.dtype == Dtype::Bfloat16) {
-      add_angles<Dtype::Bfloat16>();
-    } else {
-      add_angles<Dtype::Float16>();
+    if (C::kMamba2 && nth > 0) return;
+    while (step < this->steps()) {
+      const Run<C> run(p, span.begin + step, span);
+      if constexpr (C::kMamba2) {
+        fetch_only(run);
+      } else {
+        open(run.first);
+        sweep.angles.wide ? add_angles<true>(run) : add_angles<false>(run);
+        close(chunk_at(p, span.begin + step - 1));
+      }
     }
   }
 
  private:
-  MAMBA3_DEVICE void fetch_only() {
-    Chunk chunk = chunk_at(p, this->span.begin);
-    for (int step = 0; step < this->steps(); chunk = this->following(chunk, step++)) {
+  static constexpr int kBatch = 8;  // tokens
+
+  MAMBA3_DEVICE void fetch_only(const Run<C>& run) {
+#pragma unroll 1
+    for (int start = run.first.start, last = step + run.chunks; step < last; ++step, start += C::T) {
       shared.keys_used.await_earlier(step);
-      fetch(chunk, step);
+      start_fetch(run.first.batch, start, run.end - start);
+      finish_fetch(run.end - start);
     }
   }
 
-  template <Dtype D>
-  MAMBA3_DEVICE void add_angles() {
-    Chunk chunk = chunk_at(p, this->span.begin);
-    if (Outputs && !enters_sequence<false>(chunk))
-      phase += sweep.carry.phases[(this->slot(unit) - p.units) * kPanelPairs + lane()];
+  template <bool Wide>
+  MAMBA3_DEVICE void add_angles(const Run<C>& run) {
+    const int batch = run.first.batch, end = run.end;
+    const TrackRow angles(sweep.angles, batch, unit.head, min(lane(), p.Na - 1)), dt(sweep.dt, batch, unit.head);
+    // Past the sequence's end the last angle repeats, and dt is zero.
+    uint32_t ahead[kBatch];
+    const auto load = [&](int start) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) ahead[i] = warpgroups::load_bits(angles.address(min(start + i, end - 1)), Wide);
+    };
     auto& own = shared.units[nth];
-    for (int step = 0; step < this->steps(); chunk = this->following(chunk, step++)) {
-      float poison = 0;
-      if (MAMBA3_SELDOM(enters_sequence<false>(chunk))) poison = open(chunk);
-      AngleBatch<D> angles(p, chunk, unit.head, 0, 0);
-      stage_dt(chunk, own.dt);
-      prefetch<D>(chunk);
+    load(run.first.start);
+#pragma unroll 1
+    for (int start = run.first.start, last = step + run.chunks; step < last; ++step, start += C::T) {
+      uint32_t loaded[kPasses<C>];
+#pragma unroll
+      for (int i = 0; i < kPasses<C>; ++i) loaded[i] = dt.load(min(start + 32 * i + lane(), end - 1));
+#pragma unroll
+      for (int i = 0; i < kPasses<C>; ++i) {
+        const int t = 32 * i + lane();
+        prefetch_to_l2_if(true, angles.address(min(start + 2 * C::T + t, end - 1)));
+        own.dt[t] = start + t < end ? dt.number(loaded[i]) * 0x1p31f : 0;  // half of it, in 2^-32 turns
+      }
+      __syncwarp();  // publishes dt
 
       shared.keys_read.await_earlier(step);
-      if (nth == 0) fetch(chunk, step);
+      if (nth == 0) start_fetch(batch, start, end - start);
       ForwardPhases<C>& phases = own.phases[step % unsigned{Block::Shared::kFetchStages}];
 #pragma unroll 1
-      for (int base = 0; base < C::T; base += kTokenBatch) {
-        const AngleBatch<D> batch = angles;
-        // Past the chunk's end dt is zero, so any of its angles will do.
-        if (base + kTokenBatch < C::T && base + kTokenBatch < count(chunk))
-          angles = AngleBatch<D>(p, chunk, unit.head, 0, base + kTokenBatch);
+      for (int k = 0; k < C::kTokenGroups; ++k) {
+        float angle[kBatch];
 #pragma unroll
-        for (int i = 0; i < kTokenBatch; i += 8)
-          phases.tokens[(base + i) / 8][lane()] = add_eight(batch.raw + i, own.dt + base + i, poison);
+        for (int i = 0; i < kBatch; ++i) angle[i] = 2 * kLog2e * __uint_as_float(ahead[i] << (Wide ? 0 : 16));
+        load(start + kBatch * (k + 1));
+        phases.tokens[k][lane()] = add_batch(angle, own.dt + kBatch * k);
       }
       phases.poison[lane()] = poison;
       shared.keys_fetched.arrive(step);
-      if (Outputs && MAMBA3_SELDOM(leaves_sequence<false>(chunk))) close(chunk);
+      if (nth == 0) finish_fetch(end - start);
     }
-    if constexpr (!Outputs) sweep.carry.phases[this->slot(unit) * kPanelPairs + lane()] = phase - kHalfStep;
   }
 
-  // The steps are to_phase's: a conversion to 64 bits drops whole turns from its lower half.
-  template <Dtype D>
-  MAMBA3_DEVICE uint4 add_eight(const Element<D>* angles, const float* steps, float& poison) {
+  // The steps have the bits of the tables': precise_tanh from its exponent on, and then to_phase, since a conversion to
+  // 64 bits drops whole turns from its lower half.
+  MAMBA3_DEVICE uint4 add_batch(const float (&exponents)[kBatch], const float* steps) {
     const float4 low = *reinterpret_cast<const float4*>(steps), high = *reinterpret_cast<const float4*>(steps + 4);
     const float dt[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}, live = lane() < p.Na ? 1 : 0;
-    uint32_t through[8];
+    uint32_t through[kBatch];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float step = precise_tanh(angles[i].get(), live) * dt[i];
-      poison = fmaf(0, step, poison);
-      through[i] = phase += static_cast<uint32_t>(__float2ll_rn(step));
+    for (int i = 0; i < kBatch; ++i) {
+      const float turns = fmaf(-2 * live, fast_reciprocal(1 + fast_exp2(exponents[i])), live) * dt[i];
+      poison = fmaf(0, turns, poison);
+      through[i] = phase += static_cast<uint32_t>(__float2ll_rn(turns));
     }
     const auto two = [&](int i) { return __byte_perm(through[i], through[i + 1], 0x7632); };
     return {two(0), two(2), two(4), two(6)};
   }
 
-  // Half of dt, in 2^-32 turns.
-  MAMBA3_DEVICE void stage_dt(const Chunk& chunk, float* dt) const {
-#pragma unroll
-    for (int pass = 0; pass < C::T; pass += 32) {
-      const int t = pass + lane() % C::T;
-      const float own = read(p.in.dt, chunk.batch, unit.head, chunk.start + min(t, count(chunk) - 1));
-      if (lane() < C::T) dt[t] = t < count(chunk) ? own * 0x1p31f : 0;
+  MAMBA3_DEVICE void open(const Chunk& chunk) {
+    phase = kHalfStep, poison = 0;
+    if (enters_sequence<false>(chunk)) {
+      const int row = entering_row<false>(p, chunk);
+      phase += initial_phase(p, row, unit.head, lane());
+      if (lane() < p.Na && row != kNoRow) poison = 0 * read_or(0, p.in.initial.angle, row, unit.head, lane());
+    } else if (Outputs) {
+      phase += sweep.carry.phases[(this->slot(unit) - p.units) * kPanelPairs + lane()];
     }
-    __syncwarp();
-  }
-
-  // The angles that follow the chunk in its row.
-  template <Dtype D>
-  MAMBA3_DEVICE void prefetch(const Chunk& chunk) const {
-    const auto* angles = static_cast<const Element<D>*>(p.in.angles.data);
-#pragma unroll
-    for (int pass = 0; pass < C::T; pass += 32) {
-      const int position = chunk.start + C::T + pass + lane();
-      prefetch_to_l2_if(position < p.S && p.Na > 0, angles + offset(p.in.angles, chunk.batch, position, unit.head));
-    }
-  }
-
-  // Returns the poison.
-  MAMBA3_DEVICE float open(const Chunk& chunk) {
-    const int row = entering_row<false>(p, chunk), head = opaque(unit.head), pair = opaque(lane());
-    phase = kHalfStep + initial_phase(p, row, head, pair);
-    return pair < p.Na && row != kNoRow ? 0 * read_or(0, p.in.initial.angle, row, head, pair) : 0;
   }
 
   MAMBA3_DEVICE void close(const Chunk& chunk) const {
-    const int row = leaving_row<false>(p, chunk), pair = opaque(lane());
-    if (sweep.angle.data && row != kNoRow && pair < p.Na)
-      write(to_radians(phase - kHalfStep), sweep.angle, row, opaque(unit.head), pair);
+    if constexpr (Outputs) {
+      const int row = leaves_sequence<false>(chunk) ? leaving_row<false>(p, chunk) : kNoRow;
+      if (sweep.angle.data && row != kNoRow && lane() < p.Na)
+        write(to_radians(phase - kHalfStep), sweep.angle, row, unit.head, lane());
+    } else {
+      sweep.carry.phases[this->slot(unit) * kPanelPairs + lane()] = phase - kHalfStep;
+    }
   }
 
-  MAMBA3_DEVICE void fetch(const Chunk& chunk, int step) const {
+  MAMBA3_DEVICE void start_fetch(int batch, int start, int tokens) const {
     if (!bulk::elect()) return;
     auto& raw = shared.raw(step);
-    const uint32_t barrier = shared.keys_fetched.at(step);
-    shared.tokens[step % unsigned{Block::Shared::kFetchStages}] = count(chunk);
+    const uint32_t barrier = landing.barrier(tokens, shared.keys_fetched.at(step));
     bulk::expect(barrier, sizeof raw);
-    if constexpr (Outputs) fetch_keys(p, kQ, chunk, unit.group, raw[0], barrier);
-    fetch_keys(p, kK, chunk, unit.group, raw[Outputs], barrier);
+    if constexpr (Outputs) fetch_keys(p.key_maps[kQ], {batch, start}, unit.group, raw[0], barrier);
+    fetch_keys(p.key_maps[kK], {batch, start}, unit.group, raw[Outputs], barrier);
+  }
+
+  MAMBA3_DEVICE void finish_fetch(int tokens) {
+    landing.finish(tokens, shared.keys_fetched.at(step), [&] { landing.clear_rows(shared.raw(step), tokens); });
   }
 };
 

@@ -12,19 +12,27 @@
 
 namespace mamba3::sm90 {
 
+// A tensor of float32 or bfloat16 with a number for each token, or for angles each token and pair. Strides are in bytes.
+struct Track {
+  const char* data;
+  int64_t batch, head, pair;
+  int token;
+  int wide;  // 1 for float32
+};
+
 struct ForwardSweep : OutputSweep {
+  Track adt, dt, trap, angles;
   TensorMap v_map, z_map, y_map;
 };
 
-// One chunk of one unit. The registers hold the state over a scale, which takes the decay until it grows too small.
+// That a warp takes over a chunk's tokens, a lane to each.
+template <class C>
+constexpr int kPasses = (C::T + 31) / 32;
+
 template <class C>
 struct ForwardStep {
-  static constexpr int kRescales = 0x800;  // among the chunk's bits
-
-  Weights<C> weights;  // `in` and `out` include the scale
-  Chunk chunk;
-  float entering, leaving;  // the scale
-  float rescale;            // with kRescales: the registers' factor, before the chunk adds to them
+  Weights<C> weights;
+  int bits;  // the chunk's
 };
 
 // The angle of each pair since the sequence's start, in 2^-16 turns.
@@ -44,11 +52,12 @@ struct ForwardShared {
   struct OfUnit {
     ForwardStep<C> steps[kSteps];
     ForwardPhases<C> phases[C::kMamba2 ? 1 : kFetchStages];
-    alignas(16) float dt[C::T];  // the angle warp's own
+    alignas(16) float dt[32 * kPasses<C>];  // the angle warp's own
     Bias<C> bias[kKeys];
-    Mimo<C> mimo;
+    Factors<C> factors;
     Signal<kValueStages> v_fetched, v_read;  // the first also hands over the step
     Signal<1> z_fetched, y_staged;           // the second also frees the step, and A
+    Signal<1> v_landed;
   };
 
   Keys<C> fetched[kFetchStages + (C::kMamba2 ? 0 : kPreparedStages * kForwardUnits)][kKeys];  // then the prepared ones
@@ -56,7 +65,7 @@ struct ForwardShared {
   ValueTile<C> z[kForwardUnits];  // y takes its place
   Tile A[kForwardUnits];
   OfUnit units[kForwardUnits];
-  int tokens[kFetchStages];
+  Signal<1> keys_landed;
   Signal<kFetchStages> keys_fetched, keys_read;        // with the phases
   Signal<kPreparedStages> keys_prepared, keys_used;
 
@@ -66,12 +75,15 @@ struct ForwardShared {
     return C::kMamba2 ? raw(step) : fetched[kFetchStages + step % unsigned{kPreparedStages} * kForwardUnits + unit];
   }
 
+  // Mamba-2 has no producer.
+  MAMBA3_DEVICE void await_prepared(int step) const { C::kMamba2 ? keys_fetched.await(step) : keys_prepared.await(step); }
+
   MAMBA3_DEVICE void init() {
-    keys_fetched.init(C::kMamba2 ? 1 : 1 + kForwardUnits), keys_read.init(kWarps);
+    keys_fetched.init(C::kMamba2 ? 1 : 1 + kForwardUnits), keys_read.init(kWarps), keys_landed.init(1);
     keys_prepared.init(kWarps), keys_used.init(kForwardUnits * kWarps);
     for (OfUnit& unit : units) {
       unit.v_fetched.init(1), unit.v_read.init(Outputs ? 1 : kWarps);
-      unit.z_fetched.init(1), unit.y_staged.init(kWarps);
+      unit.z_fetched.init(1), unit.y_staged.init(kWarps), unit.v_landed.init(1);
     }
   }
 };
@@ -90,13 +102,6 @@ struct ForwardBlock {
   MAMBA3_DEVICE int steps() const { return span.end - span.begin; }
   MAMBA3_DEVICE Unit unit(int nth) const { return unit_in_order(p, nth ? second_unit : first_unit); }
   MAMBA3_DEVICE int64_t slot(const Unit& unit) const { return int64_t{segment} * p.units + unit.index; }
-
-  // The chunk of the step after this one's.
-  MAMBA3_DEVICE Chunk following(const Chunk& chunk, int step) const {
-    if (p.packed) return p.chunks[min(span.begin + step + 1, span.end - 1)];
-    const bool closes = leaves_sequence<false>(chunk);
-    return describe_chunk(p, chunk.batch + closes, chunk.batch + closes, 0, p.S, closes ? 0 : chunk.start + C::T);
-  }
 };
 
 }  // namespace mamba3::sm90

@@ -1,7 +1,8 @@
 // The warp that serves one consumer: it finds each chunk's weights, fetches v and z, and writes y.
 #pragma once
 
-#include "scan/sm90/forward/shared.cuh"
+#include "scan/sm90/forward/runs.cuh"
+#include "scan/sm90/landing.cuh"
 #include "scan/tables.cuh"
 
 namespace mamba3::sm90 {
@@ -9,100 +10,127 @@ namespace mamba3::sm90 {
 template <class C, bool Outputs>
 struct ValueWarp : ForwardBlock<C, Outputs> {
   using Block = ForwardBlock<C, Outputs>;
-  using Block::p, Block::sweep, Block::shared;
-
-  // The registers may hold this many times the state. It comes out of float32's range.
-  static constexpr float kMostGain = 0x1p24f;
+  using Block::p, Block::sweep, Block::shared, Block::span;
 
   const int nth;
   const Unit unit = Block::unit(nth);
-  float scale = 1, span_decay = 1;
+  typename Block::Shared::OfUnit& own = shared.units[nth];
+  Landing<C> landing{own.v_landed};
+  int step = 0;
+  Chunk unwritten;  // the last step's
+  float span_decay = 1;
 
   MAMBA3_DEVICE void run() {
-    auto& own = shared.units[nth];
-    Chunk chunk = chunk_at(p, this->span.begin);
-    const bool fresh = enters_sequence<false>(chunk);
-    for (int step = 0; step < this->steps(); chunk = this->following(chunk, step++)) {
-      weigh(chunk, own.steps[step % unsigned{Block::Shared::kSteps}]);
-      own.v_read.await_earlier(step);
-      __syncwarp();  // the elected lane hands over what all lanes wrote
-      if (bulk::elect()) {
-        ValueTile<C>& v = shared.v[nth][step % unsigned{Block::Shared::kValueStages}];
-        bulk::expect(own.v_fetched.at(step), sizeof v);
-        v.fetch(sweep.v_map, chunk, unit, own.v_fetched.at(step));
-        if constexpr (Outputs) {
-          bulk::prefetch_box(sweep.v_map, unit.first_column, chunk.start + C::T, unit.head, chunk.batch);
-          if (p.in.z.data) bulk::prefetch_box(sweep.z_map, unit.first_column, chunk.start + C::T, unit.head, chunk.batch);
-        }
-      }
-      if constexpr (Outputs) {
-        if (step > 0) write_y(step - 1);
-        if (bulk::elect()) {
-          bulk::expect(own.z_fetched.at(step), p.in.z.data ? sizeof(ValueTile<C>) : 0);
-          if (p.in.z.data) shared.z[nth].fetch(sweep.z_map, chunk, unit, own.z_fetched.at(step));
-        }
-      }
-    }
+    while (step < this->steps()) serve(Run<C>(p, span.begin + step, span));
     if constexpr (Outputs) {
-      write_y(this->steps() - 1);
+      write_y();
     } else if (lane() == 0) {
+      const bool fresh = enters_sequence<false>(chunk_at(p, span.begin));
       sweep.carry.links[this->slot(unit)] = {fresh ? Link::kFresh : Link::kContinued, span_decay};
     }
   }
 
  private:
-  MAMBA3_DEVICE void write_y(int step) const {
-    auto& own = shared.units[nth];
-    own.y_staged.await(step);
-    shared.z[nth].write(p, sweep.y_map, sweep.y, Chunk{own.steps[step % 2u].chunk}, unit);
+  struct Scalars {
+    TrackRow adt, dt, trap;
+  };
+
+  MAMBA3_DEVICE void serve(const Run<C>& run) {
+    const int batch = run.first.batch, head = unit.head, end = run.end;
+    const Scalars scalars{{sweep.adt, batch, head}, {sweep.dt, batch, head}, {sweep.trap, batch, head}};
+    const int begin = enters_sequence<false>(run.first) ? run.first.start : -1;
+#pragma unroll 1
+    for (int start = run.first.start, last = step + run.chunks; step < last; ++step, start += C::T) {
+      const Chunk chunk = describe_chunk(p, batch, 0, begin, end, start);
+      ForwardStep<C>& record = own.steps[step % unsigned{Block::Shared::kSteps}];
+      weigh(scalars, start, end, record.weights);
+      if (lane() == 0) record.bits = chunk.bits;
+      __syncwarp();  // the elected lane hands over what all lanes wrote
+      own.v_read.await_earlier(step);
+      fetch_v(chunk);
+      if constexpr (Outputs) {
+        if (step > 0) write_y();
+        fetch_z(chunk);
+        unwritten = chunk;
+      }
+    }
+  }
+
+  MAMBA3_DEVICE void fetch_v(const Chunk& chunk) {
+    ValueTile<C>& v = shared.v[nth][step % unsigned{Block::Shared::kValueStages}];
+    if (bulk::elect()) {
+      const uint32_t barrier = landing.barrier(count(chunk), own.v_fetched.at(step));
+      bulk::expect(barrier, sizeof v);
+      v.fetch(sweep.v_map, chunk, unit, barrier);
+      if constexpr (Outputs) {
+        bulk::prefetch_box(sweep.v_map, unit.first_column, chunk.start + C::T, unit.head, chunk.batch);
+        if (!C::kMamba2) bulk::prefetch_box(sweep.z_map, unit.first_column, chunk.start + C::T, unit.head, chunk.batch);
+      }
+    }
+    landing.finish(count(chunk), own.v_fetched.at(step), [&] { landing.clear_rows(v, count(chunk)); });
+  }
+
+  // For Mamba-2 this only frees the tile for y.
+  MAMBA3_DEVICE void fetch_z(const Chunk& chunk) const {
+    if (!bulk::elect()) return;
+    bulk::expect(own.z_fetched.at(step), C::kMamba2 ? 0 : sizeof(ValueTile<C>));
+    if constexpr (!C::kMamba2) shared.z[nth].fetch(sweep.z_map, chunk, unit, own.z_fetched.at(step));
+  }
+
+  MAMBA3_DEVICE void write_y() const {
+    own.y_staged.await_earlier(step);
+    shared.z[nth].write(p, sweep.y_map, sweep.y, unwritten, unit);
     ValueTile<C>::await_writes();
   }
 
-  // Past the chunk's end a token has no weight and does not decay.
-  MAMBA3_DEVICE void weigh(Chunk chunk, ForwardStep<C>& step) {
-    constexpr int kPasses = (C::T + 31) / 32;
-    const int last = count(chunk) - 1;
+  // As TokenWeights and write_tables. Past the sequence's end a token has no weight and does not decay.
+  MAMBA3_DEVICE void weigh(const Scalars& scalars, int start, int end, Weights<C>& weights) {
+    constexpr int kPasses = sm90::kPasses<C>, kLanes = C::T / kPasses;
+    struct {
+      uint32_t adt, dt, trap, next_dt, next_trap;
+    } loaded[kPasses];
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      const int position = start + lane() + 32 * i, at = min(position, end - 1), next = min(position + 1, end - 1);
+      loaded[i].adt = scalars.adt.load(at), loaded[i].dt = scalars.dt.load(at);
+      if constexpr (C::kMamba2) continue;
+      loaded[i].trap = scalars.trap.load(at);
+      loaded[i].next_dt = scalars.dt.load(next), loaded[i].next_trap = scalars.trap.load(next);
+    }
     float level[kPasses], self[kPasses], later[kPasses];
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
-      const int t = lane() + 32 * i;
-      const TokenWeights token(p, C::kMamba2, chunk, unit.head, min(t, last));
-      level[i] = t > last ? 0 : token.step, self[i] = t > last ? 0 : token.self, later[i] = t > last ? 0 : token.later;
+      const int remaining = end - (start + lane() + 32 * i);
+      const float fall = kLog2e * scalars.adt.number(remaining > 0 ? loaded[i].adt : 0);
+      level[i] = fall < kLowestStep ? kLowestStep : fall;  // not fmaxf, which would drop a NaN
+      later[i] = self[i] = scalars.dt.number(remaining > 0 ? loaded[i].dt : 0);
+      if constexpr (C::kMamba2) continue;
+      self[i] *= sigmoid(scalars.trap.number(loaded[i].trap));
+      const float next_dt = scalars.dt.number(remaining > 1 ? loaded[i].next_dt : 0);
+      later[i] = self[i] + sigmoid(-scalars.trap.number(loaded[i].next_trap)) * next_dt;
     }
-    prefetch_scalars(chunk);
+    const int ahead = min(start + 2 * C::T + 2 * lane(), end - 1);
+    prefetch_to_l2_if(true, scalars.adt.address(ahead)), prefetch_to_l2_if(true, scalars.dt.address(ahead));
+    if constexpr (!C::kMamba2) prefetch_to_l2_if(true, scalars.trap.address(ahead));
+
     float total = 0;
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
-      level[i] = scan_lanes(level[i], Plus{}) + total;
-      total = __shfl_sync(kAllLanes, level[i], max(min(last - 32 * i, 31), 0));
-    }
-
-    const float decay = fast_exp2(total), entering = enters_sequence<false>(chunk) ? 1 : scale;
-    const float decayed = entering * decay;
-    const bool rescales = !(decayed >= 1 / kMostGain && decayed <= kMostGain);
-    scale = rescales ? 1 : decayed, span_decay *= decay;
-    const float gain = fast_reciprocal(scale);
 #pragma unroll
-    for (int i = 0; i < kPasses; ++i) {
-      const int t = lane() + 32 * i;
-      if (t >= C::T) continue;
-      Weights<C>& weights = step.weights;
-      weights.out[t] = later[i] * fast_exp2(total - level[i]) * gain;
-      if constexpr (Outputs) {
-        weights.level[t] = level[i], weights.later[t] = later[i], weights.self[t] = self[i];
-        weights.in[t] = fast_exp2(level[i]) * entering;
+      for (int apart = 1; apart < kLanes; apart *= 2) {
+        const float below = __shfl_up_sync(kAllLanes, level[i], apart);
+        if (lane() >= apart) level[i] += below;
       }
+      if (i > 0) level[i] += total;
+      total = __shfl_sync(kAllLanes, level[i], kLanes - 1);
     }
-    if (rescales) chunk.bits |= ForwardStep<C>::kRescales;
-    if (lane() == 0) step.chunk = chunk, step.entering = entering, step.leaving = scale, step.rescale = decayed;
-  }
-
-  // Those of a later chunk of the row, on the guess that its tokens lie side by side.
-  MAMBA3_DEVICE void prefetch_scalars(const Chunk& chunk) const {
-    const Values& t = lane() % 4 == 0 ? p.in.adt : lane() % 4 == 1 || C::kMamba2 ? p.in.dt : p.in.trap;
-    const int position = chunk.start + 2 * C::T + lane() / 4 * 8;
-    prefetch_to_l2_if(position < p.S, static_cast<const char*>(t.data) + offset(t, chunk.batch, unit.head, position) *
-                                                                             (t.dtype == Dtype::Float32 ? 4 : 2));
+    span_decay *= fast_exp2(total);
+#pragma unroll
+    for (int i = 0; i < kPasses && lane() < kLanes; ++i) {
+      const int t = lane() + 32 * i;
+      weights.in[t] = fast_exp2(level[i]), weights.out[t] = later[i] * fast_exp2(total - level[i]);
+      if constexpr (Outputs) weights.level[t] = level[i], weights.later[t] = later[i], weights.self[t] = self[i];
+    }
   }
 };
 
