@@ -22,9 +22,10 @@ constexpr int kThreads = 32 * kWarps;
 template <class Layout>
 MAMBA3_DEVICE Layout& shared_memory() {
 #ifdef MAMBA3_HOPPER
-  wgmma::check_shared_start();
-#endif
+  return *static_cast<Layout*>(wgmma::shared_start());
+#else
   return *reinterpret_cast<Layout*>(dynamic_shared());
+#endif
 }
 
 // The byte offset of a row's 16-byte piece. The swizzle keeps rows and columns alike free of bank conflicts.

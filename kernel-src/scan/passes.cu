@@ -212,7 +212,7 @@ class Backward : Pass {
     if (kernels.fused) {
       fused.slots = std::min(blocks, card.processors);
       arena.take(fused.keys.dkeys, slices);
-      arena.take(fused.states, (int64_t{fused.slots} * replayed_states(p) + 1) * checkpoint_pieces(p.tiles));  // and a spare one
+      arena.take(fused.states, int64_t{fused.slots} * replayed_states(p) * checkpoint_pieces(p.tiles));
     }
     if (normed) {
       take_carry(arena, p, outputs.carry);

@@ -66,10 +66,16 @@ MAMBA3_DEVICE void store_box(uint32_t source, const TensorMap& map, int column, 
                : "memory");
 }
 
-// Waits until this thread's stores have read their tiles.
-MAMBA3_DEVICE void await_stores() {
-  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+MAMBA3_DEVICE void store(void* target, uint32_t source, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target), "r"(source), "r"(bytes)
+               : "memory");
 }
+
+MAMBA3_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// These wait until the stores that this thread has committed have read their tiles, or are complete.
+MAMBA3_DEVICE void await_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+MAMBA3_DEVICE void await_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 // These two bring data to L2.
 MAMBA3_DEVICE void prefetch(const void* source, int bytes) {

@@ -34,7 +34,7 @@ MAMBA3_DEVICE int multiprocessor() {
   return id;
 }
 
-// ---- Global memory that is meant to stay in L2
+// ---- Atomics
 
 // True if the lock was 0, and is now this thread's. release_if gives it back.
 MAMBA3_DEVICE bool try_lock(int* lock) {
@@ -42,8 +42,6 @@ MAMBA3_DEVICE bool try_lock(int* lock) {
   asm volatile("atom.acquire.gpu.global.exch.b32 %0, [%1], 1;" : "=r"(before) : "l"(lock) : "memory");
   return before == 0;
 }
-
-MAMBA3_DEVICE void store_in_l2(uint4* address, uint4 x) { __stcg(address, x); }
 
 // The thread does not wait for the sum.
 MAMBA3_DEVICE void add_in_l2(float* address, float x) {
@@ -56,15 +54,6 @@ MAMBA3_DEVICE void add_in_l2(Words* address, Words x) {
 #ifdef MAMBA3_ADDS_IN_MEMORY
   add_if(Bf16{}, true, address, x);
 #endif
-}
-
-MAMBA3_DEVICE uint4 load_from_l2(const uint4* address) {
-  uint4 x;
-  asm volatile("ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
-               : "l"(address)
-               : "memory");
-  return x;
 }
 
 // ---- For single warps, whose every instruction counts

@@ -11,8 +11,11 @@ constexpr uint32_t kGroup = 1024 >> 4;  // between groups of 8 rows, in a descri
 // would derive it from the block's rank in a cluster, and then keep every descriptor in a register.
 constexpr uint32_t kSharedStart = 1024;
 
-MAMBA3_DEVICE void check_shared_start() {
+// At a constant address, so that every tile's is one. Only ptxas may see that: the front end would turn sums into
+// bitwise operations, which no load takes as its offset.
+MAMBA3_DEVICE void* shared_start() {
   if (shared_address(dynamic_shared()) != kSharedStart) __trap();
+  return __cvta_shared_to_generic(opaque(kSharedStart));
 }
 
 // A descriptor's leading offset, which an operand 64 wide never uses. It differs by side because ptxas 12.6 merges
@@ -21,7 +24,7 @@ enum Side : uint32_t { kLeft = 2 * kGroup, kRight = kGroup };
 
 // The low half of an operand's descriptor, a constant. Adding to it moves the operand.
 MAMBA3_DEVICE uint32_t locate(const void* operand, Side side) {
-  return side << 16 | (kSharedStart + (shared_address(operand) - shared_address(dynamic_shared()))) >> 4;
+  return (side << 16) + (shared_address(operand) >> 4);
 }
 
 MAMBA3_DEVICE uint64_t descriptor(uint32_t low) {

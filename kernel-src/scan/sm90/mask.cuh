@@ -7,6 +7,32 @@
 
 namespace mamba3::sm90 {
 
+// A thread's two keys among the eight tokens from `first` on.
+template <class C>
+struct MaskColumns {
+  float level[2], later[2];
+
+  MaskColumns() = default;
+
+  MAMBA3_DEVICE MaskColumns(const Weights<C>& weights, int first) {
+    const float2 levels = *reinterpret_cast<const float2*>(weights.level + first + 2 * lane_column());
+    const float2 laters = *reinterpret_cast<const float2*>(weights.later + first + 2 * lane_column());
+    level[0] = levels.x, level[1] = levels.y, later[0] = laters.x, later[1] = laters.y;
+  }
+
+  // For a later query.
+  MAMBA3_DEVICE MaskEntry entry(float query_level, int e) const {
+    const float decay = fast_exp2(query_level - level[e]);
+    return {false, decay, decay * later[e]};
+  }
+
+  // For any query, that many tokens after the first key.
+  MAMBA3_DEVICE MaskEntry entry(float query_level, float self, int ahead, int e) const {
+    const float decay = fast_exp2(ahead > e ? query_level - level[e] : -INFINITY);
+    return {ahead == e, decay, ahead == e ? self : decay * later[e]};
+  }
+};
+
 // `Scores` holds that many slabs of columns, from `first_slab` on.
 template <class C, class Scores = Accumulator>
 class CausalMask {
@@ -21,15 +47,18 @@ class CausalMask {
 #pragma unroll
     for (int h = 0; h < 2; ++h) level_[h] = weights.level[first + 8 * h + lane_row()];
 #pragma unroll
-    for (int k = 0; k < 2; ++k) {
-      const Columns columns(weights, first + 8 * k);
-      const float self = weights.self[first + 8 * k + lane_row()];
+    for (int h = 0; h < 2; ++h) self_[h] = weights.self[first + 8 * h + lane_row()];
+    if constexpr (kByBlocks) {
+      const Columns columns[] = {{weights, first}, {weights, first + 8}};
 #pragma unroll
       for (int e = 0; e < 2; ++e) {
-        const float decay = ahead > e ? fast_exp2(level_[k] - columns.level[e]) : 0;
-        triangle_[k][e] = {ahead == e, decay, ahead == e ? self : decay * columns.later[e]};
-        if (k == 0) below_[e] = columns.entry(level_[1], e);
+        below_[e] = columns[0].entry(level_[1], e);
+#pragma unroll
+        for (int k = 0; k < 2; ++k) triangle_[k][e] = columns[k].entry(level_[k], self_[k], ahead, e);
       }
+    } else {
+#pragma unroll
+      for (int k = 0; k < kGroups; ++k) columns_[k] = {weights, 16 * first_block() + 8 * k};
     }
     D_[0] = ahead == 0 ? D : 0, D_[1] = ahead == 1 ? D : 0;
   }
@@ -59,24 +88,14 @@ class CausalMask {
   }
 
  private:
-  // A thread's two keys among the eight tokens from `first` on.
-  struct Columns {
-    float level[2], later[2];
+  using Columns = MaskColumns<C>;
 
-    MAMBA3_DEVICE Columns(const Weights<C>& weights, int first) {
-      const float2 levels = *reinterpret_cast<const float2*>(weights.level + first + 2 * lane_column());
-      const float2 laters = *reinterpret_cast<const float2*>(weights.later + first + 2 * lane_column());
-      level[0] = levels.x, level[1] = levels.y, later[0] = laters.x, later[1] = laters.y;
-    }
-
-    // For a later query.
-    MAMBA3_DEVICE MaskEntry entry(float query_level, int e) const {
-      const float decay = fast_exp2(query_level - level[e]);
-      return {false, decay, decay * later[e]};
-    }
-  };
+  // Branches would have half of the scores copied, since other products are under way beside them.
+  static constexpr bool kByBlocks = kSlabs == 4 || kBlocks<C> == 1;
 
   MAMBA3_DEVICE int own_block() const { return warp_ % unsigned{kBlocks<C>}; }
+
+  MAMBA3_DEVICE int first_block() const { return kSlabs < kBlocks<C> ? first_slab_ : 0; }
 
   static MAMBA3_DEVICE void mask(float& score, const MaskEntry& entry, float skip) {
     score = fmaf(score, entry.weight, skip);
@@ -96,9 +115,15 @@ class CausalMask {
 #pragma unroll
       for (int j = k; j < 2 * kSlabs; j += kGroups) clear(j, h, e);
     };
+    const int ahead = 16 * (own_block() - first_block()) + lane_row() - 2 * lane_column();
 #pragma unroll
-    for (int k = 0; k < kGroups; k += 2) {
-      const int first = kSlabs < kBlocks<C> ? first_slab_ : 0, block = first + k / 2;
+    for (int i = 0; i < 4 * kGroups && !kByBlocks; ++i) {
+      const int k = i / 4, h = i / 2 % 2, e = i % 2;
+      meet(k, h, e, columns_[k].entry(level_[h], self_[h], ahead + 8 * (h - k), e), k % 2 == h);
+    }
+#pragma unroll
+    for (int k = 0; k < kGroups && kByBlocks; k += 2) {
+      const int block = k / 2;
       if (block == own_block()) {
 #pragma unroll
         for (int e = 0; e < 2; ++e) {
@@ -108,7 +133,7 @@ class CausalMask {
       } else if (k / 2 + 1 < kBlocks<C> && block < own_block()) {
 #pragma unroll
         for (int own = k; own < k + 2; ++own) {
-          const Columns columns(weights_, 16 * first + 8 * own);
+          const Columns columns(weights_, 8 * own);
 #pragma unroll
           for (int i = 0; i < 4; ++i) meet(own, i / 2, i % 2, columns.entry(level_[i / 2], i % 2), false);
         }
@@ -121,7 +146,8 @@ class CausalMask {
 
   const Weights<C>& weights_;
   const int warp_, first_slab_;
-  float level_[2], D_[2];
+  float level_[2], self_[2], D_[2];
+  Columns columns_[kGroups];
   MaskEntry triangle_[2][2], below_[2];
 };
 

@@ -66,7 +66,7 @@ struct alignas(1024) ValueTile {
 
   // After this a bulk copy may refill the tiles that the warp has written out.
   static MAMBA3_DEVICE void await_writes() {
-    bulk::await_stores();
+    bulk::commit_stores(), bulk::await_reads();
     __syncwarp();
   }
 

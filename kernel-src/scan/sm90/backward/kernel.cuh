@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(warpgroups::kSize* warpgroups::kCount, 1)
     backward_kernel(const __grid_constant__ Problem p, const __grid_constant__ BackwardSweep sweep) {
 #ifdef MAMBA3_WARPGROUPS
   // Registers a thread. The three warpgroups and the single warps have 512 together.
-  constexpr int kKeys = 152, kValues = 160, kSingle = 48;
+  constexpr int kKeys = 160, kValues = 160, kSingle = 512 - 2 * kKeys - kValues;
   auto& shared = shared_memory<BackwardShared<C>>();
   const int role = warpgroups::index();
   if (role == 0 && threadIdx.x == 0) {
@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(warpgroups::kSize* warpgroups::kCount, 1)
   const int ticket = __shfl_sync(kAllLanes, shared.ticket, 0), segment = ticket / p.units;
   const Unit unit = unit_in_order(p, ticket % p.units);
   const SlicePlace place(p, sweep.keys.slicing, unit);
-  const BackwardBlock<C> block{p, sweep, shared, segment, unit.index, place.slice, place.turn, segment_span(p, sweep.cut, segment), __shfl_sync(kAllLanes, warp(), 0)};
+  const BackwardBlock<C> block{p, sweep, shared, segment, unit.index, place.slice, place.turn, segment_span(p, sweep.cut, segment), __shfl_sync(kAllLanes, warp(), 0), __shfl_sync(kAllLanes, shared.slot, 0)};
   if (role == 3) {
     warpgroups::take_registers<kSingle>();
     return block.own_warp < kSupplies ? Supplier<C>{block}.run() : take_turns(block, place.last);

@@ -10,12 +10,13 @@ namespace mamba3::sm90 {
 template <class C>
 class KeyOutputs {
  public:
-  MAMBA3_DEVICE KeyOutputs(const BackwardBlock<C>& block, int key) : key_(key) {
+  MAMBA3_DEVICE KeyOutputs(const BackwardBlock<C>& block, int key) : key_(key), adds_(block.turn > 0) {
     const Problem& p = block.p;
     const BackwardSweep& sweep = block.sweep;
-    const int64_t plane = (int64_t{block.slice} * kWarps + warp()) * plane_size(p);
-    plane_ = (key == kQ ? sweep.queries : sweep.keys).dkeys + (plane + lane_column() * kSlot + kRanks * lane_row());
-    spare_ = reinterpret_cast<uint2*>(sweep.states + int64_t{sweep.slots} * replayed_states(p) * checkpoint_pieces(C::kPanels));
+    const int64_t plane = (int64_t{block.slice} * kWarps + block.own_warp) * plane_size(p);
+    plane_ = (key == kQ ? sweep.queries : sweep.keys).dkeys + plane;
+    const int64_t last_state = int64_t{block.slot + 1} * replayed_states(p) - 1;
+    spare_ = reinterpret_cast<uint2*>(sweep.states + last_state * checkpoint_pieces(C::kPanels)) + block.own_warp * kSlot * C::T / 2;
     angles_ = sweep.keys.sums.dtheta + int64_t{block.unit_index} * p.tokens * kPanelPairs;
   }
 
@@ -43,18 +44,18 @@ class KeyOutputs {
     }
   }
 
-  // In the layout of SliceSum. Past the chunk's end the words go to a spare state.
-  MAMBA3_DEVICE void add_to_slice(const Fragment (&dkeys)[C::kPanels], bool adds) const {
+  // In the layout of SliceSum. Past the chunk's end the words go to the last state of the block's slot, which is never replayed.
+  MAMBA3_DEVICE void add_to_slice(const Fragment& dkeys, int m) const {
     uint2* slots[C::kTokenGroups];
 #pragma unroll
     for (int k = 0; k < C::kTokenGroups; ++k)
-      slots[k] = 8 * k < tokens_ - 2 * lane_column() ? plane_ + int64_t{slot_} * kSlot : spare_;
+      slots[k] = (8 * k < tokens_ - 2 * lane_column() ? plane_ + int64_t{slot_} * kSlot : spare_) + (lane_column() * kSlot + kRanks * lane_row());
     const auto each = [&](auto put) {
 #pragma unroll
-      for (int i = 0; i < C::kPanels * 8 / kRanks; ++i) {
-        const int k = i % C::kTokenGroups, r = i / C::kTokenGroups * kRanks % C::R, m = i * kRanks / 8;
+      for (int i = 0; i < 8 / kRanks; ++i) {
+        const int k = i % C::kTokenGroups, r = i / C::kTokenGroups * kRanks;
         uint2* const address = slots[k] + (4 * k * kSlot + 8 * (C::R * m + r));
-        const uint4 x = words(dkeys[m], r * C::kTokenGroups + k);
+        const uint4 x = words(dkeys, r * C::kTokenGroups + k);
         if constexpr (kRanks == 1) {
           put(address, uint2{x.x, x.y});
         } else {
@@ -62,7 +63,7 @@ class KeyOutputs {
         }
       }
     };
-    if (adds) {
+    if (adds_) {
       each([](auto* address, auto x) { warpgroups::add_in_l2(address, x); });
     } else {
       each([](auto* address, auto x) { store_if(true, address, x); });
@@ -103,6 +104,7 @@ class KeyOutputs {
   }
 
   const int key_;
+  const bool adds_;  // an earlier unit starts the slice's sum
   uint2 *plane_, *spare_;
   float* angles_;
   int token_, slot_, tokens_;

@@ -16,14 +16,16 @@ struct KeyWarpgroup : BackwardBlock<C> {
   using Block = BackwardBlock<C>;
   using Block::p, Block::sweep, Block::shared;
   using Step = BackwardStep<C>;
+  using Phases = StepPhases<C>;
+  using Mask = typename FusedShares<C>::Mask;
 
   const int key;  // kQ or kK; also its half of the scores
   // With one panel, K's warpgroup multiplies a state of zeros that it never stores.
   const int panel = C::kPanels > 1 ? key : 0;
-  const bool has_panel = key < C::kPanels;
+  const bool has_panel = C::kPanels > 1 || key == kQ;
 
   const PanelLoader<C> loader{p};
-  const ReplayedStates<C> replayed{p, sweep, shared.slot, panel};
+  const ReplayedStates<C> replayed{p, sweep, this->slot, panel, has_panel && this->own_warp == 3};
   KeyOutputs<C> outputs{*this, key};
   Progress at;
   Accumulator rdS{};
@@ -31,12 +33,15 @@ struct KeyWarpgroup : BackwardBlock<C> {
   MAMBA3_DEVICE void run() {
     while (at.chunks < this->span.end - this->span.begin) {
       const Stretch stretch = this->await_stretch(at.step);
+      Chunk& first = shared.first_chunks[key][this->own_warp];
+      if (lane() == 0) first = stretch.first;
       replay(stretch);
       const Chunk last = this->await_step(at.step).chunk;
       if (has_panel) enter(last);
 #pragma unroll 1
-      for (int nth = stretch.chunks - 1; nth >= 0; --nth, ++at.step, ++at.chunks) reverse_step(nth);
-      if (has_panel) leave(stretch.first);
+      for (int nth = stretch.chunks - 1; nth >= 0; --nth, ++at.step, ++at.chunks) reverse_step(nth, nth + 1 < stretch.chunks);
+      if (has_panel) leave(Chunk{first});
+      __syncwarp();  // frees `first`
     }
     if constexpr (!C::kMamba2) outputs.store_bias(*this, key);
   }
@@ -58,30 +63,35 @@ struct KeyWarpgroup : BackwardBlock<C> {
       const Step& here = this->await_step(at.step);
       Keys<C>& sK = this->replayed_keys(at);
       Tile& sX_out = shared.dA[at.step & 1];
+      Tile& sS = entering_state(stretch.chunks - 1 - nth);
       const float decay = here.weights.decay();
       if (key == kQ) {
         store<kTransposed>(sX_out, weigh_values(shared.values[Block::stage(at.step)][kV].load(), shared.factors, here.weights.out));
       } else if constexpr (C::kPanels > 1 && !C::kMamba2) {
         store<kTransposed>(sK.panel[1], unrotated<C>(loader.load(this->fetched(kK, at), 1), shared.bias[kK].panel[1].get()));
       }
-      const Fragment rS_rounded = pack(rS);
+      if (has_panel) store<kTransposed>(sS, pack(rS));
       scale(rS, decay);
+      replayed.await_stores();
       Block::publish_operands();  // also frees the other turn's tiles, and Mamba-3's k
+      if (nth + 1 < stretch.chunks) replayed.store(nth, sS);
       begin_products(rS);
       multiply<kAdd, kTransposed, kPlain>(rS, sK.panel[panel], sX_out);
       end_products();
-      if (has_panel) replayed.store(nth, rS_rounded);
       await_products<0>(rS);
       shared.step_done.arrive(at.step);
     }
-    warpgroups::sync(3, 2);  // frees the tiles of K
-    if (!has_panel) return;
-    if (MAMBA3_SELDOM(stretch.replays == stretch.chunks)) {
+    if (has_panel && MAMBA3_SELDOM(stretch.replays == stretch.chunks)) {
       own_panel().store(sweep.queries.ssm, leaving_row<false>(p, Chunk{this->await_step(at.step).chunk}), rS);
-    } else {
-      replayed.store(stretch.replays, pack(rS));
+    } else if (has_panel) {
+      store<kTransposed>(entering_state(0), pack(rS));
     }
+    replayed.await_stores();
+    warpgroups::sync(3, 2);  // frees the tiles of K and of dS
   }
+
+  // The replay takes the tiles of S and of dS by turns, so that the last chunk's state ends where it is needed.
+  MAMBA3_DEVICE Tile& entering_state(int chunks_behind) const { return shared.states[chunks_behind & 1].panel[panel]; }
 
   // At a stretch's last chunk.
   MAMBA3_DEVICE void enter(const Chunk& chunk) {
@@ -92,94 +102,105 @@ struct KeyWarpgroup : BackwardBlock<C> {
     }
   }
 
-  MAMBA3_DEVICE void reverse_step(int nth) {
-    const Fragment rS = has_panel ? replayed.load(nth) : Fragment{};
+  // A load from shared memory waits behind the products that are under way, so each comes before them.
+  MAMBA3_DEVICE void reverse_step(int nth, bool stored) {
+    constexpr int kLast = C::kPanels - 1;
     Step& here = this->await_step(at.step);
-    PairPhases<C> phases = Block::load_phases(here);
-    stage_operands(here, phases, rS);
+    const Phases phases(here);
+    stage_operands(here, phases, nth, stored);
+    const Mask mask(here.weights, shared.factors.D, this->own_warp, 2 * key);
+    outputs.locate(p, Chunk{here.chunk});
     Block::publish_operands();  // also frees Mamba-3's q and k
 
-    // The scores; the chunk's share of dS; and the carried state's share of the first panel
+    // The scores; the chunk's share of dS; and the carried state's share of the last panel
     const Keys<C>&sQ = this->keys(kQ, at), &sK = this->keys(kK, at);
     HalfAccumulator rA, rdA;
     Accumulator rdKr[C::kPanels];
+    if constexpr (!C::kMamba2) shared.state_fetched.await(at.chunks);
     begin_products(rdS);
     multiply_half<kSet>(rA, sQ.panel[0], sK.panel[0], key);
     if constexpr (C::kPanels > 1) multiply_half<kAdd>(rA, sQ.panel[1], sK.panel[1], key);
     multiply_half<kSet>(rdA, shared.dY, shared.X, key);
     end_products();
     multiply<kAdd, kTransposed, kPlain>(rdS, sQ.panel[panel], shared.dY_in);
-    multiply_carried(rdKr[0], 0);
+    multiply_carried(rdKr[kLast], kLast);
     end_products();
-    const typename FusedShares<C>::Mask mask(here.weights, shared.factors.D, this->own_warp, 2 * key);
     await_products<1>(rA, rdA);
-    here.shares.mask_and_add(rA, rdA, key, mask, [&] { store_scores(rA, rdA); });
-    const Chunk chunk = here.chunk;
-    // With fewer ranks there are more rotations than registers to keep them in. After a second load they are found again.
-    if constexpr (C::R < 4) phases = Block::load_phases(here);
-    fence_tiles();
-    if constexpr (!C::kMamba2) shared.step_done.arrive(at.step);
-    outputs.locate(p, chunk);
-    if constexpr (!C::kMamba2) outputs.clear_angles();
-    Block::await_scores();  // also publishes those zeros
-
-    // The chunk's own share, and the second panel
-    const Keys<C>& sKw = this->keys(kK - key, at);
     Fragment dkeys[C::kPanels];
-    if constexpr (!C::kMamba2) dkeys[0] = load<kTransposed>(this->keys(key, at).panel[0]);
+    PairPhases<C> own_phases;
+    here.shares.mask_and_add(rA, rdA, key, mask, [&] {
+      store_scores(rA, rdA);
+      if constexpr (!C::kMamba2) {
+        dkeys[0] = load<kTransposed>(this->keys(key, at).panel[0]), own_phases = phases.again(here);
+        outputs.clear_angles();
+      }
+      shared.scored.release(at.chunks);
+    });
+    if constexpr (!C::kMamba2) shared.step_done.arrive(at.step);
+    shared.scored.await(at.chunks);  // which also orders those zeros before the additions
+
+    // The chunk's own share. The plain panel comes first, so that its additions leave while products run.
+    const Keys<C>& sKw = this->keys(kK - key, at);
     begin_products();
-    multiply<kAdd, kTransposed, kPlain>(rdKr[0], sKw.panel[0], shared.dA[key]);
+    multiply<kAdd, kTransposed, kPlain>(rdKr[kLast], sKw.panel[kLast], shared.dA[key]);
     end_products();
-    if constexpr (C::kPanels > 1) {
-      multiply_carried(rdKr[1], 1);
-      multiply<kAdd, kTransposed, kPlain>(rdKr[1], sKw.panel[1], shared.dA[key]);
-    }
-    end_products();
-    await_products<1>(rdKr[0], rdS);
-    if constexpr (C::kMamba2) {
-      dkeys[0] = pack(rdKr[0]);
-    } else {
-      rotate_back(dkeys[0], rdKr[0], phases);
+    if constexpr (kLast > 0) {
+      multiply_carried(rdKr[0], 0);
+      multiply<kAdd, kTransposed, kPlain>(rdKr[0], sKw.panel[0], shared.dA[key]);
+      end_products();
     }
     shared.turn.await(at.chunks);
-    await_products<0>(rdKr[C::kPanels - 1]);
+    if constexpr (kLast > 0) {
+      await_products<1>(rdKr[kLast], rdS);
+      outputs.add_to_slice(dkeys[kLast] = pack(rdKr[kLast]), kLast);
+    }
+    await_products<0>(rdKr[0], rdS);
     shared.multiplied.arrive(at.chunks);
-    if constexpr (C::kMamba2) shared.step_done.arrive(at.step);
-    if constexpr (C::kPanels > 1) dkeys[1] = pack(rdKr[1]);
-    outputs.add_to_slice(dkeys, this->turn > 0);
+    if constexpr (C::kMamba2) {
+      shared.step_done.arrive(at.step);
+      dkeys[0] = pack(rdKr[0]);
+    } else {
+      rotate_back(dkeys[0], rdKr[0], own_phases);
+      outputs.add_to_bias(dkeys);
+    }
+    outputs.add_to_slice(dkeys[0], 0);
     shared.added.arrive(at.chunks);
-    if constexpr (!C::kMamba2) outputs.add_to_bias(dkeys);
   }
 
   MAMBA3_DEVICE void multiply_carried(Accumulator& rdKr, int m) const {
     multiply<kSet, kTransposed, kTransposed>(rdKr, shared.states[key].panel[m], key == kQ ? shared.dY_in : shared.X_out);
   }
 
-  // Leaves this warpgroup's keys, its panel of both states, and X or X out in shared memory, and decays dS.
-  MAMBA3_DEVICE void stage_operands(Step& here, const PairPhases<C>& phases, const Fragment& rS) {
+  // Leaves this warpgroup's keys, its panel of dS, and X or X out in shared memory, fetches its panel of S, and decays dS.
+  MAMBA3_DEVICE void stage_operands(Step& here, const Phases& phases, int nth, bool stored) {
+    shared.multiplied.await_earlier(at.chunks);  // frees the tiles
+    replayed.fetch(nth, stored, entering_state(0), shared.state_fetched.at(at.chunks));
     const ValueFragment<C> v = shared.values[Block::stage(at.step)][kV].load();
     PerToken<C> out = own_tokens<C>(here.weights.out);
+    const PerRank<C::R> mimo_v = shared.factors.v.get();
+    const float decay = here.weights.decay();
+    Fragment raw[C::kPanels];
+    PerRank<C::R> bias[C::kPanels];
+#pragma unroll
+    for (int m = 0; m < C::kPanels && !C::kMamba2; ++m)
+      raw[m] = loader.load(this->fetched(key, at), m), bias[m] = shared.bias[key].panel[m].get();
+
+    if (has_panel) store<kTransposed>(shared.states[kK].panel[panel], pack(rdS));
 #pragma unroll
     for (int i = 0; i < 2 * C::kTokenGroups; ++i) out.x[i / 2][i % 2] = key == kQ ? 1 : out.x[i / 2][i % 2];
-    shared.multiplied.await_earlier(at.chunks);  // frees the tiles
-    store<kTransposed>(key == kQ ? shared.X : shared.X_out, pack(spread(scaled(v.numbers(), out), shared.factors.v)));
-    if constexpr (!C::kMamba2) {
-      const Keys<C>& raw = this->fetched(key, at);
-      const Bias<C>& bias = shared.bias[key];
-      Keys<C>& sKr = this->keys(key, at);
-      if constexpr (C::kPanels > 1) store<kTransposed>(sKr.panel[1], unrotated<C>(loader.load(raw, 1), bias.panel[1].get()));
-      store<kTransposed>(sKr.panel[0], phases.prepare(loader.load(raw, 0), bias.panel[0].get()));
-    }
+    store<kTransposed>(key == kQ ? shared.X : shared.X_out, pack(spread(scaled(v.numbers(), out), mimo_v)));
     if constexpr (C::kMamba2) {
-      const float through = sum_lanes(inner_product(rdS, unpack(rS)));
+      if (has_panel && MAMBA3_SELDOM(sweep.keys.upstream.dssm))
+        store<kTransposed>(shared.prepared[0].panel[panel], pack_remainder(rdS));
+      shared.state_fetched.await(at.chunks);
+      const float through = sum_lanes(inner_product(rdS, unpack(load<kTransposed>(entering_state(0)))));
       if (lane() == 0) here.shares.through[key].x[warp()] = has_panel ? through : 0;
+    } else {
+      Keys<C>& sKr = this->keys(key, at);
+      if constexpr (C::kPanels > 1) store<kTransposed>(sKr.panel[1], unrotated<C>(raw[1], bias[1]));
+      store<kTransposed>(sKr.panel[0], phases.own.prepare(raw[0], bias[0]));
     }
-    if (!has_panel) return;
-    store<kTransposed>(shared.states[kK].panel[panel], pack(rdS));
-    if (C::kMamba2 && MAMBA3_SELDOM(sweep.keys.upstream.dssm))
-      store<kTransposed>(shared.prepared[0].panel[panel], pack_remainder(rdS));
-    store<kTransposed>(shared.states[kQ].panel[panel], rS);
-    scale(rdS, here.weights.decay());
+    scale(rdS, decay);
   }
 
   MAMBA3_DEVICE void store_scores(const HalfAccumulator& rA, const HalfAccumulator& rdA) const {
@@ -218,7 +239,7 @@ struct KeyWarpgroup : BackwardBlock<C> {
     if (C::kMamba2 || !has_checkpoint(chunk)) return;
 
     // <dS, S> and <dS, J S>: what all tokens from the checkpoint on add to the sums of those before it
-    const Accumulator rS = unpack(load<kTransposed>(shared.states[kQ].panel[panel]));
+    const Accumulator rS = unpack(load<kTransposed>(entering_state(0)));
     const int64_t slot = int64_t{interval_of(p, chunk)} * p.units + opaque(this->unit_index);
     BoundaryProducts* const shares = sweep.keys.sums.boundaries + slot * kWarps;
     const int thread = opaque(threadIdx.x);

@@ -39,6 +39,37 @@ struct BackwardStep {
   FusedShares<C> shares;
 };
 
+// A thread's pair's phases in one step.
+template <class C>
+class StepPhases {
+ public:
+  PairPhases<C> own;
+
+  MAMBA3_DEVICE explicit StepPhases(const BackwardStep<C>& step) {
+    if constexpr (!C::kMamba2) {
+      const int row = lane() < C::T ? lane() : 0;
+#pragma unroll
+      for (int k = 0; k < C::kTokenGroups; k += 4)
+        load_matrices<true>(since_start_ + k, shared_address(&step.phases[8 * k + row][8 * warp()]));
+      own = from_base(step);
+    }
+  }
+
+  // With fewer ranks there are more rotations than registers to keep them in. A second load has them found again.
+  MAMBA3_DEVICE PairPhases<C> again(const BackwardStep<C>& step) const { return C::R == 4 ? own : from_base(step); }
+
+ private:
+  MAMBA3_DEVICE PairPhases<C> from_base(const BackwardStep<C>& step) const {
+    const uint32_t start = __byte_perm(step.bases[threadIdx.x / 4], 0, 0x3232);
+    PairPhases<C> phases;
+#pragma unroll
+    for (int k = 0; k < C::kTokenGroups; ++k) phases.two[k] = since_start_[k] + start;  // a carry between the halves is 2^-16 turns
+    return phases;
+  }
+
+  uint32_t since_start_[C::kTokenGroups < 4 ? 4 : C::kTokenGroups];
+};
+
 // Every tile has a row for each (rank, token), or for the state each column of the values.
 template <class C>
 struct BackwardShared {
@@ -53,11 +84,13 @@ struct BackwardShared {
   ValueTile<C> values[kStages][kSupplies - C::kMamba2];  // dv and dz take the place of v and z
   BackwardStep<C> steps[kStages];
   Chunk unwritten[kSupplies][kStages];  // whose results a stage will hold; without tokens if none
+  Chunk first_chunks[2][kWarps];        // of the stretch, which the key warpgroups have no registers for
   Bias<C> bias[2];
   Factors<C> factors;
   Signal<kStages> step_fetched, step_done;
   Signal<kKeySlots> keys_read;  // Mamba-2 reads them until the step is done
   Signal<1> landed[kSupplies];
+  Signal<1> state_fetched, scored;  // S; and A and dA
   Signal<1> multiplied;   // the products of a step in reverse are complete
   Signal<1> turn, added;  // to the slice's sums
   int ticket, slot;
@@ -65,6 +98,7 @@ struct BackwardShared {
   MAMBA3_DEVICE void init() {
     step_fetched.init(kSupplies + 32), step_done.init(3 * kWarps);  // each lane of one warp copies weights
     keys_read.init(1), multiplied.init(3 * kWarps), turn.init(1), added.init(2 * kWarps);
+    state_fetched.init(C::kPanels), scored.init(2 * kWarps);
     for (Signal<1>& signal : landed) signal.init(1);
   }
 };
@@ -87,7 +121,7 @@ struct BackwardBlock {
   Shared& shared;
   const int segment, unit_index, slice, turn;
   const Span span;
-  const int own_warp;  // known to the compiler to be the same in all lanes
+  const int own_warp, slot;  // known to the compiler to be the same in all lanes
 
   // Only work that is seldom done needs it.
   MAMBA3_DEVICE Unit unit() const { return unit_in_order(p, opaque(unit_index)); }
@@ -115,23 +149,8 @@ struct BackwardBlock {
     return {stretch.first, __shfl_sync(kAllLanes, stretch.chunks, 0), __shfl_sync(kAllLanes, stretch.replays, 0)};
   }
 
-  // The two barriers of the three warpgroups. The first publishes the operands, the second A and dA.
+  // The one barrier of the three warpgroups.
   static MAMBA3_DEVICE void publish_operands() { fence_tiles(), warpgroups::sync(1, 3); }
-  static MAMBA3_DEVICE void await_scores() { warpgroups::sync(2, 3); }
-
-  // This thread's pair's.
-  static MAMBA3_DEVICE PairPhases<C> load_phases(const BackwardStep<C>& here) {
-    if constexpr (C::kMamba2) return {};
-    const uint32_t start = __byte_perm(here.bases[threadIdx.x / 4], 0, 0x3232);
-    uint32_t two[C::kTokenGroups < 4 ? 4 : C::kTokenGroups];
-#pragma unroll
-    for (int k = 0; k < C::kTokenGroups; k += 4)
-      load_matrices<true>(two + k, shared_address(&here.phases[8 * k + lane() % C::T][8 * warp()]));
-    PairPhases<C> phases;
-#pragma unroll
-    for (int k = 0; k < C::kTokenGroups; ++k) phases.two[k] = two[k] + start;  // a carry between the halves is 2^-16 turns
-    return phases;
-  }
 };
 
 }  // namespace mamba3::sm90

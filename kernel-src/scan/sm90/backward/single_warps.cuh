@@ -136,7 +136,7 @@ MAMBA3_DEVICE void take_turns(const BackwardBlock<C>& block, bool last) {
     shared.added.await(chunks);
     release_if(lane() == 0 && !last, own, chunks + 1);
   }
-  release_if(lane() == 0, block.sweep.taken + shared.slot, 0);  // the last addition follows the last use of the slot
+  release_if(lane() == 0, block.sweep.taken + block.slot, 0);  // the last addition follows the last use of the slot
 }
 
 }  // namespace mamba3::sm90

@@ -2,7 +2,7 @@
 // the ways between that and global memory.
 #pragma once
 
-#include "device/sm90/warpgroups.cuh"
+#include "device/sm90/bulk.cuh"
 #include "scan/sweeps/state.cuh"
 
 namespace mamba3::sm90 {
@@ -107,36 +107,48 @@ class TransposedPanel {
   const int panel_, thread_;
 };
 
-// The states that enter a stretch's chunks, in bfloat16. Each thread reads back only what it wrote.
+// One panel of the states that enter a stretch's chunks, which pass between their tile and the block's slot. One thread
+// of a warpgroup moves them.
 template <class C>
 class ReplayedStates {
  public:
-  MAMBA3_DEVICE ReplayedStates(const Problem& p, const FusedSweep& sweep, int slot, int panel)
-      : states_(sweep.states), first_(slot * replayed_states(p) * kPieces + panel * kPieces / C::kPanels + threadIdx.x) {}
+  MAMBA3_DEVICE ReplayedStates(const Problem& p, const FusedSweep& sweep, int slot, int panel, bool wanted)
+      : first_(reinterpret_cast<char*>(sweep.states) + (int64_t{slot} * replayed_states(p) * C::kPanels + panel) * sizeof(Tile)),
+        wanted_(wanted) {}
 
-  MAMBA3_DEVICE void store(int nth, const Fragment& state) const {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t* x = state.x + 4 * i;
-      warpgroups::store_in_l2(states_ + (first_ + nth * kPieces) + i * kThreads, {x[0], x[1], x[2], x[3]});
-    }
+  // The tile has been published.
+  MAMBA3_DEVICE void store(int nth, const Tile& tile) const {
+    move([&] { bulk::store(place(nth), tile.address(), sizeof tile), bulk::commit_stores(); });
   }
 
-  MAMBA3_DEVICE Fragment load(int nth) const {
-    Fragment state;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint4 x = warpgroups::load_from_l2(states_ + (first_ + nth * kPieces) + i * kThreads);
-      state.x[4 * i] = x.x, state.x[4 * i + 1] = x.y, state.x[4 * i + 2] = x.z, state.x[4 * i + 3] = x.w;
-    }
-    return state;
+  // A barrier after this frees the tiles.
+  MAMBA3_DEVICE void await_stores() const {
+    if (wanted_) bulk::await_reads();
+  }
+
+  // One arrival, with that state if it is `stored`.
+  MAMBA3_DEVICE void fetch(int nth, bool stored, Tile& tile, uint32_t barrier) const {
+    move([&] {
+      bulk::await_stores();
+      bulk::expect(barrier, stored ? sizeof tile : 0);
+      if (stored) bulk::copy(tile.address(), place(nth), sizeof tile, barrier);
+    });
   }
 
  private:
-  static constexpr int kPieces = checkpoint_pieces(C::kPanels);
+  // Unless the warp is seen to converge again, the compiler keeps the loop's addresses out of uniform registers.
+  template <class Body>
+  MAMBA3_DEVICE void move(Body body) const {
+    if (wanted_) {
+      if (bulk::elect()) body();
+    }
+    __syncwarp();
+  }
 
-  uint4* const& states_;
-  const int first_;
+  MAMBA3_DEVICE char* place(int nth) const { return first_ + nth * int{C::kPanels * sizeof(Tile)}; }
+
+  char* const first_;
+  const bool wanted_;  // in this warp
 };
 
 }  // namespace mamba3::sm90

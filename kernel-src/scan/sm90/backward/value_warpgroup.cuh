@@ -31,6 +31,18 @@ struct ValueWarpgroup : BackwardBlock<C> {
   }
 
  private:
+  // What lies between Y and the loss.
+  struct Gate {
+    ValueFragment<C> dy, z;
+    PerRank<C::R> half_z, o;
+
+    template <class Tiles>
+    MAMBA3_DEVICE Gate(const Tiles& tiles, const Factors<C>& factors)
+        : dy(tiles[kDy].load()), half_z(factors.half_z.get()), o(factors.o.get()) {
+      if constexpr (!C::kMamba2) z = tiles[kZ].load();
+    }
+  };
+
   MAMBA3_DEVICE void replay(int steps) {
     const PanelLoader<C> loader(p);
     shared.multiplied.await_earlier(at.chunks);  // frees the tiles
@@ -39,7 +51,7 @@ struct ValueWarpgroup : BackwardBlock<C> {
       const Step& here = this->await_step(at.step);
       if constexpr (!C::kMamba2) {
         const Fragment raw = loader.load(this->fetched(kK, at), 0);
-        store<kTransposed>(this->replayed_keys(at).panel[0], Block::load_phases(here).prepare(raw, shared.bias[kK].panel[0].get()));
+        store<kTransposed>(this->replayed_keys(at).panel[0], StepPhases<C>(here).own.prepare(raw, shared.bias[kK].panel[0].get()));
       }
       Block::publish_operands();
       if constexpr (!C::kMamba2) shared.keys_read.arrive_for_all(at.keys());
@@ -47,21 +59,26 @@ struct ValueWarpgroup : BackwardBlock<C> {
     }
   }
 
+  // A load from shared memory waits behind the products that are under way, so each comes before them.
   MAMBA3_DEVICE void reverse_step(Step& here) {
     auto& tiles = shared.values[Block::stage(at.step)];
     const Keys<C>&sQ = this->keys(kQ, at), &sK = this->keys(kK, at);
 
-    const Accumulator rdY = upstream(tiles[kDy], tiles[C::kMamba2 ? kDy : kZ]);
+    // D's gradient may nearly cancel, so it is taken before X and dY are rounded.
     shared.multiplied.await_earlier(at.chunks);  // frees the tiles
+    const PerToken<C> in = own_tokens<C>(here.weights.in);
+    const PerRank<C::R> mimo_v = shared.factors.v.get();
+    ValueFragment<C> v = tiles[kV].load();
+    const Accumulator rdY = upstream(Gate(tiles, shared.factors));
     store<kTransposed>(shared.dY, pack(rdY));
-    store<kTransposed>(shared.dY_in, pack(scaled<C>(rdY, here.weights.in)));
+    store<kTransposed>(shared.dY_in, pack(scaled(rdY, in)));
+    add_products(sum_ranks<C>(rdY, mimo_v), v.numbers());
     Block::publish_operands();
     if constexpr (!C::kMamba2) shared.keys_read.arrive_for_all(at.keys()), shared.keys_read.arrive_for_all(at.keys() + 1);
 
-    // The carried states' shares. D's gradient may nearly cancel, so it is taken before X and dY are rounded.
-    const ValueFragment<C> v = tiles[kV].load();
-    add_products(sum_ranks<C>(rdY, shared.factors.v.get()), v.numbers());
+    // The carried states' shares
     Accumulator rY, rdX;
+    shared.state_fetched.await(at.chunks);
     begin_products();
     multiply_panels(rY, shared.states[kQ].panel, sQ);
     end_products();
@@ -69,53 +86,54 @@ struct ValueWarpgroup : BackwardBlock<C> {
     end_products();
     await_products<1>(rY);
     share_carried<C>(rY, rdY, here.shares.read);
-    if constexpr (!C::kMamba2) rY = scaled<C>(rY, here.weights.in);
+    if constexpr (!C::kMamba2) rY = scaled(rY, C::R == 1 ? own_tokens<C>(here.weights.in) : in);
     await_products<0>(rdX);
     if constexpr (C::kMamba2) {
       if (MAMBA3_SELDOM(sweep.keys.upstream.dssm)) add_remainder(rdX, sK);
     }
-    share_carried<C>(sum_ranks<C>(rdX, shared.factors.v.get()), v.numbers(), here.shares.written);
-    rdX = scaled<C>(rdX, here.weights.out);
+    if constexpr (C::R == 1) v = tiles[kV].load();  // in place of 16 registers
+    const PerToken<C> out = own_tokens<C>(here.weights.out);
+    share_carried<C>(sum_ranks<C>(rdX, mimo_v), v.numbers(), here.shares.written);
+    rdX = scaled(rdX, out);
     if constexpr (C::kMamba2) shared.factors.add_skip(rdX, rdY);
-    Block::await_scores();
+    const Gate gate(tiles, shared.factors);
+    shared.scored.await(at.chunks);
 
     // The chunk's own shares. Mamba-2 has no gate, and so no use for Y.
     begin_products(rdX);
     if constexpr (!C::kMamba2) begin_products(rY);
     multiply<kAdd, kTransposed, kTransposed>(rdX, shared.dY, shared.A);
     end_products();
-    if constexpr (!C::kMamba2) multiply<kAdd, kTransposed, kPlain>(rY, shared.X, shared.A);
-    end_products();
-    await_products<1>(rdX);
-    tiles[kV].store(sum_ranks<C>(rdX, shared.factors.v.get()));
+    if constexpr (!C::kMamba2) multiply<kAdd, kTransposed, kPlain>(rY, shared.X, shared.A), end_products();
+    await_products<!C::kMamba2>(rdX);
+    tiles[kV].store(sum_ranks<C>(rdX, mimo_v));
     if constexpr (C::R > 1) {
       const PerValue<C> numbers = v.numbers();
       for_elements<C>(rdX, [&](int r, int k, int h, int e, float x) { dmimo_v.x[h][r] += x * numbers.x[k][h][e]; });
     }
     if constexpr (!C::kMamba2) await_products<0>(rY);
     shared.multiplied.arrive(at.chunks);
-    if constexpr (!C::kMamba2) tiles[kZ].store(through_gate(rY, tiles[kDy].load().numbers(), tiles[kZ].load().numbers()));
+    if constexpr (!C::kMamba2) tiles[kZ].store(through_gate(rY, gate));
     shared.step_done.release(at.step);
   }
 
   // dY = dy mimo_o gate(z)
-  MAMBA3_DEVICE Accumulator upstream(const ValueTile<C>& dy_tile, const ValueTile<C>& z_tile) const {
-    const PerValue<C> dy = dy_tile.load().numbers();
-    if constexpr (C::kMamba2) return spread(dy, shared.factors.v);
-    const PerValue<C> z = z_tile.load().numbers();
-    const PerRank<C::R> half_z = shared.factors.half_z.get(), o = shared.factors.o.get();
+  MAMBA3_DEVICE Accumulator upstream(const Gate& gate) const {
+    const PerValue<C> dy = gate.dy.numbers(), z = gate.z.numbers();
+    const PerRank<C::R>&half_z = gate.half_z, &o = gate.o;
     Accumulator dY;
     for_elements<C>(dY, [&](int r, int k, int h, int e, float& x) {
       const float half = z.x[k][h][e] * half_z.x[h][r], own = dy.x[k][h][e];
       const float open = C::R == 1 ? own * half : own * z.x[k][h][e] * o.x[h][r];
-      x = fmaf(open, fast_tanh(half), open);
+      x = C::kMamba2 ? own : fmaf(open, fast_tanh(half), open);
     });
     return dY;
   }
 
   // Returns dz. The gate is half (1 + tanh), and its slope in `half` is (1 + tanh) (1 + half (1 - tanh)).
-  MAMBA3_DEVICE PerValue<C> through_gate(const Accumulator& rY, const PerValue<C>& dy, const PerValue<C>& z) {
-    const PerRank<C::R> half_z = shared.factors.half_z.get(), o = shared.factors.o.get();
+  MAMBA3_DEVICE PerValue<C> through_gate(const Accumulator& rY, const Gate& gate) {
+    const PerValue<C> dy = gate.dy.numbers(), z = gate.z.numbers();
+    const PerRank<C::R>&half_z = gate.half_z, &o = gate.o;
     PerValue<C> dz;
     for_elements<C>(rY, [&](int r, int k, int h, int e, float Y) {
       const float half = z.x[k][h][e] * half_z.x[h][r], tanh = fast_tanh(half), both = dy.x[k][h][e] * z.x[k][h][e];

@@ -34,7 +34,7 @@ struct AngleWarp : ForwardBlock<C, Outputs> {
   }
 
  private:
-  static constexpr int kBatch = 8;  // tokens
+  static constexpr int kBatch = 8, kAhead = 32;  // tokens
 
   MAMBA3_DEVICE void fetch_only(const Run<C>& run) {
 #pragma unroll 1
@@ -52,8 +52,16 @@ struct AngleWarp : ForwardBlock<C, Outputs> {
     // Past the sequence's end the last angle repeats, and dt is zero.
     uint32_t ahead[kBatch];
     const auto load = [&](int start) {
+      // Each lane asks L2 for one sector of a later batch.
+      prefetch_to_l2_if(true, angles.address(min(start + kAhead + lane() % kBatch, end - 1)));
+      if (MAMBA3_SELDOM(start + kBatch > end)) {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) ahead[i] = warpgroups::load_bits(angles.address(min(start + i, end - 1)), Wide);
+        for (int i = 0; i < kBatch; ++i) ahead[i] = warpgroups::load_bits(angles.address(min(start + i, end - 1)), Wide);
+      } else {
+        const char* address = angles.address(start);
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i, address += static_cast<unsigned>(sweep.angles.token)) ahead[i] = warpgroups::load_bits(address, Wide);
+      }
     };
     auto& own = shared.units[nth];
     load(run.first.start);
@@ -65,7 +73,6 @@ struct AngleWarp : ForwardBlock<C, Outputs> {
 #pragma unroll
       for (int i = 0; i < kPasses<C>; ++i) {
         const int t = 32 * i + lane();
-        prefetch_to_l2_if(true, angles.address(min(start + 2 * C::T + t, end - 1)));
         own.dt[t] = start + t < end ? dt.number(loaded[i]) * 0x1p31f : 0;  // half of it, in 2^-32 turns
       }
       __syncwarp();  // publishes dt

@@ -78,27 +78,32 @@ struct Consumer : ForwardBlock<C, Outputs> {
     shared.keys_used.arrive(step);
   }
 
-  // Each product is followed by work that does not need it.
+  // A load from shared memory waits behind the products that are under way, so each comes before them.
   MAMBA3_DEVICE void sweep_chunk(const Weights<C>& weights, int step) {
     const Keys<C>&sQ = shared.prepared(step, nth)[kQ], &sK = shared.prepared(step, nth)[Outputs];
     Tile& sA = shared.A[nth];
 
     // A = mask(Q K^T) + D
+    const ValueFragment<C> v = shared.v[nth][0].load();
+    const CausalMask<C> mask(weights, own.factors.D, own_warp);
+    const PerRank<C::R> mimo_v = own.factors.v.get();
+    const PerToken<C> out = own_tokens<C>(weights.out);
+    const float decay = weights.decay();
     Accumulator rA;
     shared.await_prepared(step);
-    const ValueFragment<C> v = shared.v[nth][0].load();
-    const float decay = weights.decay();
     begin_products();
     multiply_panels(rA, sQ.panel, sK);
     end_products();
-    const CausalMask<C> mask(weights, own.factors.D, own_warp);
-    Fragment rS_rounded[C::kPanels];
-    rS.each([&](int m, const Accumulator& panel) { rS_rounded[m] = pack(panel); });
-    await_products<0>(rA, rS_rounded[0], rS_rounded[C::kPanels - 1]);
+    constexpr bool kWeighsEarly = C::R == 4 || C::kMamba2;  // else there are no registers for it
+    Fragment rX_out;
+    if constexpr (kWeighsEarly) rX_out = pack(spread(scaled(v.numbers(), out), mimo_v)), pin(rX_out);
+    await_products<0>(rA);
     mask.apply(rA);
     const Fragment rA_rounded = pack(rA);
     own.y_staged.await_earlier(step);  // every warp's product has read the last A
     store<kTransposed>(sA, rA_rounded);
+    Fragment rS_rounded[C::kPanels];
+    rS.each([&](int m, const Accumulator& panel) { rS_rounded[m] = pack(panel); });
     fence_tiles();
 
     // Y^T = S Q^T: the carried state's share of the output
@@ -107,43 +112,44 @@ struct Consumer : ForwardBlock<C, Outputs> {
     multiply_panels(rY, rS_rounded, sQ);
     end_products();
     rS.scale(decay);
-    Fragment rX_out = weigh_values(v, own.factors, weights.out);
     warpgroups::sync(1 + nth, 1);  // publishes sA, and frees v
     own.v_read.arrive_for_all(step);
     await_products<0>(rY, rS_rounded[0], rS_rounded[C::kPanels - 1]);
 
     // S += (X out)^T K
+    if constexpr (!kWeighsEarly) rX_out = weigh_values(v, own.factors, weights.out);
+    const PerToken<C> in = own_tokens<C>(weights.in);
+    Fragment rX = spread_values(v, own.factors);
     rS.begin_products(rX_out);
     rS.absorb(rX_out, sK);
     end_products();
-    Fragment rX = spread_values(v, own.factors);
-    rY = scaled<C>(rY, weights.in);
+    rY = scaled(rY, in);
     if constexpr (C::kMamba2) own.factors.add_skip(rY, unpack(rX));
     own.z_fetched.await(step);
 
-    // Y^T += X^T A^T: the chunk's own share
-    begin_products(rY, rX);
-    multiply<kAdd, kPlain>(rY, rX, sA);
-    end_products();
     stage_outputs(rY, [&] {
+      // Y^T += X^T A^T: the chunk's own share
+      begin_products(rY, rX);
+      multiply<kAdd, kPlain>(rY, rX, sA);
+      end_products();
       await_products<0>(rY, rX, rS.panel[0], rS.panel[C::kPanels - 1], rX_out);
       shared.keys_used.arrive(step);
     });
     own.y_staged.release(step);
   }
 
-  // y = the sum over ranks of mimo_o gate(z) Y. rY is complete only after `await_Y`.
-  template <class Await>
-  MAMBA3_DEVICE void stage_outputs(Accumulator& rY, Await await_Y) const {
+  // y = the sum over ranks of mimo_o gate(z) Y. rY is complete only after `finish_Y`.
+  template <class Finish>
+  MAMBA3_DEVICE void stage_outputs(Accumulator& rY, Finish finish_Y) const {
     ValueTile<C>& tile = shared.z[nth];
     if constexpr (C::kMamba2) {
-      await_Y();
+      finish_Y();
       tile.store(sum_ranks<C>(rY, own.factors.v.get()));
     } else {
       const PerValue<C> z = tile.load().numbers();
       const Accumulator half = spread(z, own.factors.half_z);
       const PerRank<C::R> o = own.factors.o.get();
-      await_Y();
+      finish_Y();
 #pragma unroll
       for (int i = 0; i < 32; ++i) rY.x[i] = fmaf(rY.x[i], fast_tanh(half.x[i]), rY.x[i]);
       // One rank's mimo_o is a half.

@@ -21,28 +21,28 @@ struct Producer : ForwardBlock<C, Outputs> {
 
 #pragma unroll 1
     for (int step = 0; step < this->steps(); ++step) {
+      // Everything is loaded at once, so that the next chunk's angles and copies start early.
       shared.keys_fetched.await(step);
+      const PairPhases<C> phases[] = {load_phases(step, 0), load_phases(step, 1)};
+      Fragment raw[C::kPanels][kKeys];
+#pragma unroll
+      for (int i = 0; i < C::kPanels * kKeys; ++i) raw[i / kKeys][i % kKeys] = loader.load(shared.raw(step)[i % kKeys], i / kKeys);
+      shared.keys_read.release(step);
       shared.keys_used.await_earlier(step);
-      if constexpr (C::kPanels > 1) prepare_plain(step);
-      prepare_rotated(step);
+      if constexpr (C::kPanels > 1) prepare_plain(step, raw[1]);
+      prepare_rotated(step, raw[0], phases[0], phases[1]);
       shared.keys_prepared.release(step);
     }
   }
 
  private:
-  MAMBA3_DEVICE void prepare_plain(int step) const {
-    Fragment raw[kKeys];
-    PerRank<C::R> bias[kKeys][kForwardUnits];
+  MAMBA3_DEVICE void prepare_plain(int step, const Fragment (&raw)[kKeys]) const {
 #pragma unroll
     for (int n = 0; n < kKeys; ++n) {
-      raw[n] = loader.load(shared.raw(step)[n], 1);
+      const PerRank<C::R> bias[] = {shared.units[0].bias[n].panel[1].get(), shared.units[1].bias[n].panel[1].get()};
 #pragma unroll
-      for (int u = 0; u < kForwardUnits; ++u) bias[n][u] = shared.units[u].bias[n].panel[1].get();
-    }
-#pragma unroll
-    for (int i = 0; i < kKeys * kForwardUnits; ++i) {
-      const int n = i / kForwardUnits, u = i % kForwardUnits;
-      store<kTransposed>(shared.prepared(step, u)[n].panel[1], unrotated<C>(raw[n], bias[n][u]));
+      for (int u = 0; u < kForwardUnits; ++u)
+        store<kTransposed>(shared.prepared(step, u)[n].panel[1], unrotated<C>(raw[n], bias[u]));
     }
   }
 
@@ -55,14 +55,7 @@ struct Producer : ForwardBlock<C, Outputs> {
     return own;
   }
 
-  MAMBA3_DEVICE void prepare_rotated(int step) const {
-    Fragment raw[kKeys];
-#pragma unroll
-    for (int n = 0; n < kKeys; ++n) raw[n] = loader.load(shared.raw(step)[n], 0);
-    PairPhases<C> phases = load_phases(step, 0);
-    const PairPhases<C> second = load_phases(step, 1);
-    shared.keys_read.release(step);
-
+  MAMBA3_DEVICE void prepare_rotated(int step, const Fragment (&raw)[kKeys], PairPhases<C> phases, const PairPhases<C>& second) const {
     // Unrolled, this would overflow the instruction cache.
 #pragma unroll 1
     for (int u = 0; u < kForwardUnits; ++u, phases = second) {

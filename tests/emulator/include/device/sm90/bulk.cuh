@@ -20,6 +20,7 @@ struct Barrier {
 inline std::map<uint32_t, Barrier> barriers;
 inline std::map<unsigned, Copies> stores;  // of each thread
 
+inline Copies& own_stores() { return stores[threadIdx.y * blockDim.x + threadIdx.x]; }
 inline bool elect() { return threadIdx.x % 32 == 0; }
 inline void init(uint32_t barrier, int arrivals) { barriers[barrier] = {arrivals, arrivals}; }
 
@@ -82,14 +83,20 @@ inline void copy_box(uint32_t target, const TensorMap& map, int column, int toke
 }
 
 inline void store_box(uint32_t source, const TensorMap& map, int column, int token, int head, int batch) {
-  stores[threadIdx.x].push_back([=, &map] {
+  own_stores().push_back([=, &map] {
     for_box(source, map, column, token, head, batch, [](const void* piece, void* target) {
       if (target) std::memcpy(target, piece, 16);
     });
   });
 }
 
-inline void await_stores() { finish(stores[threadIdx.x]); }
+inline void store(void* target, uint32_t source, int bytes) {
+  own_stores().push_back([=] { std::memcpy(target, emulator::shared + source, bytes); });
+}
+
+inline void commit_stores() {}
+inline void await_reads() { finish(own_stores()); }
+inline void await_stores() { finish(own_stores()); }
 inline void prefetch(const void*, int) {}
 inline void prefetch_box(const TensorMap&, int, int, int, int) {}
 

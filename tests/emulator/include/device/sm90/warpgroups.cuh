@@ -26,7 +26,6 @@ void take_registers() {}
 
 inline int multiprocessor() { return blockIdx.x; }
 inline bool try_lock(int* lock) { return emulator::require(!*lock, "an earlier block kept its slot"), *lock = 1; }
-inline void store_in_l2(uint4* address, uint4 x) { *address = x; }
 inline void add_in_l2(float* address, float x) { *address += x; }
 template <class Words>
 void add_in_l2(Words* address, Words x) {
@@ -36,7 +35,6 @@ void add_in_l2(Words* address, Words x) {
   }
 }
 
-inline uint4 load_from_l2(const uint4* address) { return *address; }
 inline const char* advance(const char* row, int position, int stride) { return row + int64_t{position} * stride; }
 
 inline uint32_t load_bits(const char* address, bool wide) {
