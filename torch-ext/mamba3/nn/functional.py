@@ -20,7 +20,7 @@ from ..ops.scan import api as scan
 from ..ops.scan.api import Pools, State
 from ..ops.step.api import step_scan
 from .cache import Cache
-from .projection import calls_output_norm, is_fused, project, scan_args, scanned
+from .projection import calls_output_norm, is_fused, mixer_args, project, scan_args, scanned
 
 _SIZES = ("d_model", "nheads", "num_bc_heads", "headdim", "d_state", "mimo_rank", "num_rope_angles")
 _SETTINGS = (*_SIZES, "is_mimo", "is_outproj_norm", "A_floor")
@@ -30,16 +30,23 @@ _SEQ_IDX = Shapes({"u": "B, S, d_model", "seq_idx": Spec("B, S", INTEGERS)})
 def mix(layer: Any, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None, inference_params: Any) -> Tensor:
     """`Mamba3.forward` without a group. A single token that continues from a state takes the step's kernel."""
     _check_call(layer, u, seq_idx, cu_seqlens)
-    B, S, _ = u.shape
     if torch.is_grad_enabled():  # a NaN in the padding would reach in_proj's gradient, even times zero
         u = scan.zero_tail(u, cu_seqlens)
-    projected, backend = project(layer, u, seq_idx, cu_seqlens), _backend(layer)
+    return layer.out_proj(mix_projection(layer, layer.in_proj(u), seq_idx, cu_seqlens, inference_params))
+
+
+def mix_projection(
+    layer: Any, projection: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None, inference_params: Any
+) -> Tensor:
+    """From in_proj's result to out_proj's input, (B, S, H·P)."""
+    B, S, _ = projection.shape
+    projected, backend = mixer_args(layer, projection, seq_idx, cu_seqlens), _backend(layer)
     trains = needs_gradient(projected) and inference_params is None
     if trains and backend != "portable" and is_fused(layer, projected) and mamba3_mixer.serves(projected):
-        return layer.out_proj(mamba3_mixer.mix(projected))
+        return mamba3_mixer.mix(projected)
     args = scan_args(layer, projected)
     if inference_params is None:
-        return layer.out_proj(scanned(layer, args, lambda call: scan.run(call, backend, False)))
+        return scanned(layer, args, lambda call: scan.run(call, backend, False))
 
     pools = _pools(layer, inference_params, B if cu_seqlens is None else cu_seqlens.numel() - 1)
     backlog = inference_params._backlogs.get(layer.layer_idx) if isinstance(inference_params, Cache) else None
@@ -48,10 +55,10 @@ def mix(layer: Any, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None
         if not is_plain(args.operands):
             refuse_tangents("Mamba3", args.operands)
         y = step_scan(args, backend, pools.initial, pools.indices, backlog)
-        return layer.out_proj(y.reshape(B, 1, layer.nheads * layer.headdim))
+        return y.reshape(B, 1, layer.nheads * layer.headdim)
     if backlog is not None:
         raise RuntimeError("while generate decodes, its cache takes single tokens without gradients only")
-    return layer.out_proj(scanned(layer, args, lambda call: scan.run_in_pools(call, backend, False, pools)))
+    return scanned(layer, args, lambda call: scan.run_in_pools(call, backend, False, pools))
 
 
 @disable_dynamo  # the ranks exchange their lengths on the host

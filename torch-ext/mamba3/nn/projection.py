@@ -17,7 +17,12 @@ NORM_EPS = 1e-5
 
 
 def project(layer: Any, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None) -> MixerArgs:
-    """Calls in_proj, and gathers the parameters. The weight of a norm that must be called is not read."""
+    """Calls in_proj, and gathers the parameters."""
+    return mixer_args(layer, layer.in_proj(u), seq_idx, cu_seqlens)
+
+
+def mixer_args(layer: Any, projection: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | None) -> MixerArgs:
+    """Gathers the parameters. The weight of a norm that must be called is not read."""
     H, P = layer.nheads, layer.headdim
     k_weight, q_weight = (None, None) if _calls_key_norms(layer) else (layer.B_norm.weight, layer.C_norm.weight)
     mimo = (layer.mimo_x, layer.mimo_o, layer.mimo_z) if layer.is_mimo else (None, None, None)
@@ -28,7 +33,7 @@ def project(layer: Any, u: Tensor, seq_idx: Tensor | None, cu_seqlens: Tensor | 
     sizes = H, P, layer.mimo_rank, layer.num_bc_heads, layer.d_state, layer.num_rope_angles
     options = NORM_EPS, float(layer.A_floor), not layer.is_mimo, bool(getattr(layer, "batch_invariant", False))
     hint = 0 if layer.chunk_size is None else chunk_hint(layer.chunk_size)
-    return MixerArgs._make((layer.in_proj(u), *parameters, *boundaries, *sizes, *options, hint))
+    return MixerArgs._make((projection, *parameters, *boundaries, *sizes, *options, hint))
 
 
 def is_fused(layer: Any, args: MixerArgs) -> bool:
