@@ -55,9 +55,20 @@ struct ConvUpdate {
   Values state;      // (slots, C, L): the last L >= W - 1 tokens
   Integers indices;  // (B), or absent. A row whose slot is outside the pool changes nothing and gives zeros
   Integers lengths;  // (B), or absent. With it the state is a ring, and x[0] goes to column lengths mod L
+  int64_t null;      // a slot that is padding too
   Filter filter;
 };
 
 cudaError_t conv_update(const ConvUpdate& u, cudaStream_t stream);
+
+// `indices` is (n, J), L is at most kTaps, and there is no ring. A sequence of up to J tokens starts from its slot
+// num_accepted - 1, and the state after its token j goes to its slot j.
+struct ConvDraft {
+  ConvUpdate update;
+  int sequences, J;
+  Integers cu_seqlens, num_accepted;  // each may be absent
+};
+
+cudaError_t conv_draft(const ConvDraft& d, cudaStream_t stream);
 
 }  // namespace mamba3

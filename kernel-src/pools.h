@@ -7,10 +7,11 @@
 
 namespace mamba3 {
 
-// Each sequence's slot. Without indices it is the sequence's own row. One outside [0, count) is padding.
+// Each sequence's slot. Without indices it is the sequence's own row. One outside [0, count) is padding,
+// and so is `null`.
 struct Slots {
   Integers indices;
-  int64_t count;
+  int64_t count, null = -1;
 };
 
 struct StateValues {

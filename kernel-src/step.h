@@ -15,16 +15,13 @@ struct Step {
   StateValues pool;  // ssm is float32 or bfloat16, and its rows are 16-byte aligned
   Slots slots;
   Values y;
-  // (slots, H, 4 + R N + P), or null. With it a head writes a float32 ssm at every other token only, and makes the
-  // update that it left out again at the next. No bit of y changes, provided that pool.v has v's dtype.
-  float* backlog;
 };
 
 cudaError_t step(const Step& s, int device, cudaStream_t stream);
 
 // One token of Mamba-2, or of any recurrence with a decay for each element.
 struct StateUpdate {
-  int B, H, G, P, N;     // N a multiple of 4, up to 4096
+  int B, H, G, P, N;     // N a multiple of 4
   Values state;          // (slots, H, P, N); its rows are contiguous and aligned to 4 elements
   Values x, dt;          // (B, H, P)
   Values A;              // (H, P, N)

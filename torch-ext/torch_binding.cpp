@@ -7,6 +7,7 @@
 #ifdef CUDA_KERNEL
 
 #include "binding/conv_ops.h"
+#include "binding/delayed_ops.h"
 #include "binding/fused_ops.h"
 #include "binding/norm_ops.h"
 #include "binding/pool_ops.h"
@@ -23,6 +24,7 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
     ops.def(schema);
   }
   for (const char* schema : {kConvForward, kConvBackward, kConvUpdate, kNormForward, kNormBackward}) ops.def(schema);
+  for (const char* schema : {kDelayedStep, kDelayedProjection, kMoveDelayed, kConvDraft}) ops.def(schema);
   ops.def(kCheckpointLayout);
 }
 
@@ -42,6 +44,9 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, ops) {
   ops.impl("cuda_scan_backward", &boxed<run_backward>);
   ops.impl("cuda_step", &boxed<run_step>);
   ops.impl("cuda_update_state", &boxed<run_update_state>);
+  ops.impl("cuda_delayed_step", &boxed<run_delayed_step>);
+  ops.impl("cuda_delayed_projection", &boxed<run_delayed_projection>);
+  ops.impl("cuda_move_delayed", &boxed<run_move_delayed>);
   ops.impl("cuda_move_states", &boxed<run_move_states>);
   ops.impl("cuda_clear_padding", &boxed<run_clear_padding>);
   ops.impl("cuda_add_norm", &boxed<run_add_norm>);
@@ -56,6 +61,7 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, ops) {
   ops.impl("cuda_conv_forward", &boxed<run_conv_forward>);
   ops.impl("cuda_conv_backward", &boxed<run_conv_backward>);
   ops.impl("cuda_conv_update", &boxed<run_conv_update>);
+  ops.impl("cuda_conv_draft", &boxed<run_conv_draft>);
   ops.impl("cuda_gated_norm_forward", &boxed<run_norm_forward>);
   ops.impl("cuda_gated_norm_backward", &boxed<run_norm_backward>);
 }

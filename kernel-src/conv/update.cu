@@ -9,9 +9,9 @@ constexpr int kThreads = 128;
 constexpr int kRows = 4;  // of the batch, a thread: they share the taps, and their loads are in flight together
 
 // Negative for padding.
-MAMBA3_DEVICE int64_t slot_of(const ConvUpdate& u, int64_t batch) {
-  const int64_t slot = u.indices.data ? read(u.indices, batch) : batch;
-  return slot < u.slots ? slot : -1;
+MAMBA3_DEVICE int64_t slot_of(const ConvUpdate& u, int64_t batch, int j = 0) {
+  const int64_t slot = u.indices.data ? read(u.indices, batch, j) : batch;
+  return slot < u.slots && slot != u.null ? slot : -1;
 }
 
 // The state of two adjacent channels, in the layout (slots, C, L) or, if ChannelLast, (slots, L, C).
@@ -58,7 +58,9 @@ __global__ void __launch_bounds__(kThreads) pairs_kernel(const __grid_constant__
 #pragma unroll
     for (int r = 0; r < kRows; ++r) slots[r] = read(u.indices, first + min(r, rows - 1));
   }
-  const auto live = [&](int r) { return r < rows && static_cast<uint64_t>(slots[r]) < static_cast<uint64_t>(u.slots); };
+  const auto live = [&](int r) {
+    return r < rows && static_cast<uint64_t>(slots[r]) < static_cast<uint64_t>(u.slots) && slots[r] != u.null;
+  };
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
 #pragma unroll
@@ -136,6 +138,41 @@ __global__ void __launch_bounds__(kThreads) general_kernel(const __grid_constant
   }
 }
 
+// A thread takes one channel of one sequence. The last sequence also has the row's padding.
+__global__ void __launch_bounds__(kThreads) draft_kernel(const __grid_constant__ ConvDraft d) {
+  const ConvUpdate& u = d.update;
+  const unsigned groups = pieces(u.C, kThreads);
+  const int sequence = blockIdx.x / groups, channel = blockIdx.x % groups * kThreads + threadIdx.x;
+  if (channel >= u.C) return;
+  const auto bounded = [](int64_t x, int64_t least, int64_t most) {
+    return static_cast<int>(min(max(x, least), most));
+  };
+  const bool packed = d.cu_seqlens.data;
+  const int batch = packed ? 0 : sequence, first = packed ? bounded(read(d.cu_seqlens, sequence), 0, u.S) : 0;
+  const int next = packed ? bounded(read(d.cu_seqlens, sequence + 1), first, u.S) : u.S;
+  const int64_t slot =
+      slot_of(u, sequence, d.num_accepted.data ? bounded(read(d.num_accepted, sequence), 1, d.J) - 1 : 0);
+  const int T = slot < 0 ? 0 : min(next - first, d.J);
+  for (int t = first + T; t < (sequence + 1 < d.sequences ? next : u.S); ++t) write(0, u.out, batch, channel, t);
+  if (T == 0) return;
+  const Taps taps = read_taps(u.filter, channel);
+  float x[kTaps];  // the last inputs, of which the state has L
+#pragma unroll
+  for (int k = 0; k < kTaps; ++k) x[kReach - k] = k < u.L ? read(u.state, slot, channel, u.L - 1 - k) : 0;
+#pragma unroll 1
+  for (int j = 0; j < T; ++j) {
+#pragma unroll
+    for (int i = 0; i < kReach; ++i) x[i] = x[i + 1];
+    x[kReach] = read(u.x, batch, channel, first + j);
+    write(activate(u.filter, convolve(taps, x + kReach, Unbroken{u.filter.W}, 0)), u.out, batch, channel, first + j);
+    const int64_t target = slot_of(u, sequence, j);
+#pragma unroll
+    for (int k = 0; k < kTaps; ++k) {
+      if (target >= 0 && k < u.L) write(x[kReach - k], u.state, target, channel, u.L - 1 - k);
+    }
+  }
+}
+
 using Kernel = void (*)(ConvUpdate);
 
 template <Dtype D, int L>
@@ -156,6 +193,10 @@ cudaError_t conv_update(const ConvUpdate& u, cudaStream_t stream) {
     if (kernel) return launch(kernel, pieces(u.B, kRows) * pieces(u.C, 2 * kThreads), kThreads, 0, stream, u);
   }
   return launch(general_kernel, u.B * pieces(u.C, kThreads), kThreads, 0, stream, u);
+}
+
+cudaError_t conv_draft(const ConvDraft& d, cudaStream_t stream) {
+  return launch(draft_kernel, int64_t{d.sequences} * pieces(d.update.C, kThreads), kThreads, 0, stream, d);
 }
 
 }  // namespace mamba3

@@ -1,5 +1,6 @@
 // A thread block takes one head of one sequence. The pass over its state is the whole cost, so the state is asked for
 // first and arrives while the token's small vectors are prepared. No sum depends on the number of warps.
+#include "device/dependent_launch.cuh"
 #include "device/launch.cuh"
 #include "pools/slots.cuh"
 #include "step/pieces.cuh"
@@ -9,6 +10,7 @@ namespace mamba3 {
 namespace {
 
 constexpr int kMostWarps = 4;
+constexpr int kLoneWarps = 8;  // of a block that has an SM to itself
 
 template <Dtype D, int R, bool Usual>
 struct Pass {
@@ -29,39 +31,40 @@ struct Pass {
     prefetch_to_l2_if(first < s.P && column < s.N, ssm + (first + lane() % kRows) * s.pool.ssm.stride[2] + column);
   }
 
-  // Updates this lane's columns, and adds their share of Q S^T to Y. A warp keeps the same rows in every call.
-  MAMBA3_DEVICE void update(int column, float decay, float earlier_decay) const {
+  // One group of this lane's columns.
+  MAMBA3_DEVICE void load(Bits (&loaded)[kRows], int first, int column) const {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) loaded[i] = load_if(first < s.P && column < s.N, row(first, i, column));
+  }
+
+  // Updates them, and adds their share of Q S^T to Y.
+  MAMBA3_DEVICE void update(const Bits (&loaded)[kRows], int first, int column, float decay) const {
     const bool exists = column < s.N;
-    const int64_t row_bytes = s.pool.ssm.stride[2] * sizeof(Element<D>);
     const int own = min(column, s.N - kWidth);
-#pragma unroll 1
-    for (int first = kRows * warp(); first < s.P; first += stride) {
-      char* const rows = reinterpret_cast<char*>(ssm + column) + first * row_bytes;
-      const auto row = [&](int i) { return reinterpret_cast<Bits*>(rows + i * row_bytes); };
-      Group S;
+    Group S;
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) Piece<D>::get(load_if(exists, row(i)), S[i]);
-      prefetch(first + kAhead * stride);
-      if (token.behind) apply(S, 1, earlier_decay, first, own);
-      apply(S, 0, decay, first, own);
+    for (int i = 0; i < kRows; ++i) Piece<D>::get(loaded[i], S[i]);
+    apply(S, decay, first, own);
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) store_if(exists && !token.defers, row(i), Piece<D>::of(S[i]));
-      read_out(S, first, own, exists);
-    }
+    for (int i = 0; i < kRows; ++i) store_if(exists, row(first, i, column), Piece<D>::of(S[i]));
+    read_out(S, first, own, exists);
   }
 
  private:
   using Group = float[kRows][kWidth];
 
-  // The update of the token `age` before this one.
-  MAMBA3_DEVICE void apply(Group& S, int age, float decay, int first, int column) const {
+  MAMBA3_DEVICE Bits* row(int first, int i, int column) const {
+    const int64_t row_bytes = s.pool.ssm.stride[2] * sizeof(Element<D>);
+    return reinterpret_cast<Bits*>(reinterpret_cast<char*>(ssm + column) + first * row_bytes + i * row_bytes);
+  }
+
+  MAMBA3_DEVICE void apply(Group& S, float decay, int first, int column) const {
     float k[R][kWidth], last_k[R][kWidth];
 #pragma unroll
-    for (int r = 0; r < R; ++r)
-      load_piece(k[r], token.K(age, r) + column), load_piece(last_k[r], token.K(age + 1, r) + column);
+    for (int r = 0; r < R; ++r) load_piece(k[r], token.K(r) + column), load_piece(last_k[r], token.last_K(r) + column);
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const Ranks<R> now = token.X(age)[first + i], before = token.last_X(age)[first + i];
+      const Ranks<R> now = token.X()[first + i], before = token.last_X()[first + i];
 #pragma unroll
       for (int n = 0; n < kWidth; ++n) {
         S[i][n] *= decay;
@@ -101,41 +104,52 @@ struct Pass {
   }
 };
 
-// The blocks an SM are as many as the registers allow without spills.
+// As many as the registers allow without spills.
 template <Dtype D, int R, bool Usual>
-__global__ void __launch_bounds__(32 * kMostWarps, R == 8                                      ? 2
-                                                   : R == 1 || (Usual && D == Dtype::Bfloat16) ? 4
-                                                                                               : 3)
+constexpr int kBlocksAnSm = R == 8                                      ? 2
+                            : R == 1 || (Usual && D == Dtype::Bfloat16) ? 4
+                                                                        : 3;
+
+// A `Lone` block has registers to spare, and its whole state is one group a warp. That it loads before all else.
+template <Dtype D, int R, bool Usual, bool Lone>
+__global__ void __launch_bounds__(32 * (Lone ? kLoneWarps : kMostWarps), Lone ? 1 : kBlocksAnSm<D, R, Usual>)
     step_kernel(const __grid_constant__ Step s) {
+  start_dependents();
   const int batch = blockIdx.x / s.H, head = blockIdx.x % s.H;
+  await_primary();
   const int64_t slot = slot_of(s.slots, batch);
   if (slot == kPadding) {
     for (int i = threadIdx.x; i < s.P; i += blockDim.x) write(0, s.y, batch, head, i);
     return;
   }
-  Backlog* const backlog = D == Dtype::Float32 && s.backlog ? backlog_of(s, slot, head) : nullptr;
-  const Weights earlier = backlog ? backlog->weights : Weights{};
-  const bool behind = backlog && backlog->behind != 0;
-  const Token<R, Usual> token{s, batch, head, slot, backlog, behind, backlog && !behind};
+  const Token<R, Usual> token{s, batch, head, slot};
   const Pass<D, R, Usual> pass{token};
-#pragma unroll
-  for (int i = 0; i < pass.kAhead; ++i) pass.prefetch(kRows * warp() + i * pass.stride);
+  typename Piece<D>::Bits loaded[kRows];
   const float dt = read(s.dt, batch, head), adt = read(s.adt, batch, head), trap = read(s.trap, batch, head);
+  if (Lone) pass.load(loaded, kRows * warp(), kWidth * lane());
+#pragma unroll
+  for (int i = 0; !Lone && i < pass.kAhead; ++i) pass.prefetch(kRows * warp() + i * pass.stride);
   if (threadIdx.x < kWidth) token.zeros()[threadIdx.x] = 0;
   // The first warps take the keys and the last ones the values.
 #pragma unroll 1
   for (int pair = 2 * threadIdx.x; 2 * pair < s.N; pair += 2 * blockDim.x) token.prepare_keys(pair, dt);
-  const float decay = expf(adt);
-  const Weights weights{decay, dt * sigmoid(trap), decay * dt * sigmoid(-trap)};
 #pragma unroll 1
   for (int column = 2 * (blockDim.x - 1 - threadIdx.x); column < s.P; column += 2 * blockDim.x) {
-    token.prepare_values(column, weights, earlier);
+    token.prepare_values(column, adt, dt, trap);
   }
-  await_copies();
-  __syncthreads();  // publishes the token, and ends the reads of the backlog
-  if (backlog && threadIdx.x == 0) *backlog = {weights, behind ? 0.0f : 1.0f};
+  const float decay = expf(adt);
+  __syncthreads();  // publishes the token
+  if (Lone && kRows * warp() < s.P) pass.update(loaded, kRows * warp(), kWidth * lane(), decay);
+  // A warp keeps the same rows in every part of the columns.
 #pragma unroll 1
-  for (int first = 0; first < s.N; first += 32 * kWidth) pass.update(first + kWidth * lane(), decay, earlier.decay);
+  for (int left = 0; !Lone && left < s.N; left += 32 * kWidth) {
+#pragma unroll 1
+    for (int first = kRows * warp(); first < s.P; first += pass.stride) {
+      pass.load(loaded, first, left + kWidth * lane());
+      pass.prefetch(first + pass.kAhead * pass.stride);
+      pass.update(loaded, first, left + kWidth * lane(), decay);
+    }
+  }
   __syncthreads();  // publishes the rows' sums
   if (warp() == 0) token.finish();
 }
@@ -143,14 +157,19 @@ __global__ void __launch_bounds__(32 * kMostWarps, R == 8                       
 template <Dtype D, int R, bool Usual>
 cudaError_t launch_step(const Step& s, int processors, cudaStream_t stream) {
   constexpr int kWidest = R == 8 ? 256 : 512, kWarpsPerSm = 12;
-  const cudaError_t error = allow_shared<step_kernel<D, R, Usual>, token_bytes(kWidest, kWidest, R, true)>();
-  if (error != cudaSuccess) return error;
   const int64_t heads = int64_t{s.B} * s.H;
+  const int bytes = token_bytes(s.P, s.N, R);
+  if constexpr (Usual && R < 8) {
+    const bool lone = heads <= processors && s.P <= kRows * kLoneWarps && s.N <= 32 * kWidth;
+    if (lone) return launch_dependent<step_kernel<D, R, true, true>>(heads, 32 * kLoneWarps, bytes, stream, s);
+  }
+  const cudaError_t error = allow_shared<step_kernel<D, R, Usual, false>, token_bytes(kWidest, kWidest, R)>();
+  if (error != cudaSuccess) return error;
   // More warps finish one head sooner and read memory in longer runs, but wait while one prepares the keys. That
   // counts once the device is full, unless memory is the only limit.
   const bool few = heads * kMostWarps <= kWarpsPerSm * processors, light = D == Dtype::Float32 && R == 1;
   const int warps = few || light ? kMostWarps : 2;
-  return launch(step_kernel<D, R, Usual>, heads, 32 * warps, token_bytes(s.P, s.N, R, s.backlog), stream, s);
+  return launch_dependent<step_kernel<D, R, Usual, false>>(heads, 32 * warps, bytes, stream, s);
 }
 
 template <Dtype D, int R>

@@ -7,6 +7,7 @@
 #include "device/vec2.cuh"
 #include "device/warp.cuh"
 #include "step.h"
+#include "step/rotation.cuh"
 
 namespace mamba3 {
 
@@ -16,27 +17,7 @@ struct alignas(4 * R) Ranks {
   float x[R];
 };
 
-constexpr int token_bytes(int P, int N, int ranks, bool backlog) {
-  return (4 + (3 * N + 4 * P + (backlog ? N + 2 * P : 0)) * ranks) * sizeof(float);
-}
-
-// S = decay S + now X^T K + late last_X^T last_K
-struct Weights {
-  float decay, now, late;
-};
-
-// What one head needs, beside the pool's key and value, to make an update later. The key and the value before those
-// follow it: (R, N) and (P).
-struct alignas(16) Backlog {
-  Weights weights;
-  float behind;
-
-  MAMBA3_DEVICE float2& vec2(int element) { return *reinterpret_cast<float2*>(&behind + 1 + element); }
-};
-
-MAMBA3_DEVICE Backlog* backlog_of(const Step& s, int64_t slot, int head) {
-  return reinterpret_cast<Backlog*>(s.backlog + (slot * s.H + head) * (4 + s.R * s.N + s.P));
-}
+constexpr int token_bytes(int P, int N, int ranks) { return (4 + (3 * N + 4 * P) * ranks) * sizeof(float); }
 
 // Whether the vectors have the dtypes of a bfloat16 layer, for which the kernel is specialised.
 inline bool is_usual(const Step& s) {
@@ -50,18 +31,17 @@ struct Token {
   const Step& s;
   const int batch, head;
   const int64_t slot;
-  Backlog* const backlog;
-  const bool behind, defers;  // ssm lacks the last token's update; it will lack this one's
 
-  // Shared memory. `age` counts tokens back from this one. X and last_X carry the weights of that token's update.
-  // `gates` has all that multiplies Y but the norm's factor. What only a backlog needs comes last.
+  // Shared memory. S = decay S + X^T K + last_X^T last_K, so X and last_X carry the update's weights.
+  // `gates` has all that multiplies Y but the norm's factor.
   MAMBA3_DEVICE float* zeros() const { return reinterpret_cast<float*>(dynamic_shared()); }  // four
   MAMBA3_DEVICE Ranks<R>* Y() const { return reinterpret_cast<Ranks<R>*>(zeros() + 4); }
   MAMBA3_DEVICE Ranks<R>* gates() const { return Y() + s.P; }
   MAMBA3_DEVICE float* Q(int r) const { return reinterpret_cast<float*>(Y() + 4 * s.P) + r * s.N; }
-  MAMBA3_DEVICE float* K(int age, int r) const { return Q((1 + age) * R + r); }
-  MAMBA3_DEVICE Ranks<R>* X(int age) const { return age ? reinterpret_cast<Ranks<R>*>(K(3, 0)) : Y() + 2 * s.P; }
-  MAMBA3_DEVICE Ranks<R>* last_X(int age) const { return X(age) + s.P; }
+  MAMBA3_DEVICE float* K(int r) const { return Q(R + r); }
+  MAMBA3_DEVICE float* last_K(int r) const { return Q(2 * R + r); }
+  MAMBA3_DEVICE Ranks<R>* X() const { return Y() + 2 * s.P; }
+  MAMBA3_DEVICE Ranks<R>* last_X() const { return Y() + 3 * s.P; }
 
   // Pairs `pair` and `pair + 1`, whose four columns are two vectors of two. It updates the state's angle and key.
   MAMBA3_DEVICE void prepare_keys(int pair, float dt) const {
@@ -81,29 +61,19 @@ struct Token {
     uint2 raw_k[R][2], raw_k_bias[R][2], raw_last_k[R][2], raw_q[R][2], raw_q_bias[R][2];
     load(raw_k, k, s.k), load(raw_k_bias, k_bias, s.k_bias), load(raw_last_k, last_k, s.pool.k);
     if (Usual) load(raw_q, q, s.q), load(raw_q_bias, q_bias, s.q_bias);
-    if (behind) {
-      each([&](int r, int c) {
-        const int at = column + c * apart;
-        copy_async_8(shared_address(K(2, r) + at), &backlog->vec2(given(r) * s.N + at));
-      });
-    }
     Rotation rotations[2] = {{1, 0}, {1, 0}};
     if (pair < s.Na) advance_angles(pair, dt, rotations);
-    each([&](int r, int c) {
-      const float2 before = last_k.numbers(raw_last_k[r][c]);
-      put(K(1, r), c, before);
-      if (defers) backlog->vec2(given(r) * s.N + column + c * apart) = before;
-    });
+    each([&](int r, int c) { put(last_K(r), c, last_k.numbers(raw_last_k[r][c])); });
     if (!Usual) load(raw_q, q, s.q), load(raw_q_bias, q_bias, s.q_bias);
 #pragma unroll
     for (int r = 0; r < R; ++r) {
       float2 x[2];
 #pragma unroll
       for (int c = 0; c < 2; ++c) x[c] = sum(k.numbers(raw_k[r][c]), k_bias.numbers(raw_k_bias[r][c]));
-      rotate(x, rotations);
+      rotate_quad(x, rotations, s.interleaved);
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
-        put(K(0, r), c, last_k.rounded(x[c]));  // as the next token will see it
+        put(K(r), c, last_k.rounded(x[c]));  // as the next token will see it
         if (r == given(r)) last_k.store(x[c], rank(s.pool.k, r) + column + c * apart);
       }
     }
@@ -112,13 +82,13 @@ struct Token {
       float2 x[2];
 #pragma unroll
       for (int c = 0; c < 2; ++c) x[c] = sum(q.numbers(raw_q[r][c]), q_bias.numbers(raw_q_bias[r][c]));
-      rotate(x, rotations);
+      rotate_quad(x, rotations, s.interleaved);
       put(Q(r), 0, x[0]), put(Q(r), 1, x[1]);
     }
   }
 
   // Columns `column` and `column + 1`. It updates the state's value.
-  MAMBA3_DEVICE void prepare_values(int column, Weights weights, Weights earlier) const {
+  MAMBA3_DEVICE void prepare_values(int column, float adt, float dt, float trap) const {
     const Vec2View v = narrow(s.v, batch, head), last_v = narrow(s.pool.v, slot, head), z = narrow(s.z, batch, head);
     const uint2 loaded_v = v.load(column), loaded_last = last_v.load(column);
     const uint2 loaded_z = s.z.data ? z.load(column) : uint2{};
@@ -126,11 +96,10 @@ struct Token {
     const Optional<R> mimo_v(*this, s.mimo_v, parameter(s.mimo_v), column);
     const Optional<R> mimo_o(*this, s.mimo_o, parameter(s.mimo_o), column);
     const Optional<R> mimo_z(*this, s.mimo_z, parameter(s.mimo_z), column);
-    const float2 older = behind ? backlog->vec2(s.R * s.N + column) : float2{};
     const float skip = read_or(0, s.D, head);
     const float2 now = v.numbers(loaded_v), before = last_v.numbers(loaded_last);
+    const float own_weight = dt * sigmoid(trap), last_weight = expf(adt) * dt * sigmoid(-trap);
     last_v.store(now, column);
-    if (defers) backlog->vec2(s.R * s.N + column) = before;
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
       const auto own = [&](float2 x) { return e ? x.y : x.x; };
@@ -141,8 +110,7 @@ struct Token {
         return ranks;
       };
       const int i = column + e;
-      Y()[i] = spread(skip, now), X(0)[i] = spread(weights.now, now), last_X(0)[i] = spread(weights.late, before);
-      if (behind) X(1)[i] = spread(earlier.now, before), last_X(1)[i] = spread(earlier.late, older);
+      Y()[i] = spread(skip, now), X()[i] = spread(own_weight, now), last_X()[i] = spread(last_weight, before);
       Ranks<R> gate;
 #pragma unroll
       for (int r = 0; r < R; ++r) {
@@ -226,20 +194,10 @@ struct Token {
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
       if (pair + e == s.Na) break;
-      float theta = angle[e] + kPi * tanhf(rate[e]) * dt;
-      theta = fmaf(-2 * kPi, floorf(theta * (0.5f / kPi)), theta);
-      theta = theta < 0 || theta >= 2 * kPi ? 0 : theta;  // rounding at the seam
+      const float theta = wrapped_angle(angle[e] + kPi * tanhf(rate[e]) * dt);
       static_cast<float*>(s.pool.angle.data)[offset(s.pool.angle, slot, head, pair + e)] = theta;
       sincospif(theta * (1 / kPi), &rotations[e].sin, &rotations[e].cos);
     }
-  }
-
-  // A vector of two holds one pair if they are interleaved, and otherwise one side of both.
-  MAMBA3_DEVICE void rotate(float2 (&x)[2], const Rotation (&rotations)[2]) const {
-    const bool paired = s.interleaved;
-    const float2 first = rotations[0].apply(x[0].x, paired ? x[0].y : x[1].x);
-    const float2 second = rotations[1].apply(paired ? x[1].x : x[0].y, x[1].y);
-    x[0] = {first.x, paired ? first.y : second.x}, x[1] = {paired ? second.x : first.y, second.y};
   }
 };
 

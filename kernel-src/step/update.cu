@@ -1,5 +1,6 @@
-// Mamba-2's step. A thread block takes some rows of one head of one sequence. As in step.cu, the state is asked for
-// first, and arrives while the small vectors are prepared in shared memory.
+// Mamba-2's step. A warp takes a few rows of one head of one sequence, and shares nothing with the other warps. So all
+// of its loads are in flight together, and a small batch waits for memory once.
+#include "device/dependent_launch.cuh"
 #include "device/functions.cuh"
 #include "device/launch.cuh"
 #include "device/warp.cuh"
@@ -10,115 +11,100 @@
 namespace mamba3 {
 namespace {
 
-constexpr int kUpdateWarps = 4, kUpdateThreads = 32 * kUpdateWarps;
-constexpr int kGroups = 2;  // of kRows rows, that each lane takes
+constexpr int kUpdateWarps = 4;
 
-// The lanes of a row: a narrow state puts several rows in a warp.
-struct Tiling {
-  int lanes, rows, tiles;  // rows and tiles: of a block, and of a head
-};
-
-struct alignas(16) RowTerms {
-  float decay;  // with an A for each element: dt
-  float input, y, gate;
-};
-
-template <Dtype D, bool Tied>
-__global__ void __launch_bounds__(kUpdateThreads) update_kernel(const __grid_constant__ StateUpdate u, Tiling tiling) {
+// `Lanes` share a row, so a narrow state puts several groups of kRows rows in a warp. `tiles` are a head's warps.
+template <Dtype D, int Lanes, bool Tied>
+__global__ void __launch_bounds__(32 * kUpdateWarps, Tied ? 5 : 3)
+    update_kernel(const __grid_constant__ StateUpdate u, unsigned tiles) {
   using Bits = typename Piece<D>::Bits;
-  const int batch = blockIdx.x / tiling.tiles / u.H, head = blockIdx.x / tiling.tiles % u.H;
-  const int top = blockIdx.x % tiling.tiles * tiling.rows, rows = min(tiling.rows, u.P - top);
-  const int64_t slot = slot_of(u.slots, batch), row_stride = u.state.stride[2];
+  constexpr int kGroups = 32 / Lanes, kShare = Lanes / kRows;  // the lanes that find the same row's terms
+  start_dependents();
+  const unsigned task = blockIdx.x * kUpdateWarps + warp(), batch = task / tiles / u.H, head = task / tiles % u.H;
+  // A group's rows are kGroups apart, so that one load of the warp is contiguous.
+  const int top = task % tiles * kRows * kGroups + lane() / Lanes, group = head / (u.H / u.G);
+  const int own_row = top + lane() % Lanes / kShare * kGroups, row = min(own_row, u.P - 1);
+  const bool writes = own_row < u.P && lane() % kShare == 0;
+  await_primary();
+  if (batch >= u.B) return;
+  const int64_t slot = slot_of(u.slots, batch), row_stride = kGroups * u.state.stride[2];
   if (slot == kPadding) {
-    for (int i = threadIdx.x; i < rows; i += kUpdateThreads) write(0, u.y, batch, head, top + i);
+    if (writes) write(0, u.y, batch, head, row);
     return;
   }
   Element<D>* const state = static_cast<Element<D>*>(u.state.data) + offset(u.state, slot, head, top);
-  // A lane's rows are `across` apart. A quarter warp asks L2 for one line of each.
-  const int across = 32 / tiling.lanes, stride = kRows * across * kUpdateWarps;
-  const auto prefetch = [&](int first) {
-    const int row = first + lane() % kRows * across, column = lane() / kRows * (kLine / sizeof(Element<D>));
-    prefetch_to_l2_if(row < rows && column < u.N, state + row * row_stride + column);
-  };
-  const int own_row = kRows * across * warp() + lane() / tiling.lanes;
-#pragma unroll
-  for (int i = 0; i < 16 / static_cast<int>(sizeof(Bits)); ++i) prefetch(own_row + i * stride);
 
-  RowTerms* const terms = reinterpret_cast<RowTerms*>(dynamic_shared());
-  float *const keys = &terms[tiling.rows].decay, *const queries = keys + u.N;
-#pragma unroll 1
-  for (int i = kUpdateThreads - 1 - threadIdx.x; i < rows; i += kUpdateThreads) {
-    const int row = top + i;
-    const float x = read(u.x, batch, head, row), raw = read(u.dt, batch, head, row), A = read(u.A, head, row);
-    const float biased = raw + read_or(0, u.dt_bias, head, row), skip = read_or(0, u.D, head, row);
-    const float gate = u.z.data ? silu(read(u.z, batch, head, row)) : 1, dt = u.dt_softplus ? softplus(biased) : biased;
-    terms[i] = {Tied ? expf(dt * A) : dt, dt * x, skip * x, gate};
-  }
-#pragma unroll 1
-  for (int n = threadIdx.x, group = head / (u.H / u.G); n < u.N; n += kUpdateThreads) {
-    const float key = read(u.keys, batch, group, n), query = read(u.queries, batch, group, n);
-    keys[n] = key, queries[n] = query;
-  }
-  __syncthreads();  // publishes the keys, the queries and the rows' terms
-
-#pragma unroll 1
-  for (int left = 0; left < u.N; left += 32 * kWidth) {
-    const int column = left + lane() % tiling.lanes * kWidth, own = min(column, u.N - kWidth);
-    float k[kWidth], q[kWidth];
-    load_piece(k, keys + own), load_piece(q, queries + own);
-#pragma unroll 1
-    for (int first = own_row; first - lane() / tiling.lanes < rows; first += stride) {
-      const auto exists = [&](int i) { return column < u.N && first + i * across < rows; };
-      const auto at = [&](int i) {
-        return reinterpret_cast<Bits*>(state + (first + i * across) * row_stride + column);
-      };
-      float S[kRows][kWidth], sums[kRows];
+  Bits loaded[kRows];
+  float k[kWidth], q[kWidth];
+  const auto exists = [&](int i, int column) { return column < u.N && top + i * kGroups < u.P; };
+  const auto at = [&](int i, int column) { return reinterpret_cast<Bits*>(state + i * row_stride + column); };
+  const auto load = [&](int column) {
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) Piece<D>::get(load_if(exists(i), at(i)), S[i]);
-      if (sizeof(Bits) == 16) prefetch(first + stride);
+    for (int i = 0; i < kRows; ++i) loaded[i] = load_if(exists(i, column), at(i, column));
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        const int row = min(first + i * across, rows - 1);
-        const float decay = terms[row].decay, input = terms[row].input;
-        float sum = 0;
-#pragma unroll
-        for (int n = 0; n < kWidth; ++n) {
-          const float factor = Tied ? decay : expf(decay * read(u.A, head, top + row, own + n));
-          S[i][n] = fmaf(input, k[n], factor * S[i][n]);
-          sum = fmaf(q[n], S[i][n], sum);
-        }
-        store_if(exists(i), at(i), Piece<D>::of(S[i]));
-        sums[i] = exists(i) ? sum : 0;
-      }
-      if (tiling.lanes == 32) {
-        sum_and_deal<kRows, 1>(sums);
-        if (lane() % 4 == 0 && first + lane() / 4 < rows) terms[first + lane() / 4].y += sums[0];
-        continue;
-      }
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        const float sum = sum_lanes(sums[i], tiling.lanes);
-        if (column == 0 && exists(i)) terms[first + i * across].y += sum;
-      }
+    for (int n = 0; n < kWidth; ++n) {
+      const int own = min(column, u.N - kWidth) + n;
+      k[n] = read(u.keys, batch, group, own), q[n] = read(u.queries, batch, group, own);
     }
+  };
+  int column = lane() % Lanes * kWidth;
+  load(column);
+  // An absent tensor reads x, since a branch would put one load after another.
+  const auto optional = [&](const Values& t, auto... index) {
+    return read_at(t.data ? t.data : u.x.data, t.data ? t.dtype : u.x.dtype, offset(t, index...));
+  };
+  const float x = read(u.x, batch, head, row), raw = read(u.dt, batch, head, row), A = read(u.A, head, row);
+  const float bias = optional(u.dt_bias, head, row), skip = optional(u.D, head, row),
+              z = optional(u.z, batch, head, row);
+  const float biased = u.dt_bias.data ? raw + bias : raw, dt = u.dt_softplus ? softplus(biased) : biased;
+  const float own_decay = Tied ? expf(dt * A) : dt, own_input = dt * x;  // with an A for each element, dt as it is
+
+  float sums[kRows] = {};
+#pragma unroll 1
+  for (int left = Lanes * kWidth;; left += Lanes * kWidth) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const int source = lane() / Lanes * Lanes + i * kShare;
+      const float decay = __shfl_sync(kAllLanes, own_decay, source), input = __shfl_sync(kAllLanes, own_input, source);
+      float S[kWidth], sum = sums[i];
+      Piece<D>::get(loaded[i], S);
+#pragma unroll
+      for (int n = 0; n < kWidth; ++n) {
+        const int p = min(top + i * kGroups, u.P - 1), own = min(column, u.N - kWidth) + n;
+        S[n] = fmaf(input, k[n], (Tied ? decay : expf(decay * read(u.A, head, p, own))) * S[n]);
+        sum = fmaf(q[n], S[n], sum);
+      }
+      store_if(exists(i, column), at(i, column), Piece<D>::of(S));
+      sums[i] = exists(i, column) ? sum : sums[i];
+    }
+    if (Lanes < 32 || left >= u.N) break;
+    load(column += Lanes * kWidth);
   }
-  __syncthreads();  // publishes the rows' sums
-  for (int i = threadIdx.x; i < rows; i += kUpdateThreads) write(terms[i].y * terms[i].gate, u.y, batch, head, top + i);
+  sum_and_deal<kRows, 1, Lanes / 2>(sums);
+  const float y = u.D.data ? fmaf(skip, x, sums[0]) : sums[0];
+  if (writes) write(u.z.data ? y * silu(z) : y, u.y, batch, head, row);
+}
+
+template <Dtype D, int Lanes>
+cudaError_t launch_update(const StateUpdate& u, cudaStream_t stream) {
+  constexpr int kTileRows = kRows * 32 / Lanes;
+  const unsigned tiles = (u.P + kTileRows - 1) / kTileRows;
+  const int64_t warps = int64_t{u.B} * u.H * tiles, blocks = (warps + kUpdateWarps - 1) / kUpdateWarps;
+  if (warps > INT32_MAX) return cudaErrorInvalidConfiguration;
+  if (u.A.stride[2] == 0)
+    return launch_dependent<update_kernel<D, Lanes, true>>(blocks, 32 * kUpdateWarps, 0, stream, u, tiles);
+  return launch_dependent<update_kernel<D, Lanes, false>>(blocks, 32 * kUpdateWarps, 0, stream, u, tiles);
 }
 
 }  // namespace
 
 cudaError_t update_state(const StateUpdate& u, cudaStream_t stream) {
-  int lanes = 4;
-  while (lanes < 32 && lanes * kWidth < u.N) lanes *= 2;
-  const int rows = kGroups * kRows * kUpdateThreads / lanes;
-  const Tiling tiling{lanes, rows, (u.P + rows - 1) / rows};
-  const auto kernel = pick_dtype(u.state.dtype, [&](auto dtype) {
+  return pick_dtype(u.state.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
-    return u.A.stride[2] == 0 ? update_kernel<D, true> : update_kernel<D, false>;
+    return (u.N <= 8 * kWidth    ? launch_update<D, 8>
+            : u.N <= 16 * kWidth ? launch_update<D, 16>
+                                 : launch_update<D, 32>)(u, stream);
   });
-  const int shared_bytes = rows * sizeof(RowTerms) + 2 * u.N * sizeof(float);
-  return launch(kernel, int64_t{u.B} * u.H * tiling.tiles, kUpdateThreads, shared_bytes, stream, u, tiling);
 }
 
 }  // namespace mamba3

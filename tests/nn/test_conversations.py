@@ -104,15 +104,6 @@ def test_a_processor_that_fails_leaves_the_tokens_that_it_saw(model):
     assert cache.seqlen_offset == 5
 
 
-def test_a_callers_cache_gets_no_backlog(monkeypatch):
-    decoding, given = mamba3.nn.generation.decoding, []
-    monkeypatch.setattr(decoding, "_add_backlogs", lambda model, cache: given.append(cache))
-    small().generate(PROMPTS, 2, cache=mamba3.Cache())
-    assert not given
-    small().generate(PROMPTS, 2)
-    assert given
-
-
 @pytest.mark.parametrize("mixer", [Attention, Echo])
 def test_a_users_mixer_takes_no_step_past_the_stop(mixer):
     model, options = small(mixers={0: mixer}), {"cuda_graph": False, "temperature": 1.0}

@@ -364,15 +364,3 @@ def test_a_mixer_without_a_cache_is_refused():
 def test_bad_input(model, arguments, kind, message):
     with pytest.raises(kind, match=message):
         model.generate(**{"input_ids": PROMPTS} | arguments)
-
-
-@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
-def test_backlogs_change_no_token(backend, monkeypatch):
-    model, decoding = small((backend, torch.bfloat16)), mamba3.nn.generation.decoding
-    want = lists(model.generate(PROMPTS, 9))
-    model.release_graphs()
-    made, make = [], decoding.empty_backlog
-    monkeypatch.setattr(decoding, "MIN_BACKLOG_BYTES", 0)
-    monkeypatch.setattr(decoding, "empty_backlog", lambda state: made.append(make(state)) or made[-1])
-    assert lists(model.generate(PROMPTS, 9)) == want
-    assert len(made) == 2 and all(backlog[..., 4:].any() for backlog in made)

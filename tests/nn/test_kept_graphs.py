@@ -69,12 +69,11 @@ def test_a_failed_call_leaves_nothing_in_the_kept_states(model, graphs):
 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
-def test_kept_backlogs_start_anew(backend, graphs, monkeypatch):
+def test_kept_rings_start_anew(backend, graphs):
     model, prompts = small((backend, torch.bfloat16), n_layer=1), [[1, 2], [3]]
-    monkeypatch.setattr(mamba3.nn.generation.decoding, "MIN_BACKLOG_BYTES", 0)
     first, second = run(model, prompts), run(model, prompts)
     (step,) = mamba3.nn.generation.kept.KeptSteps.of(model).steps.values()
-    assert step.own._backlogs and len(graphs) == 1
+    assert isinstance(step.own.key_value_memory_dict[0], mamba3.DelayedPool) and len(graphs) == 1
     assert first[0] == second[0] and torch.equal(first[1], second[1])
 
 

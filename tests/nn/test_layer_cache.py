@@ -133,9 +133,5 @@ def test_bad_caches():
         layer(u, inference_params=Cache(state_indices=torch.arange(2, device=DEVICE)))
     with pytest.raises(ValueError, match=r"angle must have shape \(n, H, Na\) = \(2, 2, 8\), got \(3, 2, 8\)"):
         layer(u, inference_params=Cache({0: layer.allocate_inference_cache(3)}))
-    decoding = Cache({0: layer.allocate_inference_cache(2)})
-    decoding._backlogs[0] = mamba3.ops.step.cuda.empty_backlog(decoding.key_value_memory_dict[0])
-    with pytest.raises(RuntimeError, match="single tokens"):
-        layer(u, inference_params=decoding)
     with pytest.raises(ValueError, match=r"u must have shape \(B, d_model\)"):
         layer.step(u, *layer.allocate_inference_cache(2))

@@ -155,23 +155,10 @@ def test_inputs_in_other_dtypes_and_at_odd_offsets(dtype, step):
     assert_close(decode(step, problem, state), truth(problem, gradients=False), torch.bfloat16)
 
 
-@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(
-    "case", [CASE, replace(CASE, R=3, P=80, N=144, rotary="interleaved"), replace(CASE, R=1)], ids=str
-)
-def test_a_backlog_halves_the_writes_and_changes_no_bit(case, dtype, step):
-    problem, indices = draw(replace(case, S=5), dtype), torch.tensor([2, -1, 0], device=DEVICE)
-    eager, lazy, decoding = start(problem), start(problem), mamba3.ops.step
-    backlog = decoding.cuda.empty_backlog(lazy)
-    for t in range(5):
-        given, before = token(problem, t), lazy.ssm.clone()
-        tensors = tuple(given.get(name) for name in decoding.args.StepArgs._fields[:15])
-        args = decoding.args.checked(tensors, lazy, indices, case.rotary, 1e-5)._replace(backlog=backlog)
-        assert torch.equal(decoding.api.run(args, "cuda"), step(**given, state=eager, state_indices=indices))
-        written, skipped = slice(1 - t % 2, None, 2), slice(t % 2, None, 2)
-        assert torch.equal(lazy.ssm[:, written], eager.ssm[:, written])
-        assert torch.equal(lazy.ssm[:, skipped], before[:, skipped])
+def test_a_null_index_is_padding(step):
+    problem, indices = draw(CASE, torch.bfloat16), torch.tensor([0, 2, 0], device=DEVICE)
+    got = decode(step, problem, start(problem), state_indices=indices, null_index=0)
+    assert_same_bits(got, decode(step, problem, start(problem), state_indices=torch.where(indices > 0, indices, -1)))
 
 
 def test_strided_inputs_and_pool(step):

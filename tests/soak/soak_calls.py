@@ -96,17 +96,47 @@ def step(B, S, H, ssm_dtype=FP32, pooled=False, **others):
     return call
 
 
-def deferred_steps(B, S, H):
-    """Two steps as `generate` takes them: each writes half of the heads' states, and leaves the rest in a backlog."""
-    problem, decode = scan_problem(B, S, H, states=True), mamba3.ops.step
-    tensors = {name: problem.inputs.get(name) for name in decode.args.StepArgs._fields[:15]}
-    tensors |= {name: x.select(token_axis(name), 0) for name, x in tensors.items() if token_axis(name)}
-    empty = decode.cuda.empty_backlog(start(problem))
+def drafts(B, S, H, dtype=BF16, ssm_dtype=FP32, window=8, **others):
+    """Into a pool with delayed writes, through drafts of S tokens that fill its ring, and out again."""
+    problem = scan_problem(B, S, H, dtype, states=True, **others)
+    given = {name: x for name, x in keywords(problem).items() if name not in ("initial_state", "return_state")}
+    (_, _, P, N), R, Na = problem.inputs["initial.ssm"].shape, given["q"].shape[2], given["angles"].shape[3]
+    sizes = {"H": H, "P": P, "N": N, "R": R, "Na": Na, "dtype": dtype, "ssm_dtype": ssm_dtype, "window": window}
+    indices, accepted = slots(B), torch.randint(S // 2 + 1, S + 1, (B,), device=DEVICE)
 
     def call():
-        state = start(problem)
-        args = decode.args.checked(tuple(tensors.values()), state, None, "half", 1e-5)._replace(backlog=empty.clone())
-        return {"first y": decode.api.run(args, "cuda")} | named((decode.api.run(args, "cuda"), state))
+        pool = mamba3.DelayedPool.zeros(B, **sizes, device=DEVICE)
+        pool.write(start(problem), backend="cuda")
+        ys = [
+            mamba3.draft(**given, pool=pool, state_indices=indices, num_accepted=accepted)
+            for _ in range(window // S + 2)
+        ]
+        return named((torch.stack(ys), pool.read(backend="cuda")))
+
+    return call
+
+
+def early_steps(B, S, H, R):
+    """A layer's steps as `generate` takes them, which read the pool before they wait for the projection."""
+    options = {"headdim": 64, "is_mimo": R > 1, "layer_idx": 0, "device": DEVICE, "dtype": BF16, "backend": "cuda"}
+    layer, u = mamba3.Mamba3(32 * H, **options).requires_grad_(False), normal(B, S, 32 * H, dtype=BF16)
+
+    def call():
+        cache = mamba3.Cache({0: layer.allocate_inference_cache(B, delayed_writes=True)})
+        cache._reads_early = True
+        ys = [layer(u[:, t, None].clone(), inference_params=cache) for t in range(S)]
+        return named((torch.cat(ys, dim=1), cache.key_value_memory_dict[0].read()))
+
+    return call
+
+
+def conv_draft(B, S, H):
+    x, state, weight = normal(B, S, 64 * H, dtype=BF16).mT, normal(B * S, 4, 64 * H, dtype=BF16).mT, normal(64 * H, 4)
+    slots_of = {"state_indices": slots(B * S).view(B, S), "num_accepted": torch.randint(1, S + 1, (B,), device=DEVICE)}
+
+    def call():
+        pool = state.clone()
+        return {"y": ssd.causal_conv1d_draft(x, pool, weight, None, "silu", **slots_of, backend="cuda"), "state": pool}
 
     return call
 
@@ -304,7 +334,12 @@ CALLS = {
     "step-full": (step, (32, 1, 64), {}),
     "step-pool": (step, (32, 1, 32), {"R": 1, "P": 128, "ssm_dtype": BF16, "pooled": True, "norm": True}),
     "step-r8": (step, (16, 1, 32), {"R": 8, "N": 256}),
-    "step-deferred": (deferred_steps, (16, 1, 64), {}),
+    "step-lone": (step, (2, 1, 64), {}),
+    "drafts-r4": (drafts, (24, 4, 64), {"norm": True}),
+    "drafts-r1-steps": (drafts, (24, 1, 64), {"R": 1, "window": 3, "ssm_dtype": BF16, **INTERLEAVED}),
+    "drafts-r3-p128": (drafts, (16, 8, 48), {"R": 3, "P": 128, "N": 64}),
+    "drafts-fp16": (drafts, (12, 3, 48), {"dtype": FP16, "R": 2, "window": 4}),
+    "drafts-early": (early_steps, (16, 10, 64), {"R": 4}),
     "step-small": (step, (2, 1, 24), {"dtype": FP16, "R": 2, "N": 64, **INTERLEAVED}),
     "mamba2-full": (mamba2_scan, (8, 520, 64), {"states": True}),
     "mamba2-full-seq-idx": (mamba2_scan, (4, 1024, 32), {"dtype": FP16, "P": 128, "N": 64, "by_seq_idx": 9}),
@@ -321,6 +356,7 @@ CALLS = {
     "conv-first-cut": (conv, (1, 8191, 4), {"channel_last": False, "by_seq_idx": 9}),
     "conv-update": (conv_update, (256, 1, 68), {}),
     "conv-update-ring": (conv_update, (64, 3, 68), {"L": 7, "ring": True}),
+    "conv-draft": (conv_draft, (64, 4, 68), {}),
     "gated-norm-wide": (gated_norm, (2, 2048, 64), {"norm_before_gate": False}),
     "gated-norm-groups": (gated_norm, (1, 3001, 24), {"dtype": FP16, "group_size": 64}),
     "small-kernels-full": (small_kernels, (4, 1024, 64), {}),

@@ -57,9 +57,15 @@ def serving():
             pool = start(problem)._replace(ssm=problem.inputs["initial.ssm"].to(dtype))
             mamba3.forward(**given, initial_state=pool, out_state=pool, batch_invariant=True)
             mamba3.step(**tokens(given, 0), state=pool)
-        pool, token, decode = start(problem), tokens(given, 0), mamba3.ops.step
-        args = decode.args.checked(tuple(map(token.get, decode.args.StepArgs._fields[:15])), pool, indices, "half", 1.0)
-        decode.api.run(args._replace(backlog=decode.cuda.empty_backlog(pool)), "cuda")
+        for ssm_dtype in (torch.float32, torch.bfloat16):
+            sizes = {axis: getattr(case, axis) for axis in ("H", "P", "N", "R", "Na")}
+            pool = mamba3.DelayedPool.zeros(
+                3, **sizes, dtype=torch.bfloat16, ssm_dtype=ssm_dtype, window=2, device=DEVICE
+            )
+            mamba3.forward(**given, initial_state=pool, out_state=pool)
+            for accepted in (2, 1, 10**9):
+                mamba3.draft(**given, pool=pool, num_accepted=torch.full_like(indices, accepted))
+            pool.read()
 
 
 def fused():

@@ -58,16 +58,39 @@ inline void run_conv_backward(BoxedCall& call) {
   launch_beside(call, *x, conv_backward, c, d);
 }
 
-constexpr char kConvUpdate[] = MAMBA3_SCHEMA(
-    "conv_update", "Tensor x, Tensor! state, " MAMBA3_FILTER "Tensor? lengths, Tensor? indices, Tensor! out");
+#define MAMBA3_CONV_UPDATE \
+  "Tensor x, Tensor! state, " MAMBA3_FILTER "Tensor? lengths, Tensor? indices, int null_index, Tensor! out"
+
+// Returns the indices.
+inline const Tensor* take_update(BoxedCall& call, const Tensor* x, ConvUpdate& u) {
+  const Tensor* state = call.tensor();
+  u = {x->size(0), state->size(0), narrow(x->size(1)), narrow(x->size(2)), narrow(state->size(2))};
+  u.x = lines(call, x), u.state = lines(call, state), u.filter = take_filter(call);
+  u.lengths = call.integers(call.maybe_tensor());
+  const Tensor* indices = call.maybe_tensor();
+  u.indices = call.integers(indices), u.null = call.scalar<int64_t>(), u.out = lines(call, call.tensor());
+  return indices;
+}
+
+constexpr char kConvUpdate[] = MAMBA3_SCHEMA("conv_update", MAMBA3_CONV_UPDATE);
 
 inline void run_conv_update(BoxedCall& call) {
-  const Tensor *x = call.tensor(), *state = call.tensor();
-  ConvUpdate u{x->size(0), state->size(0), narrow(x->size(1)), narrow(x->size(2)), narrow(state->size(2))};
-  u.x = lines(call, x), u.state = lines(call, state), u.filter = take_filter(call);
-  u.lengths = call.integers(call.maybe_tensor()), u.indices = call.integers(call.maybe_tensor());
-  u.out = lines(call, call.tensor());
+  const Tensor* x = call.tensor();
+  ConvUpdate u;
+  take_update(call, x, u);
   launch_beside(call, *x, conv_update, u);
+}
+
+constexpr char kConvDraft[] =
+    MAMBA3_SCHEMA("conv_draft", MAMBA3_CONV_UPDATE ", Tensor? cu_seqlens, Tensor? num_accepted");
+
+inline void run_conv_draft(BoxedCall& call) {
+  const Tensor* x = call.tensor();
+  ConvDraft d;
+  const Tensor* indices = take_update(call, x, d.update);
+  d.sequences = narrow(indices->size(0)), d.J = narrow(indices->size(1));
+  d.cu_seqlens = call.integers(call.maybe_tensor()), d.num_accepted = call.integers(call.maybe_tensor());
+  launch_beside(call, *x, conv_draft, d);
 }
 
 }  // namespace mamba3

@@ -14,13 +14,12 @@ inline StateValues state_values(BoxedCall& call, const StateTensors& t) {
 constexpr char kStep[] = MAMBA3_SCHEMA(
     "step",
     MAMBA3_TOKENS("Tensor", "") MAMBA3_STATE(
-        "Tensor!", "state_") ", Tensor? state_indices, Tensor!? backlog, bool interleaved, float norm_eps, Tensor! y");
+        "Tensor!", "state_") ", Tensor? state_indices, int null_index, bool interleaved, float norm_eps, Tensor! y");
 
 inline void run_step(BoxedCall& call) {
   const OperandTensors in{call};
   Step s{};
-  s.slots = {call.integers(call.maybe_tensor()), in.state.ssm->size(0)};
-  s.backlog = call.floats(call.maybe_tensor());
+  s.slots = {call.integers(call.maybe_tensor()), in.state.ssm->size(0), call.scalar<int64_t>()};
   s.interleaved = call.scalar<bool>(), s.norm_eps = static_cast<float>(call.scalar<double>());
   s.y = call.values(call.tensor());
 
@@ -40,7 +39,7 @@ inline void run_step(BoxedCall& call) {
 constexpr char kUpdateState[] =
     MAMBA3_SCHEMA("update_state",
                   "Tensor! state, Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, "
-                  "Tensor? dt_bias, Tensor? indices, bool dt_softplus, Tensor! y");
+                  "Tensor? dt_bias, Tensor? indices, int null_index, bool dt_softplus, Tensor! y");
 
 inline void run_update_state(BoxedCall& call) {
   const Tensor *state = call.tensor(), *x = call.tensor();
@@ -51,7 +50,7 @@ inline void run_update_state(BoxedCall& call) {
   u.keys = call.values(keys), u.queries = call.values(call.tensor());
   u.D = call.values(call.maybe_tensor()), u.z = call.values(call.maybe_tensor());
   u.dt_bias = call.values(call.maybe_tensor());
-  u.slots = {call.integers(call.maybe_tensor()), state->size(0)};
+  u.slots = {call.integers(call.maybe_tensor()), state->size(0), call.scalar<int64_t>()};
   u.dt_softplus = call.scalar<bool>(), u.y = call.values(call.tensor());
   u.B = narrow(x->size(0)), u.H = narrow(x->size(1)), u.P = narrow(x->size(2));
   u.G = narrow(keys->size(1)), u.N = narrow(keys->size(2));

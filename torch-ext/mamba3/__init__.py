@@ -13,6 +13,7 @@ from .nn.config import Mamba3Config
 from .nn.layer import Mamba3
 from .nn.mamba2 import Mamba2
 from .nn.model import Mamba3LM
+from .ops.delayed.api import DelayedPool, draft
 from .ops.scan import reference
 from .ops.scan.api import forward
 from .ops.scan.state import State
@@ -35,6 +36,7 @@ __all__ = [
     "MHA",
     "Block",
     "Cache",
+    "DelayedPool",
     "Mamba2",
     "Mamba3",
     "Mamba3Config",
@@ -42,6 +44,7 @@ __all__ = [
     "State",
     "det",
     "distributed",
+    "draft",
     "forward",
     "graphs",
     "layers",

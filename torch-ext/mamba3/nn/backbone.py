@@ -78,8 +78,15 @@ class Stack(nn.Module):
     def _blocks(self) -> list[Any]:
         return [offloading.onloaded(block) for block in self.layers] if self._is_hooked() else list(self.layers)
 
-    def _allocate(self, rows: int, max_seqlen: int | None, dtype: torch.dtype, ssm_dtype: torch.dtype | None) -> Cache:
-        states = allocate_states(self.mixers(), rows, max_seqlen, dtype, ssm_dtype)
+    def _allocate(
+        self,
+        rows: int,
+        max_seqlen: int | None,
+        dtype: torch.dtype,
+        ssm_dtype: torch.dtype | None,
+        delayed_writes: Any = False,
+    ) -> Cache:
+        states = allocate_states(self.mixers(), rows, max_seqlen, dtype, ssm_dtype, delayed_writes)
         return Cache(offloading.placed(states, self.mixers()) if self._is_hooked() else states)
 
     def _run(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import torch_compat
+from ..ops.delayed.api import DelayedPool
 from . import saved_states
 
 Slots = Iterable[int] | Tensor
@@ -31,12 +32,30 @@ class Cache:
     key_value_memory_dict: dict[int, Any] = field(default_factory=dict)
     seqlen_offset: int = 0
     state_indices: Tensor | None = None
-    # `generate`'s own, by layer_idx. A cache with these takes single tokens only.
-    _backlogs: dict[int, Tensor] = field(default_factory=dict, init=False, repr=False)
+    _drafts: bool = field(default=False, init=False, repr=False)
+    _accepted: Tensor | None = field(default=None, init=False, repr=False)
+    _reads_early: bool = field(default=False, init=False, repr=False)  # see `Place.early`
 
     def at(self, state_indices: Tensor | None) -> "Cache":
         """A cache that shares these states, with the slots `state_indices` (n,) for the sequences of a call."""
-        return replace(self, state_indices=state_indices)
+        cache = replace(self, state_indices=state_indices)
+        cache._drafts, cache._accepted = self._drafts, self._accepted
+        return cache
+
+    def draft(self, num_accepted: Tensor | None = None) -> "Cache":
+        """A cache that shares these states and slots, whose calls are drafts of up to 8 tokens a sequence.
+
+        Every layer must be a `Mamba3` with delayed writes. `num_accepted` (n,) does what `accept` would do first.
+        """
+        self._delayed_pools()
+        cache = replace(self)
+        cache._drafts, cache._accepted = True, num_accepted
+        return cache
+
+    def accept(self, num_accepted: Tensor) -> None:
+        """Keep the first `num_accepted` (n,) tokens of each sequence's last `draft`, and forget the rest."""
+        for pool in self._delayed_pools():
+            pool.accept(num_accepted, self.state_indices)
 
     @torch.no_grad()
     def clear(self, slots: Slots | None = None) -> None:
@@ -90,6 +109,14 @@ class Cache:
         saved_states.load(self.key_value_memory_dict, tensors, self._slots("slots", slots))
         if slots is None:
             self.seqlen_offset = int(offset)
+
+    def _delayed_pools(self) -> list[DelayedPool]:
+        states = self.key_value_memory_dict
+        if not states or not all(isinstance(state, DelayedPool) for state in states.values()):
+            raise ValueError(
+                "drafts need a model of Mamba3 layers only, and a cache allocated with delayed_writes=True"
+            )
+        return list(states.values())
 
     def _tensors(self) -> list[Tensor]:
         return [x for x in torch_compat.tree_leaves(self.key_value_memory_dict) if isinstance(x, Tensor)]

@@ -16,11 +16,14 @@ from .._runtime.torch_compat import disable_dynamo
 from ..distributed import api as split
 from ..distributed.pieces import agree
 from ..ops import mamba3_mixer
+from ..ops.delayed import api as delayed
+from ..ops.delayed.api import DelayedPool
 from ..ops.scan import api as scan
 from ..ops.scan.api import Pools, State
 from ..ops.step.api import step_scan
 from .cache import Cache
 from .projection import calls_output_norm, is_fused, mixer_args, project, scan_args, scanned
+from .states import Delays, delayed_place, delays_writes, is_draft
 
 _SIZES = ("d_model", "nheads", "num_bc_heads", "headdim", "d_state", "mimo_rank", "num_rope_angles")
 _SETTINGS = (*_SIZES, "is_mimo", "is_outproj_norm", "A_floor")
@@ -44,20 +47,32 @@ def mix_projection(
     trains = needs_gradient(projected) and inference_params is None
     if trains and backend != "portable" and is_fused(layer, projected) and mamba3_mixer.serves(projected):
         return mamba3_mixer.mix(projected)
-    args = scan_args(layer, projected)
     if inference_params is None:
-        return scanned(layer, args, lambda call: scan.run(call, backend, False))
+        return scanned(layer, scan_args(layer, projected), lambda call: scan.run(call, backend, False))
 
     pools = _pools(layer, inference_params, B if cu_seqlens is None else cu_seqlens.numel() - 1)
-    backlog = inference_params._backlogs.get(layer.layer_idx) if isinstance(inference_params, Cache) else None
-    steps = S == 1 and cu_seqlens is None and not calls_output_norm(layer)
-    if steps and pools.initial is not None and not needs_gradient(args.operands):
+    state, drafts = pools.initial, is_draft(inference_params)
+    steps = (drafts or (S == 1 and cu_seqlens is None)) and state is not None and not calls_output_norm(layer)
+    if steps and isinstance(state, DelayedPool) and is_fused(layer, projected) and not needs_gradient(projected):
+        if drafts and seq_idx is not None and cu_seqlens is None:
+            raise ValueError("a draft takes cu_seqlens, and no seq_idx")
+        if not is_plain(projected[:11]):
+            refuse_tangents("Mamba3", projected)
+        place = delayed_place(inference_params, state, pools.indices, cu_seqlens)
+        return delayed.step_projection(projected, place, state.layout, backend).flatten(2)
+    if drafts:
+        raise RuntimeError(
+            "a draft needs a call without gradients, and a layer whose norms are its own and have no hooks"
+        )
+    args = scan_args(layer, projected)
+    if steps and state is not None and not needs_gradient(args.operands):
         if not is_plain(args.operands):
             refuse_tangents("Mamba3", args.operands)
-        y = step_scan(args, backend, pools.initial, pools.indices, backlog)
+        if isinstance(state, DelayedPool):
+            y = delayed.step_scan(args, delayed_place(None, state, pools.indices, None), state.layout, backend)
+        else:
+            y = step_scan(args, backend, state, pools.indices)
         return y.reshape(B, 1, layer.nheads * layer.headdim)
-    if backlog is not None:
-        raise RuntimeError("while generate decodes, its cache takes single tokens without gradients only")
     return scanned(layer, args, lambda call: scan.run_in_pools(call, backend, False, pools))
 
 
@@ -128,14 +143,20 @@ def mix_token(layer: Any, u: Tensor, state: Sequence[Tensor], state_indices: Ten
         return layer.out_proj(y.reshape(y.shape[0], 1, layer.nheads * layer.headdim)).view(u.shape)
 
 
-def zero_state(layer: Any, rows: int, device: Any, dtype: torch.dtype | None, ssm_dtype: torch.dtype | None) -> State:
+def zero_state(
+    layer: Any, rows: int, device: Any, dtype: torch.dtype | None, ssm_dtype: torch.dtype | None, delays: Delays = False
+) -> State | DelayedPool:
     """`Mamba3.allocate_inference_cache` for `rows` sequences."""
     weight = layer.in_proj.weight
     if weight.dtype not in FLOATS:  # quantised
         weight = layer.B_norm.weight
-    sizes = dict(H=layer.nheads, P=layer.headdim, N=layer.d_state, R=layer.mimo_rank, Na=layer.num_rope_angles)
+    sizes: dict[str, Any] = dict(
+        H=layer.nheads, P=layer.headdim, N=layer.d_state, R=layer.mimo_rank, Na=layer.num_rope_angles
+    )
     device = weight.device if device is None else device
-    return State.zeros(rows, **sizes, dtype=dtype or weight.dtype, ssm_dtype=ssm_dtype, device=device)
+    sizes |= {"dtype": dtype or weight.dtype, "ssm_dtype": ssm_dtype}
+    steps = _backend(layer) != "portable" and not calls_output_norm(layer)
+    return (DelayedPool if delays_writes(delays, steps, sizes, device) else State).zeros(rows, **sizes, device=device)
 
 
 def _pools(layer: Any, params: Any, sequences: int) -> Pools:

@@ -8,12 +8,14 @@ from torch import Tensor, nn
 
 from .._runtime.backends import check_backend
 from .._runtime.weight_decay import PartlyUndecayed, mark_undecayed
+from ..ops.delayed.api import DelayedPool
 from ..ops.rowwise import rms_norm, widened
 from ..ops.scan.api import State
 from . import functional
 from .block import Device
 from .checks import warn_unknown
 from .projection import NORM_EPS
+from .states import Delays
 
 
 class _HeadNorm(nn.Module):
@@ -180,14 +182,16 @@ class Mamba3(PartlyUndecayed):
         inplace_state: Any = None,
         *,
         ssm_dtype: torch.dtype | None = None,
+        delayed_writes: Delays = False,
         **kwargs: Any,
-    ) -> State:
+    ) -> State | DelayedPool:
         """A `State` of zeros for `batch_size` sequences, by default with the projection's `device` and `dtype`.
 
-        `ssm_dtype` may be bfloat16. `max_seqlen` and `inplace_state` have no effect; nor have `kwargs`, which warn.
+        `ssm_dtype` may be bfloat16. With `delayed_writes` it is a `DelayedPool`, or with "auto" if the CUDA kernels
+        would step that. `max_seqlen` and `inplace_state` have no effect; nor have `kwargs`, which warn.
         """
         warn_unknown("Mamba3.allocate_inference_cache", kwargs)
-        return functional.zero_state(self, batch_size, device, dtype, ssm_dtype)
+        return functional.zero_state(self, batch_size, device, dtype, ssm_dtype, delayed_writes)
 
 
 def _check_sizes(**sizes: int) -> None:

@@ -13,6 +13,7 @@ from .._runtime.checks import Shapes, check_count, check_tensor
 from .._runtime.op import needs_gradient
 from .._runtime.precision import autocast_dtype, wide_dtype
 from .._runtime.weight_decay import PartlyUndecayed, mark_undecayed
+from ..ops.delayed.api import DelayedPool, check_pool, selective_state_draft
 from ..ops.mamba2_mixer.api import mamba_split_conv1d_scan_combined
 from ..ops.mamba2_scan import mamba_chunk_scan_combined
 from ..ops.mamba2_steps import NO_LIMIT, check_limit, step_sizes
@@ -24,17 +25,18 @@ from ..ssd.norm import RMSNorm
 from .block import Device
 from .conv import CausalConv1d, zero_conv_state
 from .hooks import is_hooked
-from .states import check_input, check_state, find_state
+from .states import Delays, check_input, check_state, delays_writes, find_state
 
 NORM_EPS = 1e-5
 
 
 class Mamba2State(NamedTuple):
     conv: Tensor  # (slots, H·P + 2·G·N, d_conv), the convolution's last inputs
-    ssm: Tensor  # (slots, H, P, N)
+    ssm: Tensor | DelayedPool  # (slots, H, P, N)
 
 
 _STATE = Shapes({"conv_state": "slots, channels, d_conv", "ssm_state": "slots, H, P, N"})
+_CONV_STATE = Shapes({"conv_state": "slots, channels, d_conv"})
 
 
 class Mamba2(PartlyUndecayed):
@@ -191,19 +193,31 @@ class Mamba2(PartlyUndecayed):
         *,
         device: Device = None,
         ssm_dtype: torch.dtype | None = None,
+        delayed_writes: Delays = False,
     ) -> Mamba2State:
         """Empty (conv_state, ssm_state) for `batch_size` sequences, by default with the layer's `dtype` and `device`.
 
-        ssm_state is float32, or has `ssm_dtype`. `max_seqlen` has no effect.
+        ssm_state is float32, or has `ssm_dtype`. `delayed_writes` is as in `Mamba3`'s. `max_seqlen` has no effect.
         """
         weight = self.conv1d.weight
         device, dtype = weight.device if device is None else device, dtype or weight.dtype
         ssm_dtype = ssm_dtype or torch.promote_types(dtype, torch.float32)
-        ssm = torch.zeros(batch_size, self.nheads, self.headdim, self.d_state, device=device, dtype=ssm_dtype)
-        return Mamba2State(zero_conv_state(batch_size, self.conv_dim, self.d_conv, device, dtype), ssm)
+        conv, H, P, N = (
+            zero_conv_state(batch_size, self.conv_dim, self.d_conv, device, dtype),
+            self.nheads,
+            self.headdim,
+            self.d_state,
+        )
+        sizes: dict[str, Any] = {"H": H, "P": P, "N": N, "dtype": dtype, "ssm_dtype": ssm_dtype}
+        if delays_writes(delayed_writes, self.backend != "portable", sizes, device):
+            return Mamba2State(conv, DelayedPool.zeros(batch_size, **sizes, device=device))
+        return Mamba2State(conv, torch.zeros(batch_size, H, P, N, device=device, dtype=ssm_dtype))
 
-    def _check_state(self, state: Sequence[Tensor], indices: Tensor | None, n: int, u: Tensor) -> Tensor | None:
+    def _check_state(self, state: Sequence[Any], indices: Tensor | None, n: int, u: Tensor) -> Tensor | None:
         sizes = dict(channels=self.conv_dim, d_conv=self.d_conv, H=self.nheads, P=self.headdim, N=self.d_state)
+        if isinstance(state, (tuple, list)) and len(state) == 2 and isinstance(state[1], DelayedPool):
+            check_pool(state[1], indices, sizes | {"n": n, "R": 1, "Na": 0}, u)  # before the convolution's changes
+            return check_state(_CONV_STATE, sizes, state[:1], indices, n, u)
         return check_state(_STATE, sizes, state, indices, n, u)
 
     def _mix(
@@ -211,7 +225,7 @@ class Mamba2(PartlyUndecayed):
         u: Tensor,
         seq_idx: Tensor | None,
         cu_seqlens: Tensor | None,
-        state: Sequence[Tensor] | None,
+        state: Sequence[Any] | None,
         indices: Tensor | None,
     ) -> Tensor:
         projected = self.in_proj(zero_tail(u, cu_seqlens))  # a NaN in the padding would reach in_proj's gradient
@@ -252,7 +266,7 @@ class Mamba2(PartlyUndecayed):
         D: Tensor,
         seq_idx: Tensor | None,
         cu_seqlens: Tensor | None,
-        state: Sequence[Tensor] | None,
+        state: Sequence[Any] | None,
         indices: Tensor | None,
     ) -> Tensor:
         H, P, G, N, M = self.nheads, self.headdim, self.ngroups, self.d_state, self.d_inner - self.d_ssm
@@ -266,9 +280,15 @@ class Mamba2(PartlyUndecayed):
 
         operands = x, dt, A, B, C, self.chunk_size, D, gate, self.dt_bias
         options: dict[str, Any] = {"dt_softplus": True, "dt_limit": self.dt_limit, "backend": self.backend, **packing}
+        steps = x.shape[1] == 1 and cu_seqlens is None and not needs_gradient(operands)
         if ssm is None:
             y = mamba_chunk_scan_combined(*operands, **options)
-        elif x.shape[1] == 1 and cu_seqlens is None and not needs_gradient(operands):
+        elif steps and isinstance(ssm, DelayedPool):
+            steps_of = self.dt_bias, True, self.dt_limit
+            y = selective_state_draft(
+                ssm, x, dt, A, B, C, D, gate, *steps_of, state_indices=indices, backend=self.backend
+            )
+        elif steps:
             y = self._update(ssm, indices, x[:, 0], dt[:, 0], A, B[:, 0], C[:, 0], D, gate)[:, None]
         else:
             options["return_final_states" if cu_seqlens is None else "return_varlen_states"] = True

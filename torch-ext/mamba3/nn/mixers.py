@@ -89,7 +89,12 @@ def check_settings(i: int, mixer: nn.Module, built: nn.Module) -> None:
 
 
 def allocate_states(
-    mixers: Sequence[Any], batch_size: int, max_seqlen: int | None, dtype: torch.dtype, ssm_dtype: torch.dtype | None
+    mixers: Sequence[Any],
+    batch_size: int,
+    max_seqlen: int | None,
+    dtype: torch.dtype,
+    ssm_dtype: torch.dtype | None,
+    delayed_writes: Any = False,
 ) -> dict[int, Any]:
     """The empty state of each of a model's `mixers`, by its layer."""
     states = {}
@@ -99,5 +104,8 @@ def allocate_states(
         if getattr(mixer, "layer_idx", index) != index:
             raise ValueError(f"layer {index}'s mixer must have layer_idx={index}, got {mixer.layer_idx}")
         options = {"ssm_dtype": ssm_dtype} if isinstance(mixer, (Mamba3, Mamba2)) else {}
+        # A subclass may read its state, so it gets a DelayedPool only if the caller insists.
+        if options and delayed_writes and (delayed_writes != "auto" or type(mixer) in (Mamba3, Mamba2)):
+            options["delayed_writes"] = delayed_writes
         states[index] = mixer.allocate_inference_cache(batch_size, max_seqlen, dtype=dtype, **options)
     return states

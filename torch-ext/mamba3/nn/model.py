@@ -36,6 +36,7 @@ from .layout import Layout
 from .mixers import Mixers, check_mixers, make_mixer, with_mixers
 from .offloading import execution_device
 from .output import Output, ReplicaOutput, last_positions, score
+from .states import Delays
 
 
 class Mamba3LM(LanguageModel):
@@ -166,15 +167,23 @@ class Mamba3LM(LanguageModel):
         return ReplicaOutput(output.items()) if getattr(self, "_is_replica", False) else output
 
     def allocate_inference_cache(
-        self, batch_size: int, max_seqlen: int | None = None, *, ssm_dtype: torch.dtype | None = None
+        self,
+        batch_size: int,
+        max_seqlen: int | None = None,
+        *,
+        ssm_dtype: torch.dtype | None = None,
+        delayed_writes: Delays = False,
     ) -> Cache:
-        """A cache with `batch_size` empty slots, whose states have `ssm_dtype`. `max_seqlen` is attention's room."""
+        """A cache with `batch_size` empty slots, whose states have `ssm_dtype`. `max_seqlen` is attention's room.
+
+        With `delayed_writes` the states are `DelayedPool`s, or with "auto" those that the CUDA kernels would step.
+        """
         if not (isinstance(batch_size, Integral) and batch_size >= 0):
             raise ValueError(f"batch_size must be an integer, 0 or more, got {batch_size!r}")
         if ssm_dtype not in (None, torch.float32, torch.bfloat16):
             raise TypeError(f"ssm_dtype must be torch.float32, torch.bfloat16 or None, got {ssm_dtype!r}")
         dtype = autocast_dtype(torch.empty(0, dtype=self.dtype, device=self.device)) or self.dtype
-        return self.backbone._allocate(batch_size, max_seqlen, dtype, ssm_dtype)
+        return self.backbone._allocate(batch_size, max_seqlen, dtype, ssm_dtype, delayed_writes)
 
     @torch.no_grad()
     def generate(

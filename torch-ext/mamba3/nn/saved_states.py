@@ -6,20 +6,23 @@ from typing import Any
 from torch import Tensor
 
 from .._runtime import torch_compat
+from ..ops.delayed.api import DelayedPool
 from .attention_state import AttentionState, reserve
 
 
 def save(states: dict[int, Any], slots: list[int]) -> dict[str, Tensor]:
     """Attention's keys end with the longest of these slots, so that they load into a cache of another room."""
-    fields = _fields(states)
+    complete = _complete(states, slots)
+    fields, copied = _fields(states | complete), _fields(complete)
     for prefix, state in _attention(states).items():
         fields[f"{prefix}kv"] = state.kv[:, : min(_longest(state.lengths[slots]), state.kv.shape[1] - 1)]
-    return {name: x[slots].contiguous() for name, x in fields.items()}
+    return {name: (x if name in copied else x[slots]).contiguous() for name, x in fields.items()}
 
 
 def load(states: dict[int, Any], tensors: Mapping[str, Tensor], slots: list[int]) -> None:
     """Everything is checked before a slot changes."""
-    fields, attention = _fields(states), _attention(states)
+    complete = _complete(states, slots)
+    fields, copied, attention = _fields(states | complete), _fields(complete), _attention(states)
     if missing := [name for name in fields if name not in tensors]:
         raise ValueError(f"state_dict lacks {missing[0]}, so it is not of this cache's model")
     if extra := [name for name in tensors if name not in fields]:
@@ -45,7 +48,29 @@ def load(states: dict[int, Any], tensors: Mapping[str, Tensor], slots: list[int]
         if name in keys:
             x[slots, saved.shape[1] :] = 0
             x = x[:, : saved.shape[1]]
-        x[slots] = saved
+        x[slice(None) if name in copied else slots] = saved
+    for index, rows in complete.items():
+        state = states[index]
+        if isinstance(state, DelayedPool):
+            state.write(rows, _indices(state, slots))
+        else:
+            state.conv[slots] = rows.conv
+            state.ssm.write(rows.ssm, _indices(state.ssm, slots))
+
+
+def _complete(states: dict[int, Any], slots: list[int]) -> dict[int, Any]:
+    """For each layer with delayed writes, these slots as that layer would hold them without."""
+    found = {}
+    for index, state in states.items():
+        if isinstance(state, DelayedPool):
+            found[index] = state.read(_indices(state, slots))
+        elif isinstance(pool := getattr(state, "ssm", None), DelayedPool):
+            found[index] = state._replace(conv=state.conv[slots], ssm=pool.read(_indices(pool, slots)).ssm)
+    return found
+
+
+def _indices(pool: DelayedPool, slots: list[int]) -> Tensor:
+    return pool.pages.new_tensor(slots)
 
 
 def _fields(states: dict[int, Any]) -> dict[str, Tensor]:

@@ -1,13 +1,17 @@
-"""How Mamba2 and MHA check a call's input, and find their state in its cache."""
+"""How the mixers check a call's input, and find their state in its cache."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from .._runtime.checks import INTEGERS, Shapes, Sizes, Spec, check_tensor, check_unexpanded
+from ..ops.delayed.api import DelayedPool, Place, is_compiled
 from ..ops.pools.api import checked_indices
 from .cache import Cache
+
+Delays = bool | Literal["auto"]
 
 _INDICES = Shapes({"state_indices": Spec("n", INTEGERS)})
 
@@ -47,3 +51,24 @@ def check_state(
         return None
     _INDICES.check(indices, sizes={"n": n}, beside=beside)
     return checked_indices(indices, slots, True) if indices.is_cpu else indices
+
+
+def delays_writes(delays: Delays, steps: bool, sizes: dict[str, Any], device: Any) -> bool:
+    """Whether a state of `DelayedPool.zeros`' `sizes` is one. "auto" needs a layer that `steps` on the kernels."""
+    if delays is True or delays is False:
+        return delays
+    if delays != "auto":
+        raise ValueError(f"delayed_writes must be True, False or 'auto', got {delays!r}")
+    if not steps or torch.float64 in (sizes["dtype"], sizes["ssm_dtype"]) or sizes["ssm_dtype"] is torch.float16:
+        return False
+    return is_compiled(DelayedPool.zeros(0, **sizes, device="meta").layout, torch.device(device))
+
+
+def is_draft(params: Any) -> bool:
+    return isinstance(params, Cache) and params._drafts
+
+
+def delayed_place(params: Any, pool: DelayedPool, indices: Tensor | None, cu_seqlens: Tensor | None) -> Place:
+    if not isinstance(params, Cache):
+        return Place(pool.pages, pool.marks, indices, -1, cu_seqlens)
+    return Place(pool.pages, pool.marks, indices, -1, cu_seqlens, params._accepted, params._reads_early)

@@ -5,6 +5,7 @@ _MODULES = (
     "scan.operators",
     "pools.moves",
     "step.api",
+    "delayed.api",
     "state_update",
     "conv.api",
     "gated_norm",

@@ -1,6 +1,7 @@
 """Mamba-2 (state-space duality), with the functions, arguments and layouts of `mamba_ssm`."""
 
-from ..ops.conv.api import causal_conv1d_fn, causal_conv1d_update, causal_conv1d_varlen_states
+from ..ops.conv.api import causal_conv1d_draft, causal_conv1d_fn, causal_conv1d_update, causal_conv1d_varlen_states
+from ..ops.delayed.api import selective_state_draft
 from ..ops.gated_norm import rmsnorm_fn
 from ..ops.mamba2_mixer.api import mamba_split_conv1d_scan_combined
 from ..ops.mamba2_scan import mamba_chunk_scan, mamba_chunk_scan_combined
@@ -35,6 +36,7 @@ __all__ = [
     "_chunk_cumsum_fwd",
     "_chunk_state_fwd",
     "_state_passing_fwd",
+    "causal_conv1d_draft",
     "causal_conv1d_fn",
     "causal_conv1d_ref",
     "causal_conv1d_update",
@@ -51,6 +53,7 @@ __all__ = [
     "mamba_split_conv1d_scan_combined",
     "mamba_split_conv1d_scan_ref",
     "rmsnorm_fn",
+    "selective_state_draft",
     "selective_state_update",
     "selective_state_update_ref",
     "ssd_chunk_scan_combined_ref",

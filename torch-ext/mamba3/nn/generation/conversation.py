@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
+from ...ops.delayed.api import DelayedPool
 from ..attention import MHA
 from ..attention_state import AttentionState, fixed, reserve
 from ..base import LanguageModel
@@ -58,7 +59,12 @@ def _checked_slots(model: LanguageModel, cache: Cache, rows: int, ssm_dtype: tor
         states.update(model.allocate_inference_cache(rows, ssm_dtype=ssm_dtype).key_value_memory_dict)
     if rows and set(states) != set(range(layers)):
         raise ValueError(f"the cache must have a state for each of the model's {layers} layers, got {len(states)}")
-    held = {state.ssm.dtype for state in states.values() if hasattr(state, "ssm")}
+    ssms = [
+        getattr(state, "ssm", state)
+        for state in states.values()
+        if hasattr(state, "ssm") or isinstance(state, DelayedPool)
+    ]
+    held = {ssm.layout.ssm_dtype if isinstance(ssm, DelayedPool) else ssm.dtype for ssm in ssms}
     if ssm_dtype is not None and held - {ssm_dtype}:
         raise ValueError(f"ssm_dtype is {ssm_dtype}, but the cache was allocated with {(held - {ssm_dtype}).pop()}")
     slots = cache._slots("state_indices", cache.state_indices)

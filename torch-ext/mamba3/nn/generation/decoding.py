@@ -7,21 +7,15 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ..._runtime import compiled
 from ...ops.sampling.api import NO_TOKEN
-from ...ops.step.api import empty_backlog
 from ..base import LanguageModel
 from ..cache import Cache
-from ..layer import Mamba3
-from ..projection import calls_output_norm
 from .choosing import Chooser
 from .conversation import continued, knows_pools
 from .kept import lent_step
 from .prompts import Prompts
 from .stepping import Step
 from .transcript import Transcript
-
-MIN_BACKLOG_BYTES = 2**24  # of one layer's ssm; below it a step waits on latency, not on memory
 
 
 def decode(
@@ -58,8 +52,7 @@ def decode(
 def _prefill(model: LanguageModel, prompts: Prompts, cache: Cache) -> Tensor:
     """The logits (B, vocab_size) after each prompt."""
     input_ids, cu_seqlens = prompts.pack(model.device)
-    without_backlogs = cache.at(cache.state_indices)
-    logits = model(input_ids, cu_seqlens=cu_seqlens, cache=without_backlogs, last_only=True).logits
+    logits = model(input_ids, cu_seqlens=cu_seqlens, cache=cache, last_only=True).logits
     cache.seqlen_offset += max(map(len, prompts.rows))
     return logits[:, 0, : model.config.vocab_size]
 
@@ -72,8 +65,6 @@ def _steps(
     ends = None if slots is None else slots.new_tensor([NO_TOKEN, *choose.transcript.stops])
     tokens = choose(_prefill(model, prompts, cache))
     yield tokens
-    if cache is step.own:
-        _add_backlogs(model, cache)
     for _ in range(count - 1):
         if slots is not None and ends is not None:
             slots.masked_fill_((tokens == ends).any(1), -1)
@@ -81,22 +72,6 @@ def _steps(
         cache.seqlen_offset += 1
         tokens = result if step.greedy else choose(result)
         yield tokens
-
-
-def _add_backlogs(model: LanguageModel, cache: Cache) -> None:
-    """Nothing reads these states but the next step, so the kernel need not write them at every token."""
-    if cache._backlogs:  # of an earlier call, where its graph expects them
-        for index, backlog in cache._backlogs.items():
-            backlog.copy_(empty_backlog(cache.key_value_memory_dict[index]))
-        return
-    for index, block in enumerate(model.backbone.layers):
-        state = cache.key_value_memory_dict[index]
-        if type(block.mixer) is not Mamba3 or block.mixer.backend == "portable" or compiled.unavailable(state.k.device):
-            continue
-        if calls_output_norm(block.mixer):  # then the scan takes each token
-            continue
-        if state.ssm.dtype is torch.float32 and state.ssm.nbytes >= MIN_BACKLOG_BYTES:
-            cache._backlogs[index] = empty_backlog(state)
 
 
 def _is_asynchronous(device: torch.device) -> bool:

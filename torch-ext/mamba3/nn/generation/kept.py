@@ -129,7 +129,7 @@ def lent_step(
                 room += -room % ROOM_MULTIPLE
 
     if step is None:
-        own = None if given is not None else model.allocate_inference_cache(rows, room, ssm_dtype=ssm_dtype)
+        own = None if given is not None else _own_cache(model, rows, room, ssm_dtype)
         step = Step(greedy, own, room)
     elif step.own is not None:
         step.own.clear()
@@ -142,6 +142,12 @@ def lent_step(
     finally:
         if kept is not None and key is not None and step.replay is not None:
             kept.put(key, step, device)
+
+
+def _own_cache(model: LanguageModel, rows: int, room: int, ssm_dtype: torch.dtype | None) -> Cache:
+    cache = model.allocate_inference_cache(rows, room, ssm_dtype=ssm_dtype, delayed_writes="auto")
+    cache._reads_early = True  # each step starts with the embedding
+    return cache
 
 
 def _capturable(model: LanguageModel) -> bool:

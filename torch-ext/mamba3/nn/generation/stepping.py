@@ -38,7 +38,7 @@ class Step:
 
     @property
     def nbytes(self) -> int:
-        states = [] if self.own is None else [*self.own._tensors(), *self.own._backlogs.values()]
+        states = [] if self.own is None else self.own._tensors()
         return sum(x.nbytes for x in {*states, *(self._buffers or ())})
 
     def is_current(self, model: LanguageModel) -> bool:

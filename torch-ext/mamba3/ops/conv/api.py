@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from ..._runtime.backends import check_backend, use_cuda
-from ..._runtime.checks import INTEGERS, Shapes, Spec, check_count, check_unexpanded, optional
+from ..._runtime.checks import INTEGERS, Shapes, Spec, check_count, check_tensor, check_unexpanded, optional
 from ..._runtime.op import Gradients, empty_gradients, operator
 from ..packing import count_sequences
-from ..pools.checks import check_slots
+from ..pools.checks import check_slots, null_number
+from ..scan.checks import check_offsets
 from . import cuda, portable
 from .args import Conv, Update, empty_result
 
@@ -23,6 +24,15 @@ _SHAPES = Shapes(
 _INDICES = dict.fromkeys(("cache_seqlens", "conv_state_indices"), optional("batch", INTEGERS))
 _UPDATE_SHAPES, _POOL_SHAPES = (
     Shapes({**_INPUTS, "conv_state": f"{rows}, C, L", **_INDICES}, positive=["W"]) for rows in ("batch", "slots")
+)
+_DRAFT_SHAPES = Shapes(
+    {
+        **_INPUTS,
+        "conv_state": "slots, C, L",
+        "state_indices": Spec("n, J", INTEGERS),
+        "num_accepted": optional("n", INTEGERS),
+    },
+    positive=["W", "J"],
 )
 _PACKED_SHAPES = Shapes({"x": "S, C", "cu_seqlens": Spec("n + 1", INTEGERS)})
 
@@ -76,6 +86,7 @@ def causal_conv1d_update(
     cache_seqlens: Tensor | None = None,
     conv_state_indices: Tensor | None = None,
     *,
+    null_index: int | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """`causal_conv1d_fn` of new tokens, which it appends to `conv_state` in place. It is not differentiable.
@@ -83,21 +94,59 @@ def causal_conv1d_update(
     `x` is (batch, C) or (batch, C, S), and `conv_state` (batch, C, L) holds the last L ≥ W − 1 tokens. `weight`,
     `bias`, `activation` and `backend` are as in that function. With `cache_seqlens` (batch,) the state is a ring, whose
     column `cache_seqlens` mod L takes the first new token. With `conv_state_indices` (batch,) it is a pool of any size,
-    in which each sequence has its own slot. A negative one is padding: no slot changes, and that sequence's result is
-    zero. Returns the result in x's shape and dtype.
+    in which each sequence has its own slot. A negative one or `null_index` is padding: no slot changes, and that
+    sequence's result is zero. Returns the result in x's shape and dtype.
     """
     check_backend(backend)
     single = isinstance(x, Tensor) and x.dim() == 2
     tokens = x.unsqueeze(2) if single else x
     shapes = _UPDATE_SHAPES if conv_state_indices is None else _POOL_SHAPES
     sizes = shapes.check(tokens, weight, bias, conv_state, cache_seqlens, conv_state_indices)
-    if sizes["L"] < (needed := sizes["W"] - 1):
-        raise ValueError(f"conv_state must hold at least W - 1 = {needed} tokens, got shape {tuple(conv_state.shape)}")
-    check_unexpanded("conv_state", conv_state)
-    out = _update(
-        Update(tokens, conv_state, weight, bias, cache_seqlens, conv_state_indices, is_silu(activation)), backend
-    )
+    _check_state(conv_state, sizes["W"])
+    options = is_silu(activation), null_number(null_index)
+    out = _update(Update(tokens, conv_state, weight, bias, cache_seqlens, conv_state_indices, *options), backend)
     return out.squeeze(2) if single else out
+
+
+def causal_conv1d_draft(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    *,
+    state_indices: Tensor,
+    cu_seqlens: Tensor | None = None,
+    num_accepted: Tensor | None = None,
+    null_index: int | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """An update by up to J tokens a sequence, of which any first few can be kept.
+
+    The arguments are those of `causal_conv1d_update`. `x` is (n, C, S), or (1, C, S) with the offsets `cu_seqlens`
+    (n + 1,). A sequence has the J slots `state_indices` (n, J), and the state after its token j goes to slot j. It
+    starts from slot `num_accepted` − 1, with those counts (n,) of the last draft, and without them from its first.
+    Returns the result in x's shape and dtype.
+    """
+    check_backend(backend)
+    n = count_sequences(x.mT, cu_seqlens, "x") if check_tensor("x", x).dim() == 3 else 0
+    sizes = _DRAFT_SHAPES.check(x, weight, bias, conv_state, state_indices, num_accepted, sizes={"n": n})
+    _check_state(conv_state, sizes["W"])
+    if cu_seqlens is None:
+        _check_length(sizes["S"], sizes["J"])
+    u = Update(x, conv_state, weight, bias, None, state_indices, is_silu(activation), null_number(null_index))
+    return _draft(u, cu_seqlens, num_accepted, backend)
+
+
+def _check_state(conv_state: Tensor, W: int) -> None:
+    if conv_state.shape[2] < W - 1:
+        raise ValueError(f"conv_state must hold at least W - 1 = {W - 1} tokens, got shape {tuple(conv_state.shape)}")
+    check_unexpanded("conv_state", conv_state)
+
+
+def _check_length(tokens: int, J: int) -> None:
+    if tokens > J:
+        raise ValueError(f"state_indices has slots for a draft of J = {J} tokens, got {tokens}")
 
 
 def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -> Tensor:
@@ -134,7 +183,7 @@ def fill_backward(c: Conv, backend: str, dout: Tensor, *grads: Tensor | None) ->
 
 def _fill_update(u: Update, backend: str, out: Tensor) -> None:
     if u.indices is not None and u.indices.is_cpu:
-        check_slots(u.indices, len(u.state), distinct=True, name="conv_state_indices")
+        check_slots(u.indices, len(u.state), distinct=True, name="conv_state_indices", null_index=u.null_index)
     if out.numel():
         (cuda if use_cuda(backend, u.x, cuda.refusal, u, u.state) else portable).update(u, out)
 
@@ -151,4 +200,19 @@ def _backward(c: Conv, backend: str, dout: Tensor) -> Gradients:
 
 @operator("conv_update", fill=_fill_update, mutates=["state"])
 def _update(u: Update, backend: str) -> Tensor:
+    return empty_result(u.x, channel_last=True)
+
+
+def _fill_draft(u: Update, cu_seqlens: Tensor | None, num_accepted: Tensor | None, backend: str, out: Tensor) -> None:
+    if u.indices is not None and u.indices.is_cpu:
+        check_slots(u.indices.flatten(), len(u.state), distinct=True, null_index=u.null_index)
+        if cu_seqlens is not None:
+            check_offsets(cu_seqlens, u.x.shape[2])
+            _check_length(max(cu_seqlens.diff().tolist(), default=0), u.indices.shape[1])
+    if out.numel():
+        (cuda if use_cuda(backend, u.x, cuda.draft_refusal, u) else portable).draft(u, cu_seqlens, num_accepted, out)
+
+
+@operator("conv_draft", fill=_fill_draft, mutates=["state"])
+def _draft(u: Update, cu_seqlens: Tensor | None, num_accepted: Tensor | None, backend: str) -> Tensor:
     return empty_result(u.x, channel_last=True)

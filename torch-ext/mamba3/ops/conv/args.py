@@ -21,8 +21,9 @@ class Update(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     lengths: Tensor | None  # (batch,); with it the state is a ring
-    indices: Tensor | None  # (batch,)
+    indices: Tensor | None  # (batch,), or (n, J) in a draft
     silu: bool
+    null_index: int = -1
 
 
 def empty_result(x: Tensor, channel_last: bool) -> Tensor:

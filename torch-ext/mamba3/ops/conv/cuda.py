@@ -40,7 +40,19 @@ def backward(c: Conv, dout: Tensor, grads: Sequence[Tensor | None]) -> None:
 
 
 def update(u: Update, out: Tensor) -> None:
-    compiled.launch("cuda_conv_update", out, u.x, u.state, *_filter(u), u.lengths, u.indices, out)
+    compiled.launch("cuda_conv_update", out, u.x, u.state, *_filter(u), u.lengths, u.indices, u.null_index, out)
+
+
+def draft_refusal(u: Update) -> str | None:
+    L = u.state.shape[2]
+    return (
+        f"the CUDA convolution's draft needs L ≤ {_MAX_WIDTH}, got L = {L}" if L > _MAX_WIDTH else refusal(u, u.state)
+    )
+
+
+def draft(u: Update, cu_seqlens: Tensor | None, num_accepted: Tensor | None, out: Tensor) -> None:
+    update = u.x, u.state, *_filter(u), None, u.indices, u.null_index, out
+    compiled.launch("cuda_conv_draft", out, *update, cu_seqlens, num_accepted)
 
 
 def _filter(call: Conv | Update) -> tuple[Tensor, Tensor | None, bool]:

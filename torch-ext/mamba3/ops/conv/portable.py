@@ -36,6 +36,7 @@ def backward(c: Conv, dout: Tensor, grads: Sequence[Tensor | None]) -> None:
 def update(u: Update, out: Tensor) -> None:
     """A sequence's bits do not depend on its batch."""
     (slots, _, L), S, W = u.state.shape, u.x.shape[2], u.weight.shape[1]
+    u = u._replace(indices=pools.without_null(u.indices, u.null_index, u.state))
     (state,) = [u.state] if u.indices is None else pools.take([u.state], u.indices, slots)
     if u.lengths is not None:
         state = _rotated(state, u.lengths)
@@ -45,6 +46,32 @@ def update(u: Update, out: Tensor) -> None:
     out.copy_(y if u.indices is None else pools.without_padding(y, u.indices, slots, None))
     state = torch.cat((state, u.x.to(state.dtype)), dim=2)[..., S:]
     pools.put([u.state], u.indices, slots, [state if u.lengths is None else _rotated(state, -(u.lengths.long() + S))])
+
+
+def draft(u: Update, cu_seqlens: Tensor | None, num_accepted: Tensor | None, out: Tensor) -> None:
+    """Packed sequences become rows of equal length."""
+    slots = pools.without_null(u.indices, u.null_index, u.state)
+    assert slots is not None
+    (size, _, L), (n, J), S, W = u.state.shape, slots.shape, u.x.shape[2], u.weight.shape[1]
+    first = slots[:, 0] if num_accepted is None else slots.gather(1, num_accepted.long().clamp(1, J)[:, None] - 1)[:, 0]
+    order = torch.arange(min(J, S), device=slots.device)
+    x, live = u.x, ((first >= 0) & (first < size))[:, None].expand(n, len(order))
+    if cu_seqlens is not None:
+        offsets = cu_seqlens.long().clamp(0, S)
+        tokens = offsets[:-1, None] + order
+        live = live & (tokens < offsets[1:, None])
+        x = u.x[0].mT[tokens.clamp(max=S - 1)].mT
+    (state,) = pools.take([u.state], first, size)
+    c = Conv(x, u.weight, u.bias, state[..., L - (W - 1) :], None, u.silu, True)
+    total = _convolved(c, _history(c), _same_sequence(c))
+    y = torch.where(live[:, None], total * sigmoid(total) if u.silu else total, 0)
+    if cu_seqlens is not None:
+        targets = torch.where(live, tokens, S).flatten()
+        y = y.new_zeros(S + 1, y.shape[1]).index_copy_(0, targets, y.mT.flatten(0, 1))[None, :S].mT
+    out.copy_(y)
+    history = torch.cat((state, x.to(state.dtype)), dim=2)
+    for j in range(len(order)):
+        pools.put([u.state], torch.where(live[:, j], slots[:, j], -1), size, [history[..., j + 1 : j + 1 + L]])
 
 
 def final_states(c: Conv) -> Tensor:

@@ -19,9 +19,18 @@ def check_writable(name: str, pool: Sequence[Tensor]) -> None:
             check_unexpanded(f"{name}.{field}", x)
 
 
-def check_slots(state_indices: Tensor, slots: int, *, distinct: bool, name: str = "state_indices") -> None:
+def null_number(null_index: int | None) -> int:
+    """The slot that stands for padding, as the operators take it."""
+    if null_index is not None and (not isinstance(null_index, int) or isinstance(null_index, bool)):
+        raise TypeError(f"null_index must be an int or None, got {type(null_index).__name__}")
+    return -1 if null_index is None else null_index
+
+
+def check_slots(
+    state_indices: Tensor, slots: int, *, distinct: bool, name: str = "state_indices", null_index: int = -1
+) -> None:
     """Check the values of `state_indices`, which is on the CPU."""
-    live = [index for index in state_indices.tolist() if index >= 0]
+    live = [index for index in state_indices.tolist() if index >= 0 and index != null_index]
     if live and max(live) >= slots:
         raise ValueError(f"{name} must be below the pool's {slots} slots, got {max(live)}")
     if distinct and len(set(live)) < len(live):

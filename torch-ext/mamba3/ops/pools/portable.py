@@ -41,6 +41,14 @@ def without_padding(y: Tensor, indices: Tensor, slots: int, cu_seqlens: Tensor |
     return torch.where(live[sequence][:, None, None], y, 0)
 
 
+def without_null(indices: Tensor | None, null_index: int, pool: Tensor) -> Tensor | None:
+    """The indices with −1 for `null_index`. None stands for each of the pool's rows."""
+    if null_index < 0:
+        return indices
+    indices = torch.arange(len(pool), device=pool.device) if indices is None else indices
+    return torch.where(indices == null_index, -1, indices)
+
+
 def _live(indices: Tensor, slots: int) -> Tensor:
     return (indices >= 0) & (indices < slots)
 

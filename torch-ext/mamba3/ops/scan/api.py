@@ -3,7 +3,9 @@
 from torch import Tensor
 
 from ..._runtime.backends import check_backend
+from ..delayed.pool import DelayedPool
 from ..pools import prefill
+from ..pools.checks import null_number
 from ..pools.prefill import Pools
 from .args import ScanArgs
 from .checks import check_integers, check_offsets, check_seq_idx, chunk_hint, count_packed, record
@@ -37,10 +39,12 @@ def forward(
     norm_weight: Tensor | None = None,
     norm_eps: float = 1e-5,
     cu_seqlens: Tensor | None = None,
-    initial_state: State | None = None,
+    initial_state: State | DelayedPool | None = None,
     return_state: bool = False,
-    out_state: State | None = None,
+    out_state: State | DelayedPool | None = None,
     state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    null_index: int | None = None,
     batch_invariant: bool = False,
     backend: str = "auto",
 ) -> Tensor | tuple[Tensor, State]:
@@ -61,7 +65,8 @@ def forward(
     last offset are padding: their y and their gradients are zero, and they touch no state. `initial_state` has a row
     for each sequence, and None means zeros. `out_state` receives the final states in a call without gradients, and may
     be initial_state itself. With `state_indices` (n,), int32 or int64, both are pools of any size in which each
-    sequence has that slot. A negative index is padding: no slot changes, and that sequence's y is zero.
+    sequence has that slot. A negative index or `null_index` is padding: no slot changes, and that sequence's y is zero.
+    Either pool may be a `DelayedPool`. Where `has_initial_state` (n,) is false, a sequence starts from zeros.
 
     With `batch_invariant`, the bits of a sequence's y and state do not depend on what shares its batch. `chunk_size` is
     a hint: every positive value gives the same result, to rounding. `backend` is "auto", "portable", or "cuda", which
@@ -77,12 +82,13 @@ def forward(
     """
     check_backend(backend)
     tensors = (q, k, v, q_bias, k_bias, mimo_v, mimo_o, angles, adt, dt, trap, z, mimo_z, D, norm_weight)
-    if out_state is None and state_indices is None:
+    pooled = out_state is not None or state_indices is not None or null_index is not None
+    if not (pooled or has_initial_state is not None or isinstance(initial_state, DelayedPool)):
         args = record(tensors, initial_state, cu_seqlens, rotary, norm_eps, chunk_size, batch_invariant)
         y, state = run(args, backend, bool(return_state))
     else:
         args = record(tensors, None, cu_seqlens, rotary, norm_eps, chunk_size, batch_invariant)
-        pools = Pools(initial_state, out_state, state_indices)
+        pools = Pools(initial_state, out_state, state_indices, has_initial_state, null_number(null_index))
         prefill.refuse_gradients(args, pools)
         y, state = run_in_pools(args, backend, bool(return_state), pools)
     return y if state is None else (y, state)
@@ -90,6 +96,6 @@ def forward(
 
 def run_in_pools(args: ScanArgs, backend: str, return_state: bool, pools: Pools) -> tuple[Tensor, State | None]:
     """`run` from the states in `pools` and into them. `args` has no state, and no gradient passes `pools.out`."""
-    args, pools = prefill.load(args, pools)
+    args, pools = prefill.load(args, pools, backend)
     y, state = run(args, backend, return_state or pools.out is not None)
-    return prefill.store(pools, y, state, args.cu_seqlens), state if return_state else None
+    return prefill.store(pools, y, state, args.cu_seqlens, backend), state if return_state else None

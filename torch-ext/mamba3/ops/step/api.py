@@ -6,14 +6,16 @@ from torch import Tensor
 
 from ..._runtime.backends import check_backend, use_cuda
 from ..._runtime.op import operator
-from ..pools.checks import check_slots
+from ..delayed import api as delayed
+from ..delayed.api import DelayedPool, Place
+from ..pools.checks import check_slots, null_number
 from ..scan.args import STATE_FIELDS, ScanArgs
+from ..scan.checks import record
 from ..scan.state import State
 from . import cuda, portable
-from .args import StepArgs, checked
-from .cuda import empty_backlog
+from .args import StepArgs, checked, with_token_axis
 
-__all__ = ["empty_backlog", "step", "step_scan"]
+__all__ = ["step", "step_scan"]
 
 
 def step(
@@ -28,7 +30,7 @@ def step(
     adt: Tensor,
     dt: Tensor,
     trap: Tensor,
-    state: State,
+    state: State | DelayedPool,
     z: Tensor | None = None,
     mimo_z: Tensor | None = None,
     D: Tensor | None = None,
@@ -37,6 +39,7 @@ def step(
     norm_weight: Tensor | None = None,
     norm_eps: float = 1e-5,
     state_indices: Tensor | None = None,
+    null_index: int | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """One token of `forward`, which updates `state` in place. It is not differentiable.
@@ -44,7 +47,8 @@ def step(
     The arguments are those of `forward`. They have no S axis: `q` and `k` are (B, R, G, N), `v` and `z` (B, H, P),
     `angles` (B, H, Na), and `adt`, `dt` and `trap` (B, H). `state` has B rows, and its `ssm` may be bfloat16. With
     `state_indices` (B,), int32 or int64, it is a pool of any size in which each sequence has its own slot. A negative
-    index is padding: no slot changes, and that sequence's y is zero. Returns y (B, H, P) in v's dtype.
+    index or `null_index` is padding: no slot changes, and that sequence's y is zero. A `DelayedPool` in its place is
+    faster. Returns y (B, H, P) in v's dtype.
 
     >>> state = mamba3.State.zeros(2, H=4, P=8, N=16, R=1, Na=8, dtype=torch.float32)
     >>> qk, v, bias, dt = torch.randn(2, 1, 1, 16), torch.randn(2, 4, 8), torch.ones(4, 1, 16), torch.rand(2, 4)
@@ -54,25 +58,27 @@ def step(
     """
     check_backend(backend)
     tensors = (q, k, v, q_bias, k_bias, mimo_v, mimo_o, angles, adt, dt, trap, z, mimo_z, D, norm_weight)
-    return run(checked(tensors, state, state_indices, rotary, norm_eps), backend)
+    if isinstance(state, DelayedPool):
+        args = record(with_token_axis(tensors), None, None, rotary, norm_eps, None)
+        place = Place(state.pages, state.marks, state_indices, null_number(null_index))
+        return delayed.step_scan(args, place, state.layout, backend)[:, 0]
+    return run(checked(tensors, state, state_indices, rotary, norm_eps, null_number(null_index)), backend)
 
 
-def step_scan(
-    a: ScanArgs, backend: str, state: Sequence[Tensor], state_indices: Tensor | None, backlog: Tensor | None = None
-) -> Tensor:
-    """A scan with S = 1 and a gate, as a step on `state`. Returns y, (B, H, P). `backlog` is `empty_backlog`'s."""
+def step_scan(a: ScanArgs, backend: str, state: Sequence[Tensor], state_indices: Tensor | None) -> Tensor:
+    """A scan with S = 1 and a gate, as a step on `state`. Returns y, (B, H, P)."""
     assert a.z is not None
     vectors = a.q[:, 0], a.k[:, 0], a.v[:, 0], a.q_bias, a.k_bias, a.mimo_v, a.mimo_o, a.angles[:, 0]
     tensors = *vectors, a.adt[..., 0], a.dt[..., 0], a.trap[..., 0], a.z[:, 0], a.mimo_z, a.D, a.norm_weight
     args = checked(tensors, state, state_indices, "interleaved" if a.interleaved else "half", a.norm_eps)
-    return run(args if backlog is None else args._replace(backlog=backlog), backend)
+    return run(args, backend)
 
 
-@operator("step", fake=lambda args, backend: args.v.new_empty(args.v.shape), mutates=(*STATE_FIELDS, "backlog"))
+@operator("step", fake=lambda args, backend: args.v.new_empty(args.v.shape), mutates=STATE_FIELDS)
 def run(args: StepArgs, backend: str) -> Tensor:
     v, indices = args.v, args.state_indices
     if v.numel() == 0:
         return v.new_empty(v.shape)
     if indices is not None and indices.is_cpu:
-        check_slots(indices, args.state_ssm.shape[0], distinct=True)
+        check_slots(indices, args.state_ssm.shape[0], distinct=True, null_index=args.null_index)
     return cuda.step(args) if use_cuda(backend, v, cuda.refusal, args) else portable.step(args)

@@ -13,6 +13,7 @@ from ..scan.state import State
 _SPECS = {**checks.operand_specs(S=""), **checks.state_specs("state"), "state_indices": optional("B", INTEGERS)}
 _IN_POOL = Shapes(_SPECS, beside="v")
 _IN_ROWS = Shapes(_SPECS, beside="v", where={"n": lambda sizes: sizes["B"]})
+_TOKEN = Shapes(checks.operand_specs(S=""), beside="v")
 
 
 class StepArgs(NamedTuple):
@@ -38,7 +39,7 @@ class StepArgs(NamedTuple):
     state_k: Tensor
     state_v: Tensor
     state_indices: Tensor | None  # (B,), int32 or int64
-    backlog: Tensor | None  # see `cuda.empty_backlog`
+    null_index: int
     interleaved: bool
     norm_eps: float
 
@@ -48,12 +49,25 @@ class StepArgs(NamedTuple):
 
 
 def checked(
-    tensors: tuple[Any, ...], state: Sequence[Tensor], state_indices: Tensor | None, rotary: str, norm_eps: float
+    tensors: tuple[Any, ...],
+    state: Sequence[Tensor],
+    state_indices: Tensor | None,
+    rotary: str,
+    norm_eps: float,
+    null_index: int = -1,
 ) -> StepArgs:
     """Make the record of a call, or raise ValueError or TypeError. `tensors` are StepArgs' fields up to the state."""
     interleaved, eps = checks.is_interleaved(rotary), check_number("norm_eps", norm_eps, 0)
     tensors = (*tensors, *checks.state_fields("state", state), state_indices)
-    args = StepArgs._make((*tensors, None, interleaved, eps))
+    args = StepArgs._make((*tensors, null_index, interleaved, eps))
     checks.check_sizes((_IN_ROWS if state_indices is None else _IN_POOL).check(*tensors), args.z, args.mimo_z)
     check_writable("state", state)
     return args
+
+
+def with_token_axis(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
+    """StepArgs' checked fields up to the state, as those of a scan with S = 1."""
+    _TOKEN.check(*tensors)
+    axes = dict.fromkeys(("q", "k", "v", "angles", "z"), 1) | dict.fromkeys(("adt", "dt", "trap"), 2)
+    named = zip(StepArgs._fields, tensors, strict=False)
+    return tuple(x.unsqueeze(axes[name]) if name in axes and x is not None else x for name, x in named)

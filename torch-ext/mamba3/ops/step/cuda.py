@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ..._runtime import compiled
-from ..scan.state import State
 from .args import StepArgs
 
 _MAX_STRIDE = 2**28  # so that offsets over the ranks fit in 32 bits
@@ -31,18 +30,6 @@ def refusal(args: StepArgs) -> str | None:
     if args.state_k.stride(1) >= _MAX_STRIDE:
         return "the CUDA step needs the ranks of state.k to be under 2²⁸ elements apart"
     return None
-
-
-def empty_backlog(pool: State) -> Tensor:
-    """With it the kernel writes a head's float32 `ssm` at every other token only, which saves a quarter of its traffic.
-
-    y keeps its bits, but the pool is then of use to no call without this backlog. The portable step ignores it.
-    """
-    (n, H, P, N), R = pool.ssm.shape, pool.k.shape[1]
-    backlog = pool.ssm.new_zeros(n, H, 4 + R * N + P)
-    # Odd heads start behind, by an update that changes nothing, so that each call has the same work.
-    backlog[:, 1::2, 0] = backlog[:, 1::2, 3] = 1
-    return backlog
 
 
 def step(args: StepArgs) -> Tensor:

@@ -14,7 +14,7 @@ from .invariant import sigmoid, sum_last
 
 
 def step(args: StepArgs) -> Tensor:
-    indices, slots = args.state_indices, args.state_ssm.shape[0]
+    indices, slots = pools.without_null(args.state_indices, args.null_index, args.state_ssm), len(args.state_ssm)
     y, after = _advance(args, args.pool if indices is None else State(*pools.take(args.pool, indices, slots)))
     pools.put(args.pool, indices, slots, after)
     return y if indices is None else pools.without_padding(y, indices, slots, None)
@@ -33,7 +33,7 @@ def _advance(args: StepArgs, before: State) -> tuple[Tensor, State]:
 
     theta = (a.state_angle + math.pi * torch.tanh(a.angles) * a.dt[..., None]) % math.tau
     Q, K = (
-        _rotate(x.transpose(1, 2).repeat_interleave(H // x.shape[2], dim=1) + bias, theta, a.interleaved)
+        rotate(x.transpose(1, 2).repeat_interleave(H // x.shape[2], dim=1) + bias, theta, a.interleaved)
         for x, bias in ((a.q, a.q_bias), (a.k, a.k_bias))
     )
     decay, X = a.adt.exp()[..., None, None], by_rank(a.v, a.mimo_v)
@@ -55,7 +55,7 @@ def _advance(args: StepArgs, before: State) -> tuple[Tensor, State]:
     return y.to(narrow).contiguous(), State(theta, S, K.transpose(1, 2), a.v)
 
 
-def _rotate(x: Tensor, theta: Tensor, interleaved: bool) -> Tensor:
+def rotate(x: Tensor, theta: Tensor, interleaved: bool) -> Tensor:
     """x (B, H, R, N), turned by theta (B, H, Na)."""
     first, second = to_pairs(x, interleaved).unflatten(-1, (-1, 2)).unbind(-1)
     theta = pad(theta, (0, first.shape[-1] - theta.shape[-1]))[:, :, None]

@@ -1,0 +1,65 @@
+// Pools with delayed writes, for Mamba-3 and Mamba-2. docs/internals/algorithm.md derives the step under "Decoding".
+#pragma once
+
+#include "pools.h"
+
+namespace mamba3 {
+
+constexpr int kLongestDraft = 8;
+
+// Where one head's ring stands. Zeros are an empty ring.
+struct alignas(16) Mark {
+  int start, count;  // the position of the oldest entry, and how many there are
+  int drafted;       // how many of them the last call added, and an acceptance may take back
+  int writes;        // of the state so far, which seeds its rounding
+};
+
+// delayed/page.cuh has the layout of a page.
+struct DelayedPool {
+  int H, P, N, R, Na;  // P and N multiples of 16, N up to 256, and R up to 8
+  int window;          // up to 16; a ring has one entry more
+  Dtype dtype;         // of q, k, v and z
+  bool lossless;       // the state is float32, and else bfloat16
+  uint32_t seed;
+  Rows pages, marks;  // (slots, H), as batch and head; 16-byte aligned
+};
+
+// From 1 to kLongestDraft tokens of each sequence, and no more than the window.
+struct DelayedStep {
+  DelayedPool pool;
+  Slots slots;            // with a second axis, of size J: see `accepted_mark`
+  int J;                  // 0 without that axis
+  Integers cu_seqlens;    // may be absent
+  Integers num_accepted;  // of each sequence's last draft; absent means all
+  int sequences, S, longest, G;
+  bool early;  // no kernel that may still run writes the pool, the indices or the parameters
+
+  Rows q, k, v, z;            // (B, S, R, G, N) and (B, S, H, P), in the pool's dtype; z may be absent
+  Values dt, adt, trap;       // (B, H, S); Mamba-2 has no adt and no trap
+  Values angles;              // (B, S, H, Na)
+  Values q_bias, k_bias;      // (H, R, N); absent means zeros
+  Values mimo_v, mimo_o;      // (H, R, P); absent means ones
+  Values mimo_z;              // likewise
+  Values D, norm_weight;      // (H, P); each may be absent
+  Values A, dt_bias;          // (H); each may be absent
+  Values q_weight, k_weight;  // (N). With them q and k get their RMS norm, and adt is the layer's raw rate
+  bool interleaved, dt_softplus;
+  float norm_eps, A_floor, dt_lowest, dt_highest;
+  Values y;  // (B, S, H, P)
+};
+
+cudaError_t delayed_step(const DelayedStep& s, cudaStream_t stream);
+
+// Between a pool and complete states, one row a sequence.
+struct DelayedMove {
+  DelayedPool pool;
+  Slots slots;
+  int sequences;
+  float* ssm;          // (n, H, P, N), contiguous
+  Values angle, k, v;  // as in StateValues. On the way in, absent means zeros
+  bool into_pool;      // padding is skipped on the way in, and reads as zeros on the way out
+};
+
+cudaError_t move_delayed(const DelayedMove& move, cudaStream_t stream);
+
+}  // namespace mamba3
