@@ -81,8 +81,8 @@ def mamba2_call(work: str, B: int, ssm_dtype: torch.dtype) -> Maker:
 
 
 @functools.cache
-def vllm_kernels() -> tuple[ModuleType, ModuleType] | None:
-    """Its plain kernel and its ReplaySSM."""
+def vllm_kernels() -> tuple[ModuleType, ...]:
+    """Its plain kernel and its ReplaySSM, if it is installed."""
     os.environ.update(dict.fromkeys(("VLLM_NO_USAGE_STATS", "VLLM_DO_NOT_TRACK", "DO_NOT_TRACK"), "1"))
     os.environ.update(
         HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo"
@@ -92,13 +92,13 @@ def vllm_kernels() -> tuple[ModuleType, ModuleType] | None:
         from vllm.model_executor.layers.mamba.ops import mamba_ssm, selective_state_update_replayssm_output_only
     except ImportError as error:
         print(f"vLLM's kernels are left out: {error}")
-        return None
+        return ()
     return mamba_ssm, selective_state_update_replayssm_output_only
 
 
 def vllm_call(work: str, B: int, ssm_dtype: torch.dtype) -> Maker:
     """Its slot 0 is padding, and its draft leaves a state in a slot for each token."""
-    (plain, replay), J = vllm_kernels() or (), DRAFT if work == "draft" else 1
+    (plain, replay), J = vllm_kernels(), DRAFT if work == "draft" else 1
     inputs, slots = mamba2_inputs(B * J), torch.arange(1, B * J + 1, device=DEVICE).int().view(B, J)
     options = {"dt_softplus": True, "state_batch_indices": slots, "out": torch.empty_like(inputs[0])}
     if work == "draft":
@@ -142,7 +142,7 @@ def call_us(make: Maker, B: int, ssm_dtype: torch.dtype) -> float:
 
 
 def print_times(batches: list[int], ssm_dtype: torch.dtype, with_vllm: bool) -> None:
-    makers = {"Mamba-2": mamba2_call, "SISO": functools.partial(mamba3_call, R=1)}
+    makers: dict[str, Callable[..., Maker]] = {"Mamba-2": mamba2_call, "SISO": functools.partial(mamba3_call, R=1)}
     makers["R = 4"] = functools.partial(mamba3_call, R=4)
     makers |= {"vLLM's Mamba-2": vllm_call} if with_vllm and vllm_kernels() else {}
     print(f"\nµs at B = {' / '.join(map(str, batches))}, with a {str(ssm_dtype).removeprefix('torch.')} state")

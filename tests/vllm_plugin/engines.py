@@ -102,7 +102,8 @@ class Engine:
         for kind in ("prefill", "step", "draft"):
             patch.setattr(states, kind, noted(kind, getattr(states, kind)))
         for mixer in mixers:
-            mixer.kv_cache[0][1:] = -1  # every bit set
+            for part in mixer.kv_cache:
+                part[1:] = -1  # every bit set
         self.served = served
 
     def close(self):

@@ -15,7 +15,7 @@ from vllm.plugins import load_general_plugins
 from vllm.transformers_utils.config import get_config
 
 import mamba3.vllm
-from engines import FIXTURES, running, written_by_mamba_ssm
+from engines import DRAFTS, FIXTURES, running, written_by_mamba_ssm
 from mamba3.vllm import config, registry
 
 ENTRIES = json.loads((FIXTURES / "lm_hybrid/config.json").read_text())
@@ -83,6 +83,7 @@ def test_the_defaults(tmp_path):
             "their 3 groups",
         ),
         ({}, {"mamba_ssm_cache_dtype": "float16"}, "must be float32 or bfloat16"),
+        ({}, {"speculative_config": DRAFTS | {"num_speculative_tokens": 8}}, "must be at most 7"),
         ({}, {"quantization": "fp8"}, "no quantised weights"),
     ],
 )
@@ -90,6 +91,13 @@ def test_what_cannot_be_served_is_refused(tmp_path, monkeypatch, changes, option
     monkeypatch.setattr("time.sleep", lambda seconds: None)  # vLLM waits, and reads a file with a fault again
     with pytest.raises(ValueError, match=message):
         configured(tmp_path, changes, **options)
+
+
+def test_an_engine_that_cannot_copy_pages_refuses_drafts_in_a_prefix_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(config, "pages_copy", lambda: None)
+    with pytest.raises(ValueError, match=r"needs vLLM 0\.36, or --no-enable-prefix-caching"):
+        configured(tmp_path, {}, speculative_config=dict(DRAFTS))
+    configured(tmp_path, {}, speculative_config=dict(DRAFTS), enable_prefix_caching=False)
 
 
 def test_a_checkpoint_that_lacks_a_weight_is_refused(tmp_path):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from engines import BLOCK, DRAFTS, random_checkpoint, running
+from mamba3.vllm.config import pages_copy
 
 VOCABULARY = 20
 SISO = {"ssm_cfg": {"d_state": 16, "headdim": 16, "ngroups": 2, "is_outproj_norm": True}, "d_intermediate": 40}
@@ -21,6 +22,8 @@ CASES = {"siso": (SISO, True), "siso without a prefix cache": (SISO, False), "hy
 @pytest.fixture(scope="module", params=CASES)
 def engine(request, tmp_path_factory):
     entries, caches = CASES[request.param]
+    if caches and pages_copy() is None:
+        pytest.skip("this vLLM cannot keep drafts in a prefix cache")
     folder = tmp_path_factory.mktemp("drafts")
     path = random_checkpoint(folder, through_transformers=True, vocab_size=VOCABULARY, tie_embeddings=False, **entries)
     with running(path, speculative_config=dict(DRAFTS), enable_prefix_caching=caches) as engine:

@@ -83,6 +83,12 @@ def scan_args(args: MixerArgs, parts: Columns, k: Tensor, q: Tensor, dt: Tensor,
     return ScanArgs._make((*operands, *others, *options))
 
 
+def whole_scan_args(args: MixerArgs) -> ScanArgs:
+    """The scan's call, for a layer whose norms the kernels apply."""
+    parts = columns(args, args.projection)
+    return scan_args(args, parts, *scan_inputs.scan_inputs(input_args(args, parts.inputs)))
+
+
 def serves(args: MixerArgs) -> bool:
     """Whether the kernels take this call. If not, the separate operators say why."""
     x, H, P, R, N = args.projection, args.H, args.P, args.R, args.N

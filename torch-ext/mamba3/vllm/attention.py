@@ -15,19 +15,20 @@ from ..ops.swiglu import swiglu
 from . import states
 from .config import mixers_on_meta
 from .parallel import InProjection, OutProjection, Segment, by_rank, divide_rows, share
-from .stateful import Function, Stateful, states_on_meta
+from .stateful import Function, Stateful, contents
 
 
 class PagedConv1d(CausalConv1d, Stateful):
     """The convolution of this rank's share of the `segments`."""
 
     def __init__(self, vllm_config: VllmConfig, config: Mamba3Config, segments: Sequence[Segment], prefix: str) -> None:
-        like = states_on_meta(vllm_config, config)[1]
-        _, width, channels = like[0].shape
+        kept = contents(vllm_config, config)[1]
+        assert kept.conv is not None
+        _, width, channels = kept.conv.shape
         super().__init__(channels, width, True, None, None, None, None)
         divide_rows(self)
         self.order = by_rank(segments, vllm_config.parallel_config.tensor_parallel_size)
-        self._attach(vllm_config, config, prefix, like, channels)
+        self._attach(vllm_config, config, prefix, kept, channels)
 
     def arrange(self, x: Tensor) -> Tensor:
         """The checkpoint's weight or bias, for vLLM's loader."""
@@ -38,7 +39,7 @@ class PagedConv1d(CausalConv1d, Stateful):
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         """(tokens, channels) -> the same."""
-        return self._advance(x, partial(states.ConvArgs, super().forward)).contiguous()
+        return self._advance(x, partial(states.ConvArgs, self)).contiguous()
 
 
 class PagedMHA(nn.Module):

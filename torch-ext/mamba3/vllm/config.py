@@ -11,6 +11,7 @@ from vllm.transformers_utils.utils import without_trust_remote_code
 
 from ..nn.config import LAYER, Mamba3Config
 from ..nn.mixers import make_mixer, with_mixers
+from ..ops.delayed.api import LONGEST_DRAFT
 
 # vLLM takes a class for each kind. Neither is "Mamba3ForCausalLM", which is also a model of transformers' own.
 ATTENTION_FREE, HYBRID = "Mamba3LM", "Mamba3HybridLM"
@@ -53,11 +54,23 @@ def ssm_dtype(vllm_config: VllmConfig) -> torch.dtype:
     return torch.bfloat16 if name == "bfloat16" else torch.float32
 
 
+def pages_copy() -> Any:
+    """vLLM's copy of a state that stays in a request's first slot, whatever it accepts of a draft. 0.35 has none."""
+    from vllm.model_executor.layers.mamba import mamba_utils  # here, since only our models need it
+
+    return getattr(mamba_utils, "get_positional_copy_spec", None)
+
+
 def check_engine(vllm_config: VllmConfig) -> None:
     """Refuses what cannot be served, before any worker starts."""
     ssm_dtype(vllm_config)
     if (method := vllm_config.model_config.quantization) is not None:
         raise ValueError(f"mamba3's vLLM plugin serves no quantised weights, got the quantization {method!r}")
+    drafted = 0 if vllm_config.speculative_config is None else vllm_config.speculative_config.num_speculative_tokens
+    if drafted >= LONGEST_DRAFT:
+        raise ValueError(f"num_speculative_tokens must be at most {LONGEST_DRAFT - 1} for Mamba-3, got {drafted}")
+    if drafted and vllm_config.cache_config.enable_prefix_caching and pages_copy() is None:
+        raise ValueError("speculative decoding of Mamba-3 needs vLLM 0.36, or --no-enable-prefix-caching")
     config, ranks = architecture(vllm_config), vllm_config.parallel_config.tensor_parallel_size
     layer, attention = mixers_on_meta(config)
     _check_split("Mamba-3", layer.nheads, layer.num_bc_heads, ranks)

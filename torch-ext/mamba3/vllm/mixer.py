@@ -8,12 +8,12 @@ from vllm.config import VllmConfig
 
 from ..nn.config import Mamba3Config, layer_arguments
 from ..nn.layer import Mamba3
-from ..nn.projection import project, scan_args
-from ..ops.scan.api import ScanArgs
+from ..nn.projection import project
+from ..ops.mamba3_mixer import MixerArgs
 from . import states
 from .config import mixers_on_meta
 from .parallel import InProjection, OutProjection, Segment, divide_rows, share
-from .stateful import Function, Stateful, states_on_meta
+from .stateful import Function, Stateful, contents
 
 
 class Mixer(Mamba3, Stateful):
@@ -31,7 +31,7 @@ class Mixer(Mamba3, Stateful):
         columns = [*z_v, *k_q, *dt_a_trap, Segment(1, self.num_rope_angles)]
         self.in_proj = InProjection(config.d_model, columns, False, f"{prefix}.in_proj")
         self.out_proj = OutProjection([Segment(H, P)], config.d_model, False, f"{prefix}.out_proj")
-        self._attach(vllm_config, config, prefix, states_on_meta(vllm_config, config)[0], self.d_inner)
+        self._attach(vllm_config, config, prefix, contents(vllm_config, config)[0], self.d_inner)
 
     def _functions(self) -> tuple[Function, Function, Function]:
         return states.prefill, states.step, states.draft
@@ -41,7 +41,7 @@ class Mixer(Mamba3, Stateful):
         args = project(self, u, None, None)
         parameters = args._replace(projection=self.D)  # any parameter, so that a graph does not keep the projection
 
-        def arguments(projection: Tensor, cu_seqlens: Tensor | None) -> ScanArgs:
-            return scan_args(self, parameters._replace(projection=projection, cu_seqlens=cu_seqlens))
+        def arguments(projection: Tensor, cu_seqlens: Tensor | None) -> MixerArgs:
+            return parameters._replace(projection=projection, cu_seqlens=cu_seqlens)
 
         return self.out_proj(self._advance(args.projection[0], arguments))[None]

@@ -22,10 +22,10 @@ from ..nn.wrappers import plain_name
 from ..ops.swiglu import swiglu
 from . import states
 from .attention import PagedConv1d, PagedMHA
-from .config import architecture
+from .config import architecture, pages_copy
 from .mixer import Mixer
 from .parallel import InProjection, OutProjection, Segment
-from .stateful import page_shape
+from .stateful import slot_shapes
 
 
 class ParallelMLP(nn.Module):
@@ -72,16 +72,17 @@ class _LanguageModel(nn.Module):
         self.logits_processor = LogitsProcessor(config.vocab_size)
 
     @classmethod
-    def get_mamba_state_shape_from_config(cls, vllm_config: VllmConfig) -> tuple[tuple[int]]:
-        return page_shape(vllm_config, architecture(vllm_config))
+    def get_mamba_state_shape_from_config(cls, vllm_config: VllmConfig) -> tuple[tuple[int], ...]:
+        return slot_shapes(vllm_config, architecture(vllm_config))
 
     @classmethod
-    def get_mamba_state_dtype_from_config(cls, vllm_config: VllmConfig) -> tuple[torch.dtype]:
-        return (states.WORD,)
+    def get_mamba_state_dtype_from_config(cls, vllm_config: VllmConfig) -> tuple[torch.dtype, ...]:
+        return states.WORD, states.WORD
 
     @classmethod
-    def get_mamba_state_copy_func(cls) -> tuple[Callable[..., Any]]:
-        return (get_temporal_copy_spec,)
+    def get_mamba_state_copy_func(cls) -> tuple[Callable[..., Any], ...]:
+        """For the two parts of a slot. Without drafts, the two ways to copy are the same."""
+        return pages_copy() or get_temporal_copy_spec, get_temporal_copy_spec
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.backbone.embedding(input_ids)

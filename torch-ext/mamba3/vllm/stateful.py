@@ -1,7 +1,7 @@
 """A layer that keeps a state in vLLM's cache, and how it divides the batch that vLLM's scheduler made."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,10 +15,10 @@ from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.attention.backends.short_conv_attn import ShortConvAttentionMetadataBuilder
 
 from ..nn.config import Mamba3Config
-from ..ops.scan.api import State
+from ..ops.delayed.api import DelayedPool
 from .config import mixers_on_meta, ssm_dtype
 from .parallel import share
-from .states import WORD, Pool, page_words
+from .states import WORD, Contents, Slots
 
 Function = Callable[..., Tensor]  # of `states`
 Arguments = Callable[[Tensor, Tensor | None], Any]  # such a function's first, from tokens (B, S, ...) and cu_seqlens
@@ -44,31 +44,29 @@ class Backend(AttentionBackend):
         return True
 
 
-def states_on_meta(vllm_config: VllmConfig, config: Mamba3Config) -> tuple[State, list[Tensor]]:
+def contents(vllm_config: VllmConfig, config: Mamba3Config) -> tuple[Contents, Contents]:
     """What one rank keeps of one sequence in a Mamba-3 layer, and in the convolution before attention."""
     (layer, attention), ranks = mixers_on_meta(config), vllm_config.parallel_config.tensor_parallel_size
     place: dict[str, Any] = {"dtype": vllm_config.model_config.dtype, "device": "meta"}
     sizes = dict(H=layer.nheads // ranks, P=layer.headdim, N=layer.d_state, R=layer.mimo_rank, Na=layer.num_rope_angles)
-    state = State.zeros(1, **sizes, ssm_dtype=ssm_dtype(vllm_config), **place)
+    mixer = Contents(DelayedPool.zeros(1, **sizes, ssm_dtype=ssm_dtype(vllm_config), **place))
     if attention is None:
-        return state, []
+        return mixer, Contents(None)
     heads = attention.num_heads // ranks + 2 * share(attention.num_heads_kv, ranks)
-    return state, [torch.empty(1, attention.d_conv, heads * attention.head_dim, **place)]
+    return mixer, Contents(None, torch.empty(1, attention.d_conv, heads * attention.head_dim, **place))
 
 
-def page_shape(vllm_config: VllmConfig, config: Mamba3Config) -> tuple[tuple[int]]:
-    """One for both kinds of state, since vLLM gives all layers of a hybrid pages of one size."""
-    return ((max(map(page_words, states_on_meta(vllm_config, config))),),)
+def slot_shapes(vllm_config: VllmConfig, config: Mamba3Config) -> tuple[tuple[int], ...]:
+    """The same for both kinds of layer, since vLLM gives all layers of a hybrid slots of one size."""
+    return tuple((max(words),) for words in zip(*map(Contents.words, contents(vllm_config, config)), strict=True))
 
 
 class Stateful(MambaBase):
-    """vLLM puts the layer's pages in `kv_cache`."""
+    """vLLM puts the layer's slots in `kv_cache`."""
 
-    def _attach(
-        self, vllm_config: VllmConfig, config: Mamba3Config, prefix: str, like: Sequence[Tensor], width: int
-    ) -> None:
-        """`like` is one state, and `width` that of a token's result."""
-        self.prefix, self.like, self.width, self.page_shape = prefix, like, width, page_shape(vllm_config, config)
+    def _attach(self, vllm_config: VllmConfig, config: Mamba3Config, prefix: str, kept: Contents, width: int) -> None:
+        """`width` is that of a token's result."""
+        self.prefix, self.contents, self.width, self.slot_shapes = prefix, kept, width, slot_shapes(vllm_config, config)
         self.max_sequences, self.backend = vllm_config.scheduler_config.max_num_seqs, "auto"
         self.kv_cache: tuple[Tensor, ...] = ()
         vllm_config.compilation_config.static_forward_context[prefix] = self
@@ -81,11 +79,11 @@ class Stateful(MambaBase):
     def mamba_type(self) -> MambaAttentionBackendEnum:
         return MambaAttentionBackendEnum[Backend.get_name()]
 
-    def get_state_shape(self) -> tuple[tuple[int]]:
-        return self.page_shape
+    def get_state_shape(self) -> tuple[tuple[int], ...]:
+        return self.slot_shapes
 
-    def get_state_dtype(self) -> tuple[torch.dtype]:
-        return (WORD,)
+    def get_state_dtype(self) -> tuple[torch.dtype, ...]:
+        return WORD, WORD
 
     def _advance(self, x: Tensor, arguments: Arguments) -> Tensor:
         """`x` (tokens, ...) holds the decoding sequences, then the prompts, then padding. Returns (tokens, width)."""
@@ -104,17 +102,17 @@ class Stateful(MambaBase):
         batch, (prefill, step, draft) = (get_forward_context().attn_metadata or {}).get(self.prefix), self._functions()
         if batch is None:
             return self._without_cache(x, arguments)
-        pool, decoding = Pool(self.kv_cache[0][:, : page_words(self.like)], self.like), batch.num_decode_tokens
+        cache, decoding = Slots(self.kv_cache, self.contents), batch.num_decode_tokens
         parts, end = [], decoding + batch.num_prefill_tokens
         if decoding and batch.num_accepted_tokens is None:
             args = arguments(x[:decoding, None], None)
-            parts.append(step(args, self.backend, pool, batch.state_indices_tensor_d[:decoding, 0]))
+            parts.append(step(args, self.backend, cache, batch.state_indices_tensor_d[:decoding, 0]))
         elif decoding:
             args = arguments(x[None, :decoding], batch.query_start_loc_d)
-            parts.append(draft(args, self.backend, pool, batch.state_indices_tensor_d, batch.num_accepted_tokens))
+            parts.append(draft(args, self.backend, cache, batch.state_indices_tensor_d, batch.num_accepted_tokens))
         if end > decoding:
             args = arguments(x[None, decoding:end], batch.query_start_loc_p)
-            parts.append(prefill(args, self.backend, pool, batch.state_indices_tensor_p, batch.has_initial_states_p))
+            parts.append(prefill(args, self.backend, cache, batch.state_indices_tensor_p, batch.has_initial_states_p))
         if end < len(x):
             parts.append(x.new_zeros(len(x) - end, self.width))
         return parts[0].flatten(1) if len(parts) == 1 else torch.cat([part.flatten(1) for part in parts])
@@ -123,5 +121,6 @@ class Stateful(MambaBase):
         """vLLM sizes its cache by this call's peak memory, so it is a prefill of as many sequences as there can be."""
         n, prefill = min(self.max_sequences, len(x)), self._functions()[0]
         offsets = torch.arange(n + 1, device=x.device) * len(x) // n
-        pool, padding = Pool(x.new_zeros(2, page_words(self.like), dtype=WORD), self.like), offsets.new_zeros(n)
-        return prefill(arguments(x[None], offsets), self.backend, pool, padding, padding.bool()).flatten(1)
+        cache = Slots([x.new_zeros(1, *shape, dtype=WORD) for shape in self.slot_shapes], self.contents)
+        padding = offsets.new_zeros(n)
+        return prefill(arguments(x[None], offsets), self.backend, cache, padding, padding.bool()).flatten(1)

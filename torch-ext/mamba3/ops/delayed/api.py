@@ -17,14 +17,14 @@ from ..mamba3_mixer import MixerArgs
 from ..pools.checks import null_number
 from ..scan import checks
 from ..scan.args import ScanArgs
-from ..scan_inputs import scan_inputs
 from . import cuda, portable
 from .args import Place, Tokens
 from .checks import check_dtype, check_length, check_place, check_values
-from .pages import Layout
+from .pages import LONGEST_DRAFT, Layout
 from .pool import DelayedPool
 
 __all__ = [
+    "LONGEST_DRAFT",
     "DelayedPool",
     "Place",
     "check_pool",
@@ -197,8 +197,7 @@ def _fill_projection(args: MixerArgs, place: Place, layout: Layout, backend: str
         options = args.G, args.eps, args.A_floor, args.interleaved
         cuda.step("cuda_delayed_projection", place, layout, y, x, *args[1:11], *options)
     else:
-        parts = mamba3_mixer.columns(args, x)
-        scan = mamba3_mixer.scan_args(args, parts, *scan_inputs(mamba3_mixer.input_args(args, parts.inputs)))
+        scan = mamba3_mixer.whole_scan_args(args)
         _portable(Tokens(*scan.operands, args.interleaved, args.eps), place, layout, y)  # type: ignore[call-arg]
 
 

@@ -30,7 +30,7 @@ def check_place(
     for axis, size in zip(("P", "N", "R", "Na"), layout, strict=False):
         if sizes.get(axis, size) != size:
             raise ValueError(f"the pool was made with {axis} = {size}, but the call has {axis} = {sizes[axis]}")
-    known = {axis: sizes[axis] for axis in ("n", "H") if axis in sizes}
+    known: Sizes = {axis: sizes[axis] for axis in ("n", "H") if axis in sizes}
     known["words"] = layout.words if torch.compiler.is_compiling() else _words(layout)
     found = (_DRAFT_SLOTS if drafts else _SLOTS).check(*place[:3], place.num_accepted, sizes=known, beside=beside)
     if place.indices is None and found.setdefault("n", found["slots"]) != found["slots"]:

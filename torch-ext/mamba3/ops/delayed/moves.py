@@ -15,8 +15,8 @@ from .pages import Layout
 def _empty_state(place: Place, layout: Layout, backend: str) -> tuple[State]:
     pages, (P, N, R, Na, _, dtype, *_) = place.pages, layout
     n, H = (pages if place.indices is None else place.indices).shape[0], pages.shape[1]
-    wide = (pages.new_empty(n, H, *shape, dtype=torch.float32) for shape in ((Na,), (P, N)))
-    return (State(*wide, pages.new_empty(n, R, H, N, dtype=dtype), pages.new_empty(n, H, P, dtype=dtype)),)
+    angle, ssm = (pages.new_empty(n, H, *shape, dtype=torch.float32) for shape in ((Na,), (P, N)))
+    return (State(angle, ssm, pages.new_empty(n, R, H, N, dtype=dtype), pages.new_empty(n, H, P, dtype=dtype)),)
 
 
 @operator("take_delayed", fake=_empty_state, results=("state",))

@@ -57,9 +57,9 @@ def step(tokens: Tokens, place: Place, layout: Layout) -> Tensor:
         return torch.cat((x[0], torch.zeros_like(x[0, :1])))[sources]
 
     given: dict[str, Any] = {name: x for name, x in tokens._asdict().items() if x is not None}
-    rows = {name: unpacked(given[name]) for name in ("q", "k", "v", "z", "angles") if name in given}
+    rows: dict[str, Any] = {name: unpacked(given[name]) for name in ("q", "k", "v", "z", "angles") if name in given}
     rows |= {name: unpacked(given[name].mT).mT for name in ("adt", "dt", "trap") if name in given}
-    y = _step_rows(Tokens(**tokens._asdict() | rows), place, layout, lengths).flatten(0, 1).to(tokens.v.dtype)
+    y = _step_rows(tokens._replace(**rows), place, layout, lengths).flatten(0, 1).to(tokens.v.dtype)
     return y.new_zeros(S + 1, *y.shape[1:]).index_copy_(0, sources.flatten(), y)[None, :S]
 
 
