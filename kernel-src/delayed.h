@@ -24,28 +24,38 @@ struct DelayedPool {
   Rows pages, marks;  // (slots, H), as batch and head; 16-byte aligned
 };
 
+// A contiguous tensor, which may be absent.
+struct Parameter {
+  const void* data;
+  Dtype dtype;
+};
+
+// What a token's second scalar is, from which its A dt follows.
+enum class Decay : int { Adt, A, RawRate };
+
 // From 1 to kLongestDraft tokens of each sequence, and no more than the window.
 struct DelayedStep {
   DelayedPool pool;
   Slots slots;            // with a second axis, of size J: see `accepted_mark`
-  int J;                  // 0 without that axis
   Integers cu_seqlens;    // may be absent
   Integers num_accepted;  // of each sequence's last draft; absent means all
+  int J;                  // 0 without that axis
   int sequences, S, longest, G;
+  Decay decay;
   bool early;  // no kernel that may still run writes the pool, the indices or the parameters
-
-  Rows q, k, v, z;            // (B, S, R, G, N) and (B, S, H, P), in the pool's dtype; z may be absent
-  Values dt, adt, trap;       // (B, H, S); Mamba-2 has no adt and no trap
-  Values angles;              // (B, S, H, Na)
-  Values q_bias, k_bias;      // (H, R, N); absent means zeros
-  Values mimo_v, mimo_o;      // (H, R, P); absent means ones
-  Values mimo_z;              // likewise
-  Values D, norm_weight;      // (H, P); each may be absent
-  Values A, dt_bias;          // (H); each may be absent
-  Values q_weight, k_weight;  // (N). With them q and k get their RMS norm, and adt is the layer's raw rate
   bool interleaved, dt_softplus;
   float norm_eps, A_floor, dt_lowest, dt_highest;
-  Values y;  // (B, S, H, P)
+
+  Rows q, k, v, z;                   // (B, S, R, G, N) and (B, S, H, P), in the pool's dtype; z may be absent
+  Values scalars[4];                 // (B, H, S): dt, the decay's, trap and dt's bias. The last two may be absent
+  Values angles;                     // (B, S, H, Na)
+  Values D;                          // (H, P), or absent
+  Parameter biases[2];               // (H, R, N), of q and of k; absent means zeros
+  Parameter key_weights[2];          // (N). With them q and k get their RMS norm
+  Parameter mimo_v, mimo_o, mimo_z;  // (H, R, P); absent means ones
+  Parameter norm_weight;             // (H, P)
+  void* y;                           // (B, S, H, P), contiguous
+  Dtype y_dtype;                     // bfloat16 in a bfloat16 pool
 };
 
 cudaError_t delayed_step(const DelayedStep& s, cudaStream_t stream);

@@ -62,8 +62,9 @@ __global__ void __launch_bounds__(kRingThreads)
     for (int i = threadIdx.x; i < ring.P * ring.N / 2; i += kRingThreads) ssm[i] = {};
   } else {
     ring.fetch_upper();
-    start_copy(ring.mimo_v(), ring.stored_mimo_v(), ring.ranks * ring.P * 4, threadIdx.x, kRingThreads);
-    const Weights weights = weights_after(mark.count - 1, false, ring.fetch_entries(mark));
+    start_copy(shared_at<float>(layout.mimo_v), ring.stored_mimo_v(), ring.ranks * ring.P * 4, threadIdx.x,
+               kRingThreads);
+    const Weights weights(mark.count - 1, false, ring.fetch_entries(mark));
     await_copies();
     __syncthreads();  // publishes the upper plane, mimo_v and the entries
     ring.fold(mark.count, weights, [&](int tile, int column, const StateFragment& S) {
@@ -96,7 +97,7 @@ cudaError_t launch_move(const DelayedMove& m, cudaStream_t stream) {
 }  // namespace
 
 cudaError_t move_delayed(const DelayedMove& m, cudaStream_t stream) {
-  return (m.pool.dtype == Dtype::Bfloat16 ? launch_move<Form<true>> : launch_move<Form<false>>)(m, stream);
+  return (m.pool.dtype == Dtype::Bfloat16 ? launch_move<General<true>> : launch_move<General<false>>)(m, stream);
 }
 
 }  // namespace mamba3

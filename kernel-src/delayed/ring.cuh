@@ -22,16 +22,25 @@ struct RingLayout : Offsets {
 
   explicit RingLayout(const DelayedPool& p) : Offsets{2 * p.P * p.N}, page(p) {
     keys = take((page.entries << page.rank_shift) * (p.N + kRowPadding) * page.key_bytes);
-    values = take(page.entries * p.P * bytes_of(p.dtype));
+    values = take(page.entries * (p.P + kRowPadding) * bytes_of(p.dtype));
     mimo_v = take((p.P << page.rank_shift) * 4);
   }
 };
 
-// What a kernel is compiled for. A size of 0 is read at run time. A narrow pool is one of bfloat16 inputs.
-template <bool Narrow, int P = 0, int N = 0, int R = 0>
-struct Form {
-  static constexpr bool kNarrow = Narrow;
-  static constexpr int kP = P, kN = N, kR = R;
+// What a kernel is compiled for. A narrow pool is one of bfloat16 inputs. The general form reads all else at run time.
+template <bool Narrow>
+struct General {
+  static constexpr bool kNarrow = Narrow, kUsual = false, kMimo = true;
+  static constexpr int kP = 0, kN = 0, kR = 0;
+  static constexpr Dtype kParameters = Dtype::Float32;  // of the mimo tensors in shared memory
+};
+
+// A bfloat16 layer of the usual sizes: `is_usual` has the conditions. Its step takes a third of the instructions.
+template <int R, Dtype Parameters>
+struct Usual {
+  static constexpr bool kNarrow = true, kUsual = true, kMimo = R > 1;
+  static constexpr int kP = 64, kN = 128, kR = R;
+  static constexpr Dtype kParameters = Parameters;
 };
 
 template <class Value>
@@ -39,38 +48,54 @@ MAMBA3_DEVICE Value* shared_at(int offset) {
   return reinterpret_cast<Value*>(dynamic_shared() + offset);
 }
 
+// The compiler drops a loop whose bounds these show it.
+MAMBA3_DEVICE int ring_thread() { return threadIdx.x % kRingThreads; }
+MAMBA3_DEVICE int ring_warp() { return ring_thread() / 32; }
+
 // Starts a copy to shared memory, as thread `own` of `threads`. Both sides are 16-byte aligned.
-MAMBA3_DEVICE void start_copy(void* target, const void* source, int bytes, int own, int threads) {
+MAMBA3_DEVICE void start_copy(const void* target, const void* source, int bytes, int own, int threads) {
+  const uint32_t to = shared_address(target) + 16 * own;
+  const char* const from = static_cast<const char*>(source) + 16 * own;
 #pragma unroll 8
-  for (int first = 0; first < bytes; first += 16 * threads) {
-    const int at = first + 16 * own;
-    if (at < bytes) copy_async_16(shared_address(target) + at, static_cast<const char*>(source) + at, true);
+  for (int at = 0; at < bytes; at += 16 * threads) {
+    if (at + 16 * threads <= bytes || at + 16 * own < bytes) copy_async_16(to + at, from + at, true);
   }
 }
 
-// What each entry, in its lane, and the state count for after one entry.
-struct Weights {
+// How much has decayed by entry `last`: of what the entry in this lane added, and of the state.
+struct Decays {
   float entry, state;
+
+  MAMBA3_DEVICE Decays(int last, float adt) {
+    float level = lane() <= last ? adt : 0;  // summed from each entry on, since a difference of sums would cancel
+#pragma unroll
+    for (int step = 1; step < 32; step *= 2) {
+      const float above = __shfl_down_sync(kAllLanes, level, step);
+      level += lane() + step < 32 ? above : 0;
+    }
+    const float decay = fast_exp2(kLog2e * level);
+    entry = __shfl_down_sync(kAllLanes, decay, 1), state = __shfl_sync(kAllLanes, decay, 0);
+  }
 };
 
-// With `closed`, the last entry also gets what its successor adds for it.
-MAMBA3_DEVICE Weights weights_after(int last, bool closed, Scalars own) {
-  float level = lane() <= last ? own.adt : 0;  // summed from each entry on, since a difference of sums would cancel
-#pragma unroll
-  for (int step = 1; step < 32; step *= 2) {
-    const float above = __shfl_down_sync(kAllLanes, level, step);
-    if (lane() + step < 32) level += above;
+// What the entry in this lane, and the state, count for after entry `last`.
+struct Weights {
+  float entry, state;
+
+  // With `closed`, that entry also gets what its successor adds for it.
+  MAMBA3_DEVICE Weights(int last, bool closed, Scalars own) {
+    const Decays decays(last, own.adt);
+    const float late = __shfl_down_sync(kAllLanes, own.late, 1);
+    entry = lane() > last ? 0 : decays.entry * (lane() < last || closed ? own.now + late : own.now);
+    state = decays.state;
   }
-  const float decay = fast_exp2(kLog2e * level), after = __shfl_down_sync(kAllLanes, decay, 1);
-  const float late = __shfl_down_sync(kAllLanes, own.late, 1);
-  const float weight = after * (lane() < last || closed ? own.now + late : own.now);
-  return {lane() <= last ? weight : 0, __shfl_sync(kAllLanes, decay, 0)};
-}
+};
 
 template <class F>
 struct Ring {
   static constexpr int kTerms = F::kNarrow ? 1 : 3;
   using Key = std::conditional_t<F::kNarrow, uint16_t, float>;
+  using Mimo = Element<F::kParameters>;
   using Left = Terms<kTerms, 4>;
   using Right = Terms<kTerms, 2>;
 
@@ -110,24 +135,22 @@ struct Ring {
   MAMBA3_DEVICE uint4* upper() const { return shared_at<uint4>(0); }
   MAMBA3_DEVICE int fragment(int tile, int column) const { return (tile * (N / 16) + column / 16) * 32 + lane(); }
   MAMBA3_DEVICE Key* key(int row) const { return shared_at<Key>(layout.keys) + row * (N + kRowPadding); }
-  MAMBA3_DEVICE char* values(int entry) const { return shared_at<char>(layout.values) + entry * P * bytes_of(dtype); }
+  MAMBA3_DEVICE char* values(int entry) const {
+    return shared_at<char>(layout.values) + entry * (P + kRowPadding) * bytes_of(dtype);
+  }
   MAMBA3_DEVICE float value(int entry, int p) const { return read_at(values(entry), dtype, p); }
-  MAMBA3_DEVICE float* mimo_v() const { return shared_at<float>(layout.mimo_v); }
+  MAMBA3_DEVICE float mimo(int offset, int r, int p) const {
+    return F::kMimo ? shared_at<Mimo>(offset)[r * P + p].get() : 1;
+  }
 
-  MAMBA3_DEVICE void fetch_upper() const { start_copy(upper(), page, 2 * P * N, threadIdx.x, kRingThreads); }
+  MAMBA3_DEVICE void fetch_upper() const { start_copy(upper(), page, 2 * P * N, ring_thread(), kRingThreads); }
 
   // Starts the copies of the keys and values, and returns this lane's scalars.
   MAMBA3_DEVICE Scalars fetch_entries(const Mark& mark) const {
     const Scalars own = lane() < mark.count ? stored_scalars(position(mark, lane())) : Scalars{};
-#pragma unroll 1
-    for (int row = threadIdx.x / 16; row < mark.count << rank_shift; row += kRingThreads / 16) {
-      const Key* source = stored_key(position(mark, row >> rank_shift), row & (ranks - 1));
-      start_copy(key(row), source, N * sizeof(Key), threadIdx.x % 16, 16);
-    }
-#pragma unroll 1
-    for (int entry = threadIdx.x / 8; entry < mark.count; entry += kRingThreads / 8) {
-      start_copy(values(entry), stored_value(position(mark, entry)), P * bytes_of(dtype), threadIdx.x % 8, 8);
-    }
+    const int entries = layout.page.entries;
+    fetch_rows(key(0), layout.page.keys, mark.start * ranks, mark.count * ranks, entries * ranks, N, sizeof(Key));
+    fetch_rows(values(0), layout.page.values, mark.start, mark.count, entries, P, bytes_of(dtype));
     return own;
   }
 
@@ -146,7 +169,7 @@ struct Ring {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const int p = 16 * tile + 8 * i + g;
-          x[i][e] = value(min(row, rows - 1) >> rank_shift, p) * weight * mimo_v()[r * P + p];
+          x[i][e] = value(min(row, rows - 1) >> rank_shift, p) * weight * mimo(layout.mimo_v, r, p);
         }
       }
       X.set(2 * half, {x[0][0], x[0][1]}), X.set(2 * half + 1, {x[1][0], x[1][1]});
@@ -161,7 +184,7 @@ struct Ring {
     const int rows = entries << rank_shift;
     const auto weight = [&](int entry) { return __shfl_sync(kAllLanes, weights.entry, entry); };
 #pragma unroll 1
-    for (int tile = warp(); tile < P / 16; tile += kRingWarps) {
+    for (int tile = ring_warp(); tile < P / 16; tile += kRingWarps) {
 #pragma unroll 1
       for (int left = 0; left < N; left += 16 * kGroup) {
         uint4 lower[kGroup];
@@ -195,6 +218,18 @@ struct Ring {
   }
 
  private:
+  // The ring's `rows` from its row `first` on, each of `width` elements, to padded rows in shared memory.
+  MAMBA3_DEVICE void fetch_rows(const void* target, int stored_at, int first, int rows, int ring_rows, int width,
+                                int size) const {
+    const unsigned bytes = width * size, end = ring_rows * bytes;
+#pragma unroll 1
+    for (unsigned at = 16 * ring_thread(); at < rows * bytes; at += 16 * kRingThreads) {
+      const unsigned from = first * bytes + at;
+      copy_async_16(shared_address(target) + at + at / bytes * kRowPadding * size,
+                    page + (stored_at + min(from, from - end)), true);
+    }
+  }
+
   // 16 rows and 16 columns of the keys, as the right operands of two products that sum over the rows.
   MAMBA3_DEVICE void load_key_columns(Right (&K)[2], int first, int rows, int column) const {
     if constexpr (F::kNarrow) {

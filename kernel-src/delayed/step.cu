@@ -34,22 +34,27 @@ MAMBA3_DEVICE Mark accepted_mark(const DelayedStep& s, int sequence, int64_t slo
   return mark;
 }
 
+// By one warp.
 MAMBA3_DEVICE void store_marks(const DelayedStep& s, int sequence, int64_t slot, int head, const Mark& mark, int T) {
-  const int j = threadIdx.x - 32;  // the second warp has the least to do
+  const int j = lane();
   if (!s.J && j == 0) mark_of(s.pool, slot, head) = {mark.start, mark.count + T, T, mark.writes};
-  if (!s.J || j < 0 || j >= T) return;
+  if (!s.J || j >= T) return;
   const int64_t chosen = slot_of(s.slots, sequence, j);
   if (chosen != kPadding) mark_of(s.pool, chosen, head) = {mark.start, mark.count + j + 1, 0, mark.writes};
+}
+
+MAMBA3_DEVICE void prefetch(const void* first, int bytes) {
+#pragma unroll 1
+  for (int at = kLine * ring_thread(); at < bytes; at += kLine * kRingThreads) {
+    prefetch_to_l2_if(true, static_cast<const char*>(first) + at);
+  }
 }
 
 // Folds all entries but the last into the state. That one stays, since its weight depends on its successor.
 template <class F>
 MAMBA3_DEVICE void write_state(const Ring<F>& ring, int head, Mark& mark) {
-  constexpr int kLine = 128;  // bytes
-  for (int at = kLine * threadIdx.x; at < 2 * ring.P * ring.N; at += kLine * kRingThreads) {
-    prefetch_to_l2_if(ring.pool.lossless, reinterpret_cast<const char*>(ring.stored_lower()) + at);
-  }
-  const Weights weights = weights_after(mark.count - 2, true, ring.fetch_entries(mark));
+  if (ring.pool.lossless) prefetch(ring.stored_lower(), 2 * ring.P * ring.N);
+  const Weights weights(mark.count - 2, true, ring.fetch_entries(mark));
   const uint32_t key = scramble(scramble(scramble(ring.pool.seed) + mark.writes) + head);
   await_copies();
   __syncthreads();  // publishes the upper plane, mimo_v and the entries
@@ -65,51 +70,76 @@ MAMBA3_DEVICE void write_state(const Ring<F>& ring, int head, Mark& mark) {
   mark = {ring.position(mark, mark.count - 1), 1, 0, static_cast<int>(mark.writes + 1u)};
 }
 
-// Shared memory allows six blocks an SM at the usual sizes.
+// A small batch waits on latency, so it asks for the whole ring before it knows the mark, and before the kernel ahead
+// has ended. The slot may still change, which would only waste the request.
+constexpr unsigned kFewBlocks = 512;
+
 template <class F>
-__global__ void __launch_bounds__(kRingThreads, F::kP        ? 6
+MAMBA3_DEVICE void prefetch_page(const DelayedStep& s, const StepLayout& layout, int sequence, int head) {
+  const int64_t slot = slot_of(s.slots, sequence);
+  if (slot == kPadding) return;
+  const Ring<F> ring(s.pool, layout, slot, head);
+  prefetch_to_l2_if(threadIdx.x == 0, &mark_of(s.pool, slot, head));
+  prefetch(ring.page, 2 * ring.P * ring.N), prefetch(ring.stored_key(0, 0), layout.page.mimo_v - layout.page.keys);
+}
+
+// The blocks an SM are as many as shared memory or the registers allow.
+template <class F>
+__global__ void __launch_bounds__(kRingThreads, F::kUsual    ? (F::kMimo ? 6 : 7)
                                                 : F::kNarrow ? 4
                                                              : 3)
     delayed_step_kernel(const __grid_constant__ DelayedStep s, const __grid_constant__ StepLayout layout) {
   start_dependents();
-  if (!s.early) await_primary();
-  const int sequence = blockIdx.x / s.pool.H, head = blockIdx.x % s.pool.H;
+  const int sequence = layout.by_heads(blockIdx.x), head = blockIdx.x - sequence * s.pool.H;
+  if (!s.early) {
+    if (gridDim.x <= kFewBlocks) prefetch_page<F>(s, layout, sequence, head);
+    await_primary();
+  }
   const int64_t slot = slot_of(s.slots, sequence);
   int end;
   Span span = find_span(s, sequence, end);
   if (slot == kPadding) span.T = 0;
-  if (MAMBA3_SELDOM(span.first + span.T < end)) {
+  if (MAMBA3_SELDOM(span.first + span.T < end || span.T == 0)) {
     await_primary();
+#pragma unroll 1
     for (int t = span.first + span.T + warp(); t < end; t += kRingWarps) {
-      for (int p = lane(); p < s.pool.P; p += 32) write(0, s.y, span.batch, t, head, p);
+      const int64_t first = ((int64_t{span.batch} * s.S + t) * s.pool.H + head) * s.pool.P;
+#pragma unroll 1
+      for (int p = lane(); p < s.pool.P; p += 32) write_at(s.y, s.y_dtype, first + p, 0);
     }
+    if (slot == kPadding) return;
   }
-  if (slot == kPadding) return await_primary();
 
   const Ring<F> ring(s.pool, layout, slot, head);
   const Tokens<F> tokens{s, layout, ring, head, span};
+  ring.fetch_upper();
+  tokens.fetch_mimo();
+  if (ring_warp() == 0) tokens.prefetch_dt_bias();
   Mark mark = accepted_mark(s, sequence, slot, head);
   if (MAMBA3_SELDOM(span.T == 0)) {
-    await_primary();
+    await_copies();
     __syncthreads();  // ends the reads of the mark
-    return store_marks(s, sequence, slot, head, mark, 0);
+    if (ring_warp() == 0) store_marks(s, sequence, slot, head, mark, 0);
+    return;
   }
-  ring.fetch_upper();
-  tokens.fetch_rank_parameters();
-  if (mark.count + span.T > s.pool.window + 1) write_state(ring, head, mark);
-  const auto earlier = tokens.load_earlier(mark, ring.fetch_entries(mark));
-  tokens.load_small_parameters();
+  if (MAMBA3_SELDOM(mark.count + span.T > s.pool.window + 1)) write_state(ring, head, mark);
+  const Scalars earlier = ring.fetch_entries(mark);
+  const float angle = tokens.load_last_angle(mark);
+  typename Tokens<F>::KeyParameters parameters;
+  if (F::kUsual) parameters = tokens.load_key_parameters(ring_warp());
+  const Outputs<F> outputs{tokens, mark.count};
+  const float skip = outputs.load_skip();
+  outputs.clear_scores();
 
   await_primary();
-  tokens.fetch_vectors(mark.count);
-  tokens.prepare_scalars(mark, earlier);
+  tokens.fetch_vectors(mark);
+  tokens.prepare_scalars(mark, earlier, angle);
   await_copies();
   __syncthreads();  // publishes all that was fetched, the weights and the rotations, and ends the reads of the mark
-  store_marks(s, sequence, slot, head, mark, span.T);
-  tokens.prepare_vectors(mark);
+  tokens.prepare_vectors(mark, parameters);
   __syncthreads();  // publishes the queries and the new keys
-  const Outputs<F> outputs{tokens, mark.count};
-  outputs.find_scores();
+  if (ring_warp() == kRingWarps - 1) store_marks(s, sequence, slot, head, mark, span.T);
+  outputs.find_scores(skip);
   __syncthreads();  // publishes the scores
   outputs.write();
 }
@@ -123,14 +153,33 @@ cudaError_t launch_step(const DelayedStep& s, cudaStream_t stream) {
                                                   s, layout);
 }
 
+// Whether a bfloat16 pool's call is one of SISO, of Mamba-2 or of MIMO with R = 4, as the layers make them: with the
+// usual sizes, aligned vectors, one D a head, bfloat16 norms, and the other parameters in one dtype.
+bool is_usual(const DelayedStep& s, Dtype parameters) {
+  const auto aligned = [](const void* data, auto... strides) {
+    return (reinterpret_cast<intptr_t>(data) | ... | strides) % 16 == 0;
+  };
+  const auto fits = [&](Dtype dtype, auto... t) { return ((!t.data || (t.dtype == dtype && aligned(t.data))) && ...); };
+  const auto in_rows = [&](auto... t) { return (aligned(t.data, t.batch, t.head, t.token, t.rank) && ...); };
+  const int mimo = !!s.mimo_v.data + !!s.mimo_o.data + !!s.mimo_z.data;
+  return s.pool.P == 64 && s.pool.N == 128 && ((s.pool.R == 1 && mimo == 0) || (s.pool.R == 4 && mimo == 3)) &&
+         in_rows(s.q, s.k, s.v, s.z) && (!s.D.data || (s.D.dtype == parameters && s.D.stride[1] == 0)) &&
+         fits(parameters, s.biases[0], s.biases[1], s.mimo_v, s.mimo_o, s.mimo_z) &&
+         fits(Dtype::Bfloat16, s.key_weights[0], s.key_weights[1]);
+}
+
+template <Dtype Parameters>
+cudaError_t launch_usual(const DelayedStep& s, cudaStream_t stream) {
+  return (s.pool.R == 1 ? launch_step<Usual<1, Parameters>> : launch_step<Usual<4, Parameters>>)(s, stream);
+}
+
 }  // namespace
 
 cudaError_t delayed_step(const DelayedStep& s, cudaStream_t stream) {
-  const DelayedPool& pool = s.pool;
-  if (pool.dtype != Dtype::Bfloat16) return launch_step<Form<false>>(s, stream);
-  if (pool.P == 64 && pool.N == 128 && pool.R == 1) return launch_step<Form<true, 64, 128, 1>>(s, stream);
-  if (pool.P == 64 && pool.N == 128 && pool.R == 4) return launch_step<Form<true, 64, 128, 4>>(s, stream);
-  return launch_step<Form<true>>(s, stream);
+  if (s.pool.dtype != Dtype::Bfloat16) return launch_step<General<false>>(s, stream);
+  if (is_usual(s, Dtype::Float32)) return launch_usual<Dtype::Float32>(s, stream);
+  if (is_usual(s, Dtype::Bfloat16)) return launch_usual<Dtype::Bfloat16>(s, stream);
+  return launch_step<General<true>>(s, stream);
 }
 
 }  // namespace mamba3

@@ -1,39 +1,73 @@
 // A sequence's new tokens: from the call's inputs to entries of the ring, and queries in shared memory.
+//
+// The warps have different jobs until all has arrived: the rotations, the weights, fetching q and k, and fetching v
+// and z. Then each takes a column, which is one rank of one token, with q in its first half and k in its second.
 #pragma once
 
 #include "delayed/ring.cuh"
+#include "step/pieces.cuh"
 #include "step/rotation.cuh"
 
 namespace mamba3 {
 
-// ops/delayed/cuda.py bounds `bytes`. A column is one rank of one new token.
-struct StepLayout : RingLayout {
-  int score_stride;
-  int queries, gates, biases, key_weights, mimo_o, mimo_z, skip, norm_weight, rotations, weights, scores, squares;
+// A division by a number that the host knows, of one below 2^31.
+struct Divider {
+  uint32_t factor, shift = 31;
 
-  explicit StepLayout(const DelayedStep& s) : RingLayout(s.pool) {
+  explicit Divider(uint32_t divisor) {
+    while (uint64_t{1} << (shift - 31) < divisor) ++shift;
+    factor = ((uint64_t{1} << shift) + divisor - 1) / divisor;
+  }
+  MAMBA3_DEVICE int operator()(uint32_t x) const { return uint64_t{x} * factor >> shift; }
+};
+
+// ops/delayed/cuda.py bounds `bytes`.
+struct StepLayout : RingLayout {
+  Divider by_heads, by_group_size;
+  int score_stride, score_bytes;
+  int queries, gates, mimo_o, mimo_z, rotations, weights, scores, squares;
+
+  explicit StepLayout(const DelayedStep& s) : RingLayout(s.pool), by_heads(s.pool.H), by_group_size(s.pool.H / s.G) {
     const int P = s.pool.P, N = s.pool.N, ranks = 1 << page.rank_shift, columns = s.longest * ranks;
-    score_stride = round_up(page.entries * ranks, 16) + kRowPadding;
+    score_stride = round_up(page.entries, 16) + kRowPadding;
+    score_bytes = columns * ranks * score_stride * page.key_bytes;
     queries = take(columns * (N + kRowPadding) * page.key_bytes);
     gates = take(s.longest * P * bytes_of(s.pool.dtype));
-    biases = take(2 * ranks * N * 4), key_weights = take(2 * N * 4);
-    mimo_o = take(ranks * P * 4), mimo_z = take(ranks * P * 4), skip = take(P * 4), norm_weight = take(P * 4);
+    mimo_o = take(ranks * P * 4), mimo_z = take(ranks * P * 4);
     rotations = take(s.longest * page.angle_count * sizeof(Rotation));
     weights = take(s.longest * 32 * 4);
-    scores = take(columns * score_stride * 4), squares = take(kRingWarps * round_up(columns, 8) * 4);
+    scores = take(score_bytes), squares = take(kRingWarps * round_up(columns, 8) * 4);
   }
 };
 
 constexpr int kStateLane = 31;  // where a token's weights have the state's, past any entry's
+constexpr int kWeightWarp = 1, kKeyWarp = 2, kValueWarp = 3;
 
 // The tokens are `first` to `first + T` of one batch row.
 struct Span {
   int batch, first, T;
 };
 
+MAMBA3_DEVICE float read_or(float absent, const Parameter& t, int64_t at) {
+  return t.data ? read_at(t.data, t.dtype, at) : absent;
+}
+
+// Four adjacent elements, as they were loaded.
+template <Dtype D>
+struct Four {
+  typename Piece<D>::Bits bits;
+
+  MAMBA3_DEVICE Four() {}
+  MAMBA3_DEVICE explicit Four(const void* at) : bits(*static_cast<const decltype(bits)*>(at)) {}
+  MAMBA3_DEVICE void get(float (&x)[4]) const { Piece<D>::get(bits, x); }
+};
+
 template <class F>
 struct Tokens {
   using Key = typename Ring<F>::Key;
+  // A lane takes octets of a vector: four pairs, whose eight columns are two sides of four.
+  static constexpr int kOctets = F::kUsual ? 1 : 2;
+  static constexpr Dtype kKeys = F::kNarrow ? Dtype::Bfloat16 : Dtype::Float32;
 
   const DelayedStep& s;
   const StepLayout& layout;
@@ -41,7 +75,7 @@ struct Tokens {
   const int head;
   const Span span;
   const int P = ring.P, N = ring.N, ranks = ring.ranks, T = span.T, columns = T << ring.rank_shift;
-  const int half = lane() / 16, own = lane() % 16;  // half a warp takes a vector: q or v, and k or z
+  const int half = lane() / 16, own = lane() % 16;
 
   MAMBA3_DEVICE Key* query(int column) const { return shared_at<Key>(layout.queries) + column * (N + kRowPadding); }
   MAMBA3_DEVICE char* gates(int t) const { return shared_at<char>(layout.gates) + t * P * bytes_of(ring.dtype); }
@@ -50,213 +84,278 @@ struct Tokens {
     return shared_at<Rotation>(layout.rotations) + t * layout.page.angle_count;
   }
 
-  MAMBA3_DEVICE void fetch_rank_parameters() const {
-    fetch_ranks(layout.biases, s.q_bias, N, 0), fetch_ranks(layout.biases + ranks * N * 4, s.k_bias, N, 0);
-    fetch_ranks(layout.mimo_v, s.mimo_v, P, 1), fetch_ranks(layout.mimo_o, s.mimo_o, P, 1);
-    fetch_ranks(layout.mimo_z, s.mimo_z, P, 1);
+  // ---- What does not depend on the tokens
+
+  MAMBA3_DEVICE void fetch_mimo() const {
+    if (!F::kMimo) return;
+    fetch_ranks(layout.mimo_v, s.mimo_v, 1), fetch_ranks(layout.mimo_o, s.mimo_o, 2),
+        fetch_ranks(layout.mimo_z, s.mimo_z, 3);
   }
 
-  MAMBA3_DEVICE void load_small_parameters() const {
-#pragma unroll 1
-    for (int i = threadIdx.x; i < max(P, N); i += kRingThreads) {
-      const int p = min(i, P - 1), n = min(i, N - 1);
-      const float skip = read_or(0, s.D, head, p), norm = read_or(1, s.norm_weight, head, p);
-      const float q = read_or(1, s.q_weight, n), k = read_or(1, s.k_weight, n);
-      if (i < P) shared_at<float>(layout.skip)[i] = skip, shared_at<float>(layout.norm_weight)[i] = norm;
-      if (i < N) shared_at<float>(layout.key_weights)[i] = q, shared_at<float>(layout.key_weights)[N + i] = k;
-    }
+  // It is loaded with the tokens' scalars, which a small batch finds in L2.
+  MAMBA3_DEVICE void prefetch_dt_bias() const {
+    const Values& bias = s.scalars[3];
+    prefetch_to_l2_if(bias.data, static_cast<const char*>(bias.data) + head * bias.stride[1] * bytes_of(bias.dtype));
   }
 
-  // Starts the copies of q, k, v and z, as they are. The tokens follow `count` entries.
-  MAMBA3_DEVICE void fetch_vectors(int count) const {
-    const int group = head / (s.pool.H / s.G);
-#pragma unroll 1
-    for (int column = warp(); column < columns; column += kRingWarps) {
-      const int t = column >> ring.rank_shift, r = min(column & (ranks - 1), ring.R - 1);
-      fetch_vector(vector(count, column), row(half ? s.k : s.q, span.batch, span.first + t, group, r), N);
-    }
-#pragma unroll 1
-    for (int t = (warp() + 2) % kRingWarps; t < T; t += kRingWarps) {
-      if (half && !s.z.data) break;
-      fetch_vector(half ? gates(t) : ring.values(count + t), row(half ? s.z : s.v, span.batch, span.first + t, head),
-                   P);
-    }
-  }
-
-  // What `prepare_scalars` needs from before these tokens.
-  struct Earlier {
-    Scalars scalars;
-    float angle, dt_bias, A;
+  // This lane's share of one rank's bias, and of the norm's weight.
+  struct KeyParameters {
+    Four<F::kParameters> bias[kOctets][2];
+    Four<F::kUsual ? Dtype::Bfloat16 : Dtype::Float32> weight[kOctets][2];
   };
 
-  MAMBA3_DEVICE Earlier load_earlier(const Mark& mark, Scalars scalars) const {
-    const bool turned = mark.count > 0 && threadIdx.x < s.pool.Na;
-    const float angle = turned ? ring.stored_angles(ring.position(mark, mark.count - 1))[threadIdx.x] : 0;
-    return {scalars, angle, read_or(0, s.dt_bias, head), read_or(0, s.A, head)};
+  MAMBA3_DEVICE KeyParameters load_key_parameters(int r) const {
+    const Parameter &bias = s.biases[half], &weight = s.key_weights[half];
+    const int64_t first = (int64_t{head} * ring.R + min(r, ring.R - 1)) * N;
+    KeyParameters loaded;
+    each_side([&](int i, int side, int n) {
+      load_four(loaded.bias[i][side], bias, first + n), load_four(loaded.weight[i][side], weight, n);
+    });
+    return loaded;
   }
 
-  // The first warps find the rotations, a pair a thread, and the last ones the weights, a token a warp.
-  MAMBA3_DEVICE void prepare_scalars(const Mark& mark, const Earlier& earlier) const {
-    constexpr int kBatch = 4;  // tokens whose angles are loaded together
-    const int pair = threadIdx.x, first_weighed = kRingWarps - 1 - warp();
-    const bool turns = 32 * warp() < s.pool.Na;
-    if (!turns && first_weighed >= T) return;
-    float rates[kBatch];
-    const auto load_rates = [&](int first) {
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        rates[i] =
-            pair < s.pool.Na && first + i < T ? read(s.angles, span.batch, span.first + first + i, head, pair) : 0;
+  MAMBA3_DEVICE float load_last_angle(const Mark& mark) const {
+    const bool turned = mark.count > 0 && ring_thread() < s.pool.Na;
+    return load_if(turned, ring.stored_angles(ring.position(mark, mark.count - 1)) + ring_thread());
+  }
+
+  // ---- The tokens, which follow `mark.count` entries
+
+  // Starts the copies of q, k, v and z, as they are.
+  MAMBA3_DEVICE void fetch_vectors(const Mark& mark) const {
+    if (ring_warp() == kKeyWarp) {
+      const Rows& rows = half ? s.k : s.q;
+      const char* source = row(rows, span.batch, span.first, layout.by_group_size(head));
+      Key* target = vector(mark.count, 0);
+#pragma unroll 1
+      for (int t = 0; t < T; ++t, source += rows.token, target += ranks * (N + kRowPadding)) {
+        constexpr int kUnrolled = F::kUsual ? F::kR : 1;
+#pragma unroll kUnrolled
+        for (int r = 0; r < ranks; ++r)
+          fetch_vector(target + r * (N + kRowPadding), source + min(r, ring.R - 1) * rows.rank, N);
       }
+    } else if (ring_warp() == kValueWarp && (!half || s.z.data)) {
+      const Rows& rows = half ? s.z : s.v;
+      const char* source = row(rows, span.batch, span.first, head);
+#pragma unroll 1
+      for (int t = 0; t < T; ++t, source += rows.token)
+        fetch_vector(half ? gates(t) : ring.values(mark.count + t), source, P);
+    }
+  }
+
+  // `earlier` is this lane's entry, and `angle` this thread's pair before the tokens.
+  MAMBA3_DEVICE void prepare_scalars(const Mark& mark, Scalars earlier, float angle) const {
+    const bool turns = 32 * ring_warp() < s.pool.Na;
+    if (!turns && ring_warp() != kWeightWarp) return;
+    // One load for all: a quarter of the warp takes each scalar, and a lane a token.
+    const Values& source = s.scalars[lane() / 8];
+    const float absent = lane() / 8 == 2 ? INFINITY : 0;
+    const float loaded = read_or(absent, source, span.batch, head, span.first + min(lane() % 8, T - 1));
+    const Rates rates = turns ? load_rates(0) : Rates{};
+    const auto scalar = [&](int which) {
+      return __shfl_sync(kAllLanes, loaded, 8 * which + ((lane() - mark.count) & 7));
     };
-    const int own_token = span.first + min(max(lane() - mark.count, 0), T - 1);
-    float dt = read(s.dt, span.batch, head, own_token);
-    const float adt = read_or(0, s.adt, span.batch, head, own_token);
-    const float trap = read_or(INFINITY, s.trap, span.batch, head, own_token);
-    load_rates(0);
-    dt += earlier.dt_bias;
+    float dt = scalar(0) + scalar(3);
     if (s.dt_softplus) dt = softplus(dt);
     dt = dt < s.dt_lowest ? s.dt_lowest : dt > s.dt_highest ? s.dt_highest : dt;
-
-    if (first_weighed < T) {
-      Scalars scalars = earlier.scalars;
-      if (lane() >= mark.count && lane() < mark.count + T) {
-        scalars = {log_decay(adt, dt, earlier.A), dt * sigmoid(trap), dt * sigmoid(-trap), 0};
-        if (first_weighed == 0) ring.stored_scalars(ring.position(mark, lane())) = scalars;
-      }
-#pragma unroll 1
-      for (int t = first_weighed; t < T; t += kRingWarps) {
-        const Weights w = weights_after(mark.count + t, false, scalars);
-        weights(t)[lane()] = lane() == kStateLane ? w.state : w.entry;
-      }
+    if (turns) find_rotations(mark, dt, angle, rates);
+    if (ring_warp() != kWeightWarp) return;
+    const float decay = scalar(1), trap = scalar(2);
+    if (lane() >= mark.count && lane() < mark.count + T) {
+      earlier = {log_decay(decay, dt), dt * sigmoid(trap), dt * sigmoid(-trap), 0};
+      ring.stored_scalars(ring.position(mark, lane())) = earlier;
     }
-    if (!turns) return;
-    float theta = earlier.angle;
-#pragma unroll 1
-    for (int t = 0; t < T; ++t) {
-      if (t > 0 && t % kBatch == 0) load_rates(t);
-      theta += kPi * tanhf(rates[0]) * __shfl_sync(kAllLanes, dt, mark.count + t);
-#pragma unroll
-      for (int i = 1; i < kBatch; ++i) rates[i - 1] = rates[i];
-      theta = pair < s.pool.Na ? wrapped_angle(theta) : 0;
-      if (pair >= layout.page.angle_count) continue;
-      ring.stored_angles(ring.position(mark, mark.count + t))[pair] = theta;
-      Rotation rotation;
-      sincospif(theta * (1 / kPi), &rotation.sin, &rotation.cos);
-      rotations(t)[pair] = rotation;
-    }
+    find_weights(mark.count, earlier);
   }
 
-  // Gives q and k their norm, bias and rotation in place, and stores the keys and values in the page. A lane takes
-  // quads: two pairs, whose four columns are two vectors of two.
-  MAMBA3_DEVICE void prepare_vectors(const Mark& mark) const {
-    constexpr int kQuads = F::kN ? (F::kN + 63) / 64 : 4;
-    const int apart = s.interleaved ? 2 : N / 2;
-    const auto each = [&](auto body) {
-#pragma unroll
-      for (int i = 0; i < kQuads; ++i) {
-        const int quad = own + 16 * i;
-        if (F::kN == 64 * kQuads || 4 * quad < N) body(i, quad, s.interleaved ? 4 * quad : 2 * quad);
-      }
-    };
+  // Gives q and k their norm, bias and rotation in place, and stores the keys and values in the page. In a usual form a
+  // warp keeps its rank, whose `parameters` it has.
+  MAMBA3_DEVICE void prepare_vectors(const Mark& mark, KeyParameters parameters) const {
 #pragma unroll 1
-    for (int column = warp(); column < columns; column += kRingWarps) {
+    for (int column = ring_warp(); column < columns; column += kRingWarps) {
       const int t = column >> ring.rank_shift, r = column & (ranks - 1);
       Key *const shared = vector(mark.count, column), *const stored =
                                                           ring.stored_key(ring.position(mark, mark.count + t), r);
-      const float* weight = shared_at<float>(layout.key_weights) + half * N;
-      const float* bias = shared_at<float>(layout.biases) + (half * ranks + r) * N;
-      float2 x[kQuads][2];
-      float squares = 0;
-      each([&](int i, int, int n) {
-#pragma unroll
-        for (int side = 0; side < 2; ++side) {
-          const float2 raw = x[i][side] = raw_pair(shared, n + side * apart);
-          squares = fmaf(raw.x, raw.x, fmaf(raw.y, raw.y, squares));
-        }
-      });
-      const float factor = s.k_weight.data ? fast_rsqrt(sum_lanes(squares, 16) * fast_reciprocal(N) + s.norm_eps) : 1;
+      if (!F::kUsual) parameters = load_key_parameters(r);
+      float x[kOctets][2][4] = {};
+      each_side([&](int i, int side, int n) { load_raw(x[i][side], shared, n); });
+      if (s.key_weights[0].data) normalize(x, parameters);
       if (!F::kNarrow) __syncwarp();  // a float16 vector grows over what other lanes have read
-      each([&](int i, int quad, int n) {
-        float2 y[2];
+      each_side([&](int i, int side, int) {
+        float bias[4];
+        parameters.bias[i][side].get(bias);
 #pragma unroll
-        for (int side = 0; side < 2; ++side) {
-          const auto at = [&](const float* parameter) {
-            return *reinterpret_cast<const float2*>(parameter + n + side * apart);
-          };
-          const float2 w = at(weight), b = at(bias);
-          y[side] = {fmaf(x[i][side].x * factor, w.x, b.x), fmaf(x[i][side].y * factor, w.y, b.y)};
-        }
-        if (2 * quad < s.pool.Na) rotate_quad(y, rotations(t) + 2 * quad, s.interleaved);
-#pragma unroll
-        for (int side = 0; side < 2; ++side) {
-          const float2 result = r < ring.R ? y[side] : float2{};
-          store_pair(shared + n + side * apart, result);
-          if (half) store_pair(stored + n + side * apart, result);
-        }
+        for (int e = 0; e < 4; ++e) x[i][side][e] = r < ring.R ? x[i][side][e] + bias[e] : 0;
+        if (side == 1 && 4 * (own + 16 * i) < s.pool.Na) rotate(x[i], rotations(t) + 4 * (own + 16 * i));
+      });
+      each_side([&](int i, int side, int n) {
+        const auto bits = Piece<kKeys>::of(x[i][side]);
+        using Bits = std::remove_const_t<decltype(bits)>;
+        *reinterpret_cast<Bits*>(shared + n) = bits, store_if(half, reinterpret_cast<Bits*>(stored + n), bits);
       });
     }
-#pragma unroll 1
-    for (int t = kRingWarps - 1 - warp(); t < T; t += kRingWarps) {
-      const int entry = mark.count + t;
-      store_row(ring.stored_value(ring.position(mark, entry)), ring.values(entry), P * bytes_of(ring.dtype));
-    }
+    if (ring_warp() == kValueWarp) store_values(mark);
     // Once between two writes of the state.
-    if (mark.count <= 1 && warp() == 2) store_row(ring.stored_mimo_v(), ring.mimo_v(), ranks * P * 4);
+    if (mark.count > 1) return;
+#pragma unroll 1
+    for (int i = ring_thread(); i < ranks * P; i += kRingThreads)
+      ring.stored_mimo_v()[i] = ring.mimo(layout.mimo_v, 0, i);
   }
 
  private:
+  static constexpr int kBatch = 4;  // tokens whose angles are loaded together
+  struct Rates {
+    float x[kBatch];
+  };
+
   MAMBA3_DEVICE Key* vector(int count, int column) const {
     return half ? ring.key((count << ring.rank_shift) + column) : query(column);
   }
 
-  MAMBA3_DEVICE float log_decay(float adt, float dt, float A) const {
-    if (!s.k_weight.data) return s.adt.data ? adt : A * dt;
-    const float rate = adt >= 0 ? 1 + adt : fast_reciprocal(1 - adt);
-    return -(rate < s.A_floor ? s.A_floor : rate) * dt;
-  }
-
-  // To float32 in shared memory, a rank a warp. The ranks that pad R get zeros.
-  MAMBA3_DEVICE void fetch_ranks(int target, const Values& t, int width, float absent) const {
-#pragma unroll 1
-    for (int r = warp(); r < ranks; r += kRingWarps) {
-      float* const shared = shared_at<float>(target) + r * width;
-      const float* const source = static_cast<const float*>(t.data) + offset(t, head, r);
-      const bool given = t.data && r < ring.R;
-      if (given && t.dtype == Dtype::Float32 && t.stride[2] == 1 && is_aligned(source)) {
-        start_copy(shared, source, 4 * width, lane(), 32);
-        continue;
-      }
-#pragma unroll 1
-      for (int i = lane(); i < width; i += 32) shared[i] = given ? read(t, head, r, i) : r < ring.R ? absent : 0;
+  // Calls body(octet, side, first column) on this lane's share of a vector.
+  template <class Body>
+  MAMBA3_DEVICE void each_side(Body body) const {
+#pragma unroll
+    for (int i = 0; i < kOctets; ++i) {
+      const int octet = own + 16 * i, first = s.interleaved ? 8 * octet : 4 * octet;
+      if (F::kUsual || 8 * octet < N) body(i, 0, first), body(i, 1, first + (s.interleaved ? 4 : N / 2));
     }
   }
 
+  // Zeros if it is absent.
+  template <Dtype D>
+  MAMBA3_DEVICE void load_four(Four<D>& four, const Parameter& t, int64_t at) const {
+    if constexpr (F::kUsual) {
+      four.bits =
+          load_if(t.data, reinterpret_cast<const decltype(four.bits)*>(static_cast<const Element<D>*>(t.data) + at));
+    } else {
+      float x[4] = {};
+#pragma unroll
+      for (int e = 0; t.data && e < 4; ++e) x[e] = read_at(t.data, t.dtype, at + e);
+      four.bits = to_bits(x);
+    }
+  }
+
+  MAMBA3_DEVICE void load_raw(float (&x)[4], const void* vector, int n) const {
+    const char* const at = static_cast<const char*>(vector) + n * bytes_of(ring.dtype);
+    if (F::kNarrow) return Four<Dtype::Bfloat16>(at).get(x);
+    ring.dtype == Dtype::Float32 ? Four<Dtype::Float32>(at).get(x) : Four<Dtype::Float16>(at).get(x);
+  }
+
+  MAMBA3_DEVICE void normalize(float (&x)[kOctets][2][4], const KeyParameters& parameters) const {
+    float squares = 0;
+    each_side([&](int i, int side, int) {
+#pragma unroll
+      for (int e = 0; e < 4; ++e) squares = fmaf(x[i][side][e], x[i][side][e], squares);
+    });
+    const float factor = fast_rsqrt(sum_lanes(squares, 16) * (1.0f / N) + s.norm_eps);
+    each_side([&](int i, int side, int) {
+      float weight[4];
+      parameters.weight[i][side].get(weight);
+#pragma unroll
+      for (int e = 0; e < 4; ++e) x[i][side][e] *= factor * weight[e];
+    });
+  }
+
+  MAMBA3_DEVICE void rotate(float (&x)[2][4], const Rotation* four) const {
+    float turns[2][4];
+    load_piece(turns[0], &four[0].cos), load_piece(turns[1], &four[2].cos);
+    const auto turn = [&](int pair, float& a, float& b) {
+      const float2 turned = Rotation{turns[pair / 2][pair % 2 * 2], turns[pair / 2][pair % 2 * 2 + 1]}.apply(a, b);
+      a = turned.x, b = turned.y;
+    };
+    if (s.interleaved) {
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) turn(pair, x[pair / 2][pair % 2 * 2], x[pair / 2][pair % 2 * 2 + 1]);
+    } else {
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) turn(pair, x[0][pair], x[1][pair]);
+    }
+  }
+
+  MAMBA3_DEVICE Rates load_rates(int first) const {
+    const int64_t at = offset(s.angles, span.batch, span.first + first, head, min(ring_thread(), s.pool.Na - 1));
+    Rates rates;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      rates.x[i] = read_at(s.angles.data, s.angles.dtype, at + (first + i < T ? i * s.angles.stride[1] : 0));
+    }
+    return rates;
+  }
+
+  // A thread takes a pair. The lane of a token's entry has its `dt`. A narrow pool's keys hide the fast functions'
+  // error.
+  MAMBA3_DEVICE void find_rotations(const Mark& mark, float dt, float theta, Rates rates) const {
+    const int pair = ring_thread();
+#pragma unroll 1
+    for (int t = 0; t < T; ++t) {
+      if (t == kBatch) rates = load_rates(t);
+      theta += kPi * tanhf(rates.x[0]) * __shfl_sync(kAllLanes, dt, mark.count + t);
+#pragma unroll
+      for (int i = 1; i < kBatch; ++i) rates.x[i - 1] = rates.x[i];
+      theta = pair < s.pool.Na ? wrapped_angle(theta) : 0;
+      if (pair >= layout.page.angle_count) continue;
+      ring.stored_angles(ring.position(mark, mark.count + t))[pair] = theta;
+      Rotation rotation{__cosf(theta), __sinf(theta)};
+      if (!F::kNarrow) sincospif(theta * (1 / kPi), &rotation.sin, &rotation.cos);
+      rotations(t)[pair] = rotation;
+    }
+  }
+
+  MAMBA3_DEVICE float log_decay(float x, float dt) const {
+    if (s.decay != Decay::RawRate) return s.decay == Decay::Adt ? x : x * dt;
+    const float rate = x >= 0 ? 1 + x : fast_reciprocal(1 - x);
+    return -(rate < s.A_floor ? s.A_floor : rate) * dt;
+  }
+
+  MAMBA3_DEVICE void find_weights(int count, Scalars entry) const {
+    const Decays decays(count, entry.adt);
+    const float closed = entry.now + __shfl_down_sync(kAllLanes, entry.late, 1), step = fast_exp2(kLog2e * entry.adt);
+    float decay = lane() == kStateLane ? decays.state : decays.entry;
+#pragma unroll 1
+    for (int last = count; last < count + T; ++last) {
+      weights(last - count)[lane()] = decay * (lane() == kStateLane ? 1 : lane() < last ? closed : entry.now);
+      const float next = __shfl_sync(kAllLanes, step, last + 1);
+      if (lane() <= last || lane() == kStateLane) decay *= next;
+    }
+  }
+
+  // The ranks that pad R get zeros.
+  MAMBA3_DEVICE void fetch_ranks(int target, const Parameter& t, int fetching_warp) const {
+    using Mimo = typename Ring<F>::Mimo;
+    const int size = ring.R * P;
+    if constexpr (F::kUsual) {
+      if (ring_warp() != fetching_warp) return;
+      start_copy(shared_at<Mimo>(target), static_cast<const Mimo*>(t.data) + int64_t{head} * size, size * sizeof(Mimo),
+                 lane(), 32);
+    } else {
+#pragma unroll 1
+      for (int i = ring_thread(); i < ranks * P; i += kRingThreads) {
+        shared_at<float>(target)[i] = i < size ? read_or(1, t, int64_t{head} * size + i) : 0;
+      }
+    }
+  }
+
+  // By half a warp.
   MAMBA3_DEVICE void fetch_vector(void* target, const char* source, int width) const {
     const int bytes = width * bytes_of(ring.dtype);
-    if (is_aligned(source)) return start_copy(target, source, bytes, own, 16);
+    const bool aligned = F::kUsual || reinterpret_cast<uintptr_t>(source) % 16 == 0;
+    if (aligned) start_copy(target, source, bytes, own, 16);
 #pragma unroll 2
-    for (int i = own; i < bytes / 2; i += 16)
+    for (int i = own; !aligned && i < bytes / 2; i += 16)
       static_cast<uint16_t*>(target)[i] = reinterpret_cast<const uint16_t*>(source)[i];
   }
 
-  static MAMBA3_DEVICE bool is_aligned(const void* address) { return reinterpret_cast<uintptr_t>(address) % 16 == 0; }
-
-  static MAMBA3_DEVICE void store_row(void* target, const void* source, int bytes) {
+  // By one warp, of which a quarter takes a token.
+  MAMBA3_DEVICE void store_values(const Mark& mark) const {
 #pragma unroll 1
-    for (int i = lane(); i < bytes / 16; i += 32) static_cast<uint4*>(target)[i] = static_cast<const uint4*>(source)[i];
+    for (int entry = mark.count + lane() / 8; entry < mark.count + T; entry += 4) {
+      uint4* const target = reinterpret_cast<uint4*>(ring.stored_value(ring.position(mark, entry)));
+#pragma unroll 1
+      for (int i = lane() % 8; i < P * bytes_of(ring.dtype) / 16; i += 8)
+        target[i] = reinterpret_cast<const uint4*>(ring.values(entry))[i];
+    }
   }
-
-  MAMBA3_DEVICE float2 raw_pair(const void* vector, int n) const {
-    if (ring.dtype == Dtype::Float32) return static_cast<const float2*>(vector)[n / 2];
-    const uint32_t word = static_cast<const uint32_t*>(vector)[n / 2];
-    return F::kNarrow ? Bf16::unpack(word) : F16::unpack(word);
-  }
-
-  static MAMBA3_DEVICE void store_pair(uint16_t* at, float2 x) {
-    *reinterpret_cast<uint32_t*>(at) = Bf16::pack(x.x, x.y);
-  }
-  static MAMBA3_DEVICE void store_pair(float* at, float2 x) { *reinterpret_cast<float2*>(at) = x; }
 };
 
 }  // namespace mamba3

@@ -116,6 +116,10 @@ __global__ void __launch_bounds__(32 * (Lone ? kLoneWarps : kMostWarps), Lone ? 
     step_kernel(const __grid_constant__ Step s) {
   start_dependents();
   const int batch = blockIdx.x / s.H, head = blockIdx.x % s.H;
+  if (Lone) {  // the slot may still change, which would only waste the request
+    const Token<R, Usual> likely{s, batch, head, slot_of(s.slots, batch)};
+    if (likely.slot != kPadding) Pass<D, R, Usual>{likely}.prefetch(kRows * warp());
+  }
   await_primary();
   const int64_t slot = slot_of(s.slots, batch);
   if (slot == kPadding) {

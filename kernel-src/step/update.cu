@@ -12,6 +12,8 @@ namespace mamba3 {
 namespace {
 
 constexpr int kUpdateWarps = 4;
+constexpr unsigned kFewBlocks =
+    512;  // these wait on latency, and ask for their state while the kernel ahead still runs
 
 // `Lanes` share a row, so a narrow state puts several groups of kRows rows in a warp. `tiles` are a head's warps.
 template <Dtype D, int Lanes, bool Tied>
@@ -25,6 +27,12 @@ __global__ void __launch_bounds__(32 * kUpdateWarps, Tied ? 5 : 3)
   const int top = task % tiles * kRows * kGroups + lane() / Lanes, group = head / (u.H / u.G);
   const int own_row = top + lane() % Lanes / kShare * kGroups, row = min(own_row, u.P - 1);
   const bool writes = own_row < u.P && lane() % kShare == 0;
+  if (gridDim.x <= kFewBlocks && batch < u.B) {  // the slot may still change, which would only waste the request
+    const int64_t likely = slot_of(u.slots, batch);
+    const int column = lane() % kShare * (kLine / sizeof(Element<D>));
+    prefetch_to_l2_if(likely != kPadding && column < u.N,
+                      static_cast<Element<D>*>(u.state.data) + offset(u.state, likely, head, row) + column);
+  }
   await_primary();
   if (batch >= u.B) return;
   const int64_t slot = slot_of(u.slots, batch), row_stride = kGroups * u.state.stride[2];

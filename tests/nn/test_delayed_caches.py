@@ -10,6 +10,8 @@ KINDS = {
     "mimo": {},
     "siso": {"ssm_cfg": {"d_state": 16, "headdim": 16, "ngroups": 2, "is_outproj_norm": True}},
     "odd width": {"ssm_cfg": LAYER | {"rope_fraction": 0.1875, "mimo_rank": 3}},
+    "usual mimo": {"d_model": 256, "n_layer": 1, "ssm_cfg": {"is_mimo": True}},
+    "usual siso": {"d_model": 256, "n_layer": 1, "ssm_cfg": {}},
     "hybrid of Mamba-2": HYBRID,
 }
 

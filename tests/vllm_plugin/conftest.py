@@ -1,4 +1,7 @@
-"""These tests run vLLM's real engine on the CPU, in the environment that `make test-vllm` makes."""
+"""These tests run vLLM's real engine on the CPU, in the environment that `make test-vllm` makes.
+
+With VLLM_TARGET_DEVICE=cuda and a whole installation, only the tests of CUDA graphs run.
+"""
 
 import os
 import sys
@@ -18,14 +21,19 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     NCCL_SOCKET_IFNAME="lo",
 )
-os.environ.update(
-    VLLM_TARGET_DEVICE="cpu",
-    TRITON_INTERPRET="1",
-    CUDA_VISIBLE_DEVICES="",  # with which vLLM accepts a Triton that has no GPU
-    VLLM_ENABLE_V1_MULTIPROCESSING="0",  # a process more would import everything again
-    VLLM_CPU_OMP_THREADS_BIND="nobind",
-    OMP_NUM_THREADS="1",
-    VLLM_CACHE_ROOT=str(Path(sys.prefix, "cache")),
-    PYTHONPATH=str(Path(__file__).parent),  # for cpu_worker, in vLLM's own processes
-)
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # a process more would import everything again
+GPU_TESTS = "test_vllm_graphs.py"
+if os.environ.get("VLLM_TARGET_DEVICE") == "cuda":
+    collect_ignore = [path.name for path in Path(__file__).parent.glob("test_*.py") if path.name != GPU_TESTS]
+else:
+    collect_ignore = [GPU_TESTS]
+    os.environ.update(
+        VLLM_TARGET_DEVICE="cpu",
+        TRITON_INTERPRET="1",
+        CUDA_VISIBLE_DEVICES="",  # with which vLLM accepts a Triton that has no GPU
+        VLLM_CPU_OMP_THREADS_BIND="nobind",
+        OMP_NUM_THREADS="1",
+        VLLM_CACHE_ROOT=str(Path(sys.prefix, "cache")),
+        PYTHONPATH=str(Path(__file__).parent),  # for cpu_worker, in vLLM's own processes
+    )
 pytest.register_assert_rewrite("engines")

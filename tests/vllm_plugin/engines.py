@@ -1,6 +1,7 @@
 """Small checkpoints, engines that serve them, and the comparison of an engine's results with `Mamba3LM`'s."""
 
 import gc
+import itertools
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +26,14 @@ OPTIONS = {
     "kv_cache_memory_bytes": 16 << 20,
 }
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+VOCABULARY = 20
+SISO = {"ssm_cfg": {"d_state": 16, "headdim": 16, "ngroups": 2, "is_outproj_norm": True}, "d_intermediate": 40}
+HYBRID = {
+    "n_layer": 3,
+    "ssm_cfg": {"d_state": 16, "headdim": 16, "is_mimo": True, "mimo_rank": 2},
+    "attn_layer_idx": [1],
+    "attn_cfg": {"num_heads": 4, "num_heads_kv": 2, "head_dim": 32, "causal": True, "rotary_emb_dim": 8, "d_conv": 3},
+}
 
 
 def written_by_mamba_ssm(name, folder):
@@ -65,7 +74,7 @@ class Engine:
         generator = torch.Generator().manual_seed(seed)
         return [torch.randint(self.model.config.vocab_size, (n,), generator=generator).tolist() for n in lengths]
 
-    def check(self, prompts, counts):
+    def check(self, prompts, counts, tolerance=TOLERANCE):
         """Serves the prompts together. Each must get `generate`'s tokens, and the model's log-probabilities."""
         counts = [counts] * len(prompts) if isinstance(counts, int) else counts
         sampling = [SamplingParams(temperature=0, max_tokens=n, logprobs=3, detokenize=False) for n in counts]
@@ -77,7 +86,7 @@ class Engine:
             assert list(output.token_ids) == tokens
             for top, row in zip(output.logprobs, exact, strict=True):
                 got = [entry.logprob for entry in top.values()]
-                assert got == pytest.approx(row[list(top)].tolist(), abs=TOLERANCE)
+                assert got == pytest.approx(row[list(top)].tolist(), abs=tolerance)
         return results
 
     def calls(self, kind):
@@ -105,6 +114,21 @@ class Engine:
             for part in mixer.kv_cache:
                 part[1:] = -1  # every bit set
         self.served = served
+
+    def script_drafts(self, patch):
+        """In turn, the drafts are right in their first 3, 0, 2, 1 and 3 tokens. A random model repeats no n-grams."""
+        (speculator,) = self.llm.collective_rpc(lambda worker: worker.model_runner.speculator)
+        requests, rights = speculator.req_states, itertools.cycle([3, 0, 2, 1, 3])
+
+        def propose(input_batch, *args, **kwargs):
+            drafts = []
+            for i in input_batch.idx_mapping.tolist():
+                so_far = requests.all_token_ids.gpu[i, : requests.total_len.gpu[i]].tolist()
+                wrong = torch.arange(3) == next(rights)
+                drafts.append((self.model.generate([so_far], 3)[0][-3:] + wrong) % VOCABULARY)
+            return torch.stack(drafts).to(input_batch.idx_mapping.device)
+
+        patch.setattr(speculator, "propose", propose)
 
     def close(self):
         self.llm.llm_engine.engine_core.shutdown()

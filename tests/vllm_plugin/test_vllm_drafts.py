@@ -1,21 +1,10 @@
 """Speculative decoding: a SISO model that `mamba3.hf` saved, and a hybrid."""
 
-import itertools
-
 import pytest
-import torch
 
-from engines import BLOCK, DRAFTS, random_checkpoint, running
+from engines import BLOCK, DRAFTS, HYBRID, SISO, VOCABULARY, random_checkpoint, running
 from mamba3.vllm.config import pages_copy
 
-VOCABULARY = 20
-SISO = {"ssm_cfg": {"d_state": 16, "headdim": 16, "ngroups": 2, "is_outproj_norm": True}, "d_intermediate": 40}
-HYBRID = {
-    "n_layer": 3,
-    "ssm_cfg": {"d_state": 16, "headdim": 16, "is_mimo": True, "mimo_rank": 2},
-    "attn_layer_idx": [1],
-    "attn_cfg": {"num_heads": 4, "num_heads_kv": 2, "head_dim": 32, "causal": True, "rotary_emb_dim": 8, "d_conv": 3},
-}
 CASES = {"siso": (SISO, True), "siso without a prefix cache": (SISO, False), "hybrid": (HYBRID, True)}
 
 
@@ -33,19 +22,7 @@ def engine(request, tmp_path_factory):
 
 @pytest.fixture
 def scripted(engine, monkeypatch):
-    """In turn, the drafts are right in their first 3, 0, 2, 1 and 3 tokens. A random model repeats no n-grams."""
-    (speculator,) = engine.llm.collective_rpc(lambda worker: worker.model_runner.speculator)
-    requests, rights = speculator.req_states, itertools.cycle([3, 0, 2, 1, 3])
-
-    def propose(input_batch, *args, **kwargs):
-        drafts = []
-        for i in input_batch.idx_mapping.tolist():
-            so_far = requests.all_token_ids.gpu[i, : requests.total_len.gpu[i]].tolist()
-            wrong = torch.arange(3) == next(rights)
-            drafts.append((engine.model.generate([so_far], 3)[0][-3:] + wrong) % VOCABULARY)
-        return torch.stack(drafts)
-
-    monkeypatch.setattr(speculator, "propose", propose)
+    engine.script_drafts(monkeypatch)
 
 
 def test_drafts_from_ngrams(engine):

@@ -39,13 +39,27 @@ inline const Tensor* take_step(BoxedCall& call, DelayedStep& s) {
   s.cu_seqlens = call.integers(cu_seqlens), s.num_accepted = call.integers(call.maybe_tensor());
   s.longest = narrow(call.scalar<int64_t>()), s.early = call.scalar<bool>();
   const Tensor* y = call.tensor();
-  s.y = call.values(y), s.S = narrow(y->size(1));
+  s.y = y->data_ptr(), s.y_dtype = dtype_of(code_of(*y)), s.S = narrow(y->size(1));
   s.sequences = narrow(cu_seqlens ? cu_seqlens->size(0) - 1 : y->size(0));
   return y;
 }
 
 inline int32_t code_of(Dtype dtype) {
   return dtype == Dtype::Float32 ? kFloat32 : dtype == Dtype::Bfloat16 ? kBfloat16 : kFloat16;
+}
+
+// The next argument, as a contiguous copy if need be.
+inline Parameter take_parameter(BoxedCall& call) {
+  const Tensor* t = call.maybe_tensor();
+  if (t && !t->is_contiguous()) return {call.floats(t), Dtype::Float32};
+  const Values values = call.values(t);
+  return {values.data, values.dtype};
+}
+
+// The next argument, (H), as the same for every token.
+inline Values take_heads(BoxedCall& call) {
+  const Values t = call.values(call.maybe_tensor());
+  return {t.data, {0, t.stride[0]}, t.dtype};
 }
 
 inline void launch_step(BoxedCall& call, const Tensor& y, DelayedStep& s) {
@@ -64,13 +78,16 @@ inline void run_delayed_step(BoxedCall& call) {
   DelayedStep s{};
   const Tensor *y = take_step(call, s), *q = call.tensor();
   const auto vectors = [&](const Tensor* t) { return call.rows(t, code_of(s.pool.dtype), 2); };
-  const auto next = [&](auto&... values) { ((values = call.values(call.maybe_tensor())), ...); };
+  const auto parameters = [&](auto&... t) { ((t = take_parameter(call)), ...); };
+  auto& [dt, decay, trap, dt_bias] = s.scalars;
   s.G = narrow(q->size(3)), s.q = vectors(q), s.k = vectors(call.tensor()), s.v = vectors(call.tensor());
-  next(s.q_bias, s.k_bias, s.mimo_v, s.mimo_o, s.angles, s.adt);
-  s.dt = call.values(call.tensor()), next(s.trap), s.z = vectors(call.maybe_tensor());
-  next(s.mimo_z, s.D, s.norm_weight);
+  parameters(s.biases[0], s.biases[1], s.mimo_v, s.mimo_o);
+  s.angles = call.values(call.maybe_tensor()), decay = call.values(call.maybe_tensor());
+  dt = call.values(call.tensor()), trap = call.values(call.maybe_tensor()), s.z = vectors(call.maybe_tensor());
+  parameters(s.mimo_z), s.D = call.values(call.maybe_tensor()), parameters(s.norm_weight);
   s.interleaved = call.scalar<bool>(), s.norm_eps = static_cast<float>(call.scalar<double>());
-  next(s.A, s.dt_bias), s.dt_softplus = call.scalar<bool>();
+  if (const Values A = take_heads(call); A.data) decay = A, s.decay = Decay::A;
+  dt_bias = take_heads(call), s.dt_softplus = call.scalar<bool>();
   s.dt_lowest = static_cast<float>(call.scalar<double>()), s.dt_highest = static_cast<float>(call.scalar<double>());
   launch_step(call, *y, s);
 }
@@ -87,13 +104,13 @@ inline void run_delayed_projection(BoxedCall& call) {
   DelayedStep s{};
   const Tensor* y = take_step(call, s);
   const Values x = call.values(call.tensor());
-  for (Values* parameter : {&s.k_weight, &s.q_weight, &s.dt_bias, &s.q_bias, &s.k_bias, &s.mimo_v, &s.mimo_o, &s.mimo_z,
-                            &s.D, &s.norm_weight}) {
-    *parameter = call.values(call.maybe_tensor());
-  }
+  const auto parameters = [&](auto&... t) { ((t = take_parameter(call)), ...); };
+  parameters(s.key_weights[1], s.key_weights[0]), s.scalars[3] = take_heads(call);
+  parameters(s.biases[0], s.biases[1], s.mimo_v, s.mimo_o, s.mimo_z);
+  s.D = call.values(call.maybe_tensor()), parameters(s.norm_weight);
   s.G = narrow(call.scalar<int64_t>());
   s.norm_eps = static_cast<float>(call.scalar<double>()), s.A_floor = static_cast<float>(call.scalar<double>());
-  s.interleaved = call.scalar<bool>(), s.dt_softplus = true, s.dt_highest = INFINITY;
+  s.interleaved = call.scalar<bool>(), s.dt_softplus = true, s.dt_highest = INFINITY, s.decay = Decay::RawRate;
 
   const int64_t size = x.dtype == Dtype::Float32 ? 4 : 2, batch = x.stride[0], token = s.S > 1 ? x.stride[1] : 0;
   STD_TORCH_CHECK(token < kMaxStride, "mamba3: one token's row is too wide for the CUDA kernels");
@@ -105,7 +122,8 @@ inline void run_delayed_projection(BoxedCall& call) {
   const auto scalars = [&] { return Values{vectors(1, s.pool.H, 1).data, {batch, 1, token}, x.dtype}; };
   s.z = vectors(1, s.pool.H, s.pool.P), s.v = vectors(1, s.pool.H, s.pool.P);
   s.k = vectors(s.pool.R, s.G, s.pool.N), s.q = vectors(s.pool.R, s.G, s.pool.N);
-  s.dt = scalars(), s.adt = scalars(), s.trap = scalars(), s.angles = {column, {batch, token, 0, 1}, x.dtype};
+  for (int i = 0; i < 3; ++i) s.scalars[i] = scalars();
+  s.angles = {column, {batch, token, 0, 1}, x.dtype};
   launch_step(call, *y, s);
 }
 

@@ -63,7 +63,7 @@ def ints(*values):
         (replace(CASE, B=1, S=11, P=64, N=128, Na=32), None, 1),
         (replace(CASE, B=1, S=21, P=64, N=128, Na=64, norm=True), None, 8),
         (replace(CASE, B=1, S=19, R=1, P=64, N=128, Na=32, rotary="interleaved", mimo=False), None, 1),
-        (replace(CASE, B=1, S=37, R=1, P=64, N=128, Na=32, norm=True), None, 7),
+        (replace(CASE, B=1, S=37, R=1, P=64, N=128, Na=30, norm=True, mimo=False), None, 7),
         (replace(CASE, R=8, P=16, N=64, norm=True), 3, 3),
         (replace(CASE, R=5, P=144, N=16, Na=3, rotary="interleaved", G=2), 2, 1),
         (replace(CASE, R=2, P=16, N=256, Na=127, gate=False, skip=False), 5, 5),
@@ -75,6 +75,14 @@ def test_matches_the_recurrence(case, window, length, dtype, backend):
     problem = draw(case, dtype)
     got = decode(problem, pool_of(problem, backend, window=window), backend, length)
     assert_close(got, truth(problem, gradients=False), dtype)
+
+
+@pytest.mark.parametrize("case", [replace(CASE, R=4), replace(CASE, R=1, mimo=False, gate=False)], ids=str)
+def test_parameters_in_bfloat16_at_the_usual_sizes(case, backend):
+    problem = draw(replace(case, B=1, P=64, N=128, Na=32), torch.bfloat16)
+    problem = problem.map(lambda name, x: x.bfloat16() if name.endswith("bias") or name[0] in "mD" else x)
+    got = decode(problem, pool_of(problem, backend, window=3), backend, 2)
+    assert_close(got, truth(problem, gradients=False), torch.bfloat16)
 
 
 def test_sizes_that_only_the_portable_backend_takes():

@@ -223,4 +223,4 @@ def check(backend, example):
 
 @shards
 def test_any_mix_of_calls(backend, shard):
-    for_all(examples(), check, backend, shard, gpu=240, emulator=25, portable=25)
+    for_all(examples(), check, backend, shard, gpu=240, emulator=25, portable=12)

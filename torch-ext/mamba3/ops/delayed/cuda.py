@@ -39,11 +39,11 @@ def size_refusal(layout: Layout, tokens: int = 1) -> str | None:
 def _shared_bytes(layout: Layout, tokens: int) -> int:
     """That of StepLayout in kernel-src/delayed/tokens.cuh."""
     P, N, _, Na, window, dtype, *_ = layout
-    rows, columns = (window + 1) * layout.ranks, tokens * layout.ranks
-    vectors = (rows + columns) * (N + 8) * layout.key_dtype.itemsize + (window + 1 + tokens) * P * dtype.itemsize
-    parameters = layout.ranks * (2 * N + 3 * P) + 2 * (N + P)
-    floats = tokens * (2 * round_up(Na, 4) + 32) + columns * (round_up(rows, 16) + 8) + 4 * round_up(columns, 8)
-    return 2 * P * N + vectors + 4 * (parameters + floats)
+    entries, ranks, columns = window + 1, layout.ranks, tokens * layout.ranks
+    keys = (entries * ranks + columns) * (N + 8) + columns * ranks * (round_up(entries, 16) + 8)
+    values = entries * (P + 8) + tokens * P
+    floats = 3 * ranks * P + tokens * (2 * round_up(Na, 4) + 32) + 4 * round_up(columns, 8)
+    return 2 * P * N + keys * layout.key_dtype.itemsize + values * dtype.itemsize + 4 * floats
 
 
 def step(kernel: str, place: Place, layout: Layout, y: Tensor, *tokens: Any) -> None:
