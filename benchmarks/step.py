@@ -136,9 +136,7 @@ def call_us(make: Maker, B: int, ssm_dtype: torch.dtype) -> float:
 
     for call in calls:
         call(0)
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda.synchronize()
-        return 1e3 * meters.graph_ms(rounds, DEVICE) / (ROUNDS * len(calls))
+    return 1e3 * meters.graph_ms(rounds, DEVICE) / (ROUNDS * len(calls))
 
 
 def print_times(batches: list[int], ssm_dtype: torch.dtype, with_vllm: bool) -> None:
