@@ -53,6 +53,26 @@ def expected(forward, problem, pool, indices, continues=True):
 
 
 @both_layouts
+@pytest.mark.parametrize("indices", [(4, 0, 2), None], ids=str)
+def test_a_null_index_and_sequences_without_a_state(indices, case, forward):
+    problem, pool = draw(case, torch.bfloat16), pool_of(5 if indices else 3)
+    slots, has_state = (
+        torch.tensor(indices or (0, 1, 2), device=DEVICE),
+        torch.tensor([True, True, False], device=DEVICE),
+    )
+    for field in pool:
+        field[2] = 0
+    want = expected(forward, problem, pool, torch.where(slots == 0, -1, slots))
+    for field in pool:
+        field[2] = torch.nan
+    pools = {"initial_state": pool, "out_state": pool, "state_indices": slots if indices else None}
+    y = forward(**stateless(problem) | pools, has_initial_state=has_state, null_index=0)
+    assert_same_bits(named((y, pool)), want)
+    with pytest.raises(ValueError, match="has_initial_state needs initial_state"):
+        forward(**stateless(problem), has_initial_state=has_state)
+
+
+@both_layouts
 @pytest.mark.parametrize("continues", [False, True], ids=["fresh", "in place"])
 @pytest.mark.parametrize("indices", [(4, 0, 2), (-1, 3, -7), (1, -1, 0), (-1, -1, -1)], ids=str)
 def test_slots_and_padding(indices, continues, case, forward):

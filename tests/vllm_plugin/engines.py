@@ -34,6 +34,7 @@ HYBRID = {
     "attn_layer_idx": [1],
     "attn_cfg": {"num_heads": 4, "num_heads_kv": 2, "head_dim": 32, "causal": True, "rotary_emb_dim": 8, "d_conv": 3},
 }
+MAMBA2 = {"ssm_cfg": {"layer": "Mamba2", "d_state": 16, "headdim": 16, "rmsnorm": False, "D_has_hdim": True}}
 
 
 def written_by_mamba_ssm(name, folder):
@@ -97,19 +98,20 @@ class Engine:
         from mamba3.vllm import states
 
         (served,) = self.llm.apply_model(lambda model: model)
-        mixers = [block.mixer for block in served.backbone.layers if isinstance(block.mixer, mamba3.Mamba3)]
+        mixers = [block.mixer for block in served.backbone.layers if hasattr(block.mixer, "D")]
         served.backbone.register_forward_pre_hook(lambda *_: self.steps.append([]))
 
         def noted(kind, function):
             def call(args, *others):
-                if args.D is mixers[0].D:
+                if getattr(args, "layer", args).D is mixers[0].D:
                     self.steps[-1].append(Call(kind, others[-1].tolist()))
                 return function(args, *others)
 
             return call
 
         for kind in ("prefill", "step", "draft"):
-            patch.setattr(states, kind, noted(kind, getattr(states, kind)))
+            for name in (kind, f"mamba2_{kind}"):
+                patch.setattr(states, name, noted(kind, getattr(states, name)))
         for mixer in mixers:
             for part in mixer.kv_cache:
                 part[1:] = -1  # every bit set

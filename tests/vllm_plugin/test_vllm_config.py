@@ -71,7 +71,7 @@ def test_the_defaults(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "options", "message"),
     [
-        ({"model_type": "mamba3_lm", "ssm_cfg": {"layer": "Mamba2"}}, {}, "this one has none"),
+        ({"attn_layer_idx": [], "ssm_cfg": {"layer": "Mamba2"}}, {"tensor_parallel_size": 2}, "Mamba-2's norm"),
         ({"attn_layer_idx": [0, 1, 2]}, {}, "this one has none"),
         ({"d_model": None}, {}, "lacks d_model"),
         ({"attn_cfg": {"num_heads": 4, "causal": False}}, {}, "causal attention only"),

@@ -2,10 +2,11 @@
 
 import pytest
 
-from engines import BLOCK, DRAFTS, HYBRID, SISO, VOCABULARY, random_checkpoint, running
+from engines import BLOCK, DRAFTS, HYBRID, MAMBA2, SISO, VOCABULARY, random_checkpoint, running
 from mamba3.vllm.config import pages_copy
 
 CASES = {"siso": (SISO, True), "siso without a prefix cache": (SISO, False), "hybrid": (HYBRID, True)}
+CASES["mamba2"] = (MAMBA2, True)
 
 
 @pytest.fixture(scope="module", params=CASES)

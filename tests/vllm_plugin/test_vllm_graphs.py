@@ -2,7 +2,7 @@
 
 import pytest
 
-from engines import BLOCK, BUDGET, DRAFTS, HYBRID, SISO, VOCABULARY, random_checkpoint, running
+from engines import BLOCK, BUDGET, DRAFTS, HYBRID, MAMBA2, SISO, VOCABULARY, random_checkpoint, running
 
 MIMO = {"ssm_cfg": {"d_state": 32, "headdim": 16, "is_mimo": True}}
 OPTIONS = {"worker_cls": "auto", "enable_prefix_caching": True}
@@ -11,7 +11,9 @@ TOKENS = 24
 
 
 @pytest.mark.parametrize(
-    "entries, drafts", [(MIMO, False), (SISO, True), (HYBRID, True)], ids=["mimo", "siso_drafts", "hybrid_drafts"]
+    "entries, drafts",
+    [(MIMO, False), (SISO, True), (HYBRID, True), (MAMBA2, True)],
+    ids=["mimo", "siso_drafts", "hybrid_drafts", "mamba2_drafts"],
 )
 def test_decoding_replays_graphs(entries, drafts, tmp_path, monkeypatch):
     path = random_checkpoint(tmp_path, vocab_size=VOCABULARY, tie_embeddings=False, **entries)

@@ -17,10 +17,16 @@ HYBRID = {
     "attn_cfg": {"num_heads": 4, "num_heads_kv": 1, "head_dim": 32, "causal": True, "mlp_dim": 256, "d_conv": 4}
     | {"softmax_scale": 0.1, "rotary_emb_dim": 32, "rotary_emb_base": 100.0, "rotary_emb_interleaved": True},
 }
+MAMBA2 = {
+    "vocab_size": 100,
+    "ssm_cfg": {"layer": "Mamba2", "d_state": 6, "headdim": 8, "ngroups": 2, "d_ssm": 32, "bias": True}
+    | {"norm_before_gate": True, "dt_limit": [0.02, 0.04]},
+}
 
 
-def test_two_ranks_serve_a_hybrid(tmp_path):
-    with running(random_checkpoint(tmp_path, **HYBRID), tensor_parallel_size=2) as engine:
+@pytest.mark.parametrize("entries", [HYBRID, MAMBA2], ids=["hybrid", "mamba2"])
+def test_two_ranks(entries, tmp_path):
+    with running(random_checkpoint(tmp_path, **entries), tensor_parallel_size=2) as engine:
         engine.check(engine.prompts(1, BUDGET + 20, 7, seed=0), 5)
 
 

@@ -112,7 +112,7 @@ def test_compiled(backend, fresh_compiler):
     state = given["conv_state"].clone()
     out = torch.compile(update, fullgraph=True, backend="aot_eager")(**given | {"conv_state": state})
     assert torch.equal(out, update(**given)) and torch.equal(state, given["conv_state"])
-    arguments = (given["x"], state, given["weight"], None, None, given["conv_state_indices"], True, backend)
+    arguments = (given["x"], state, given["weight"], None, None, given["conv_state_indices"], True, -1, backend)
     assert set(torch.library.opcheck(mamba3._ops.ops.conv_update.default, arguments).values()) == {"SUCCESS"}
 
 

@@ -9,30 +9,18 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import Attention
 
 from ..nn.config import Mamba3Config
-from ..nn.conv import CausalConv1d
 from ..ops.attention.api import rotate
 from ..ops.swiglu import swiglu
 from . import states
 from .config import mixers_on_meta
-from .parallel import InProjection, OutProjection, Segment, by_rank, divide_rows, share
+from .parallel import InProjection, OutProjection, Segment, ShardedConv1d, share
 from .stateful import Function, Stateful, contents
 
 
-class PagedConv1d(CausalConv1d, Stateful):
-    """The convolution of this rank's share of the `segments`."""
-
+class PagedConv1d(ShardedConv1d, Stateful):
     def __init__(self, vllm_config: VllmConfig, config: Mamba3Config, segments: Sequence[Segment], prefix: str) -> None:
-        kept = contents(vllm_config, config)[1]
-        assert kept.conv is not None
-        _, width, channels = kept.conv.shape
-        super().__init__(channels, width, True, None, None, None, None)
-        divide_rows(self)
-        self.order = by_rank(segments, vllm_config.parallel_config.tensor_parallel_size)
-        self._attach(vllm_config, config, prefix, kept, channels)
-
-    def arrange(self, x: Tensor) -> Tensor:
-        """The checkpoint's weight or bias, for vLLM's loader."""
-        return x[self.order]
+        super().__init__(segments, mixers_on_meta(config)[1].d_conv, True, None)
+        self._attach(vllm_config, config, prefix, contents(vllm_config, config)[1], self.in_channels)
 
     def _functions(self) -> tuple[Function, Function, Function]:
         return states.conv_prefill, states.conv_step, states.conv_draft

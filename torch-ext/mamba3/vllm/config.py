@@ -10,6 +10,7 @@ from vllm.transformers_utils.config_parser_base import ConfigParserBase
 from vllm.transformers_utils.utils import without_trust_remote_code
 
 from ..nn.config import LAYER, Mamba3Config
+from ..nn.mamba2 import Mamba2
 from ..nn.mixers import make_mixer, with_mixers
 from ..ops.delayed.api import LONGEST_DRAFT
 
@@ -50,7 +51,7 @@ def ssm_dtype(vllm_config: VllmConfig) -> torch.dtype:
     cache = vllm_config.cache_config
     name = cache.mamba_cache_dtype if cache.mamba_ssm_cache_dtype == "auto" else cache.mamba_ssm_cache_dtype
     if name not in ("auto", "float32", "bfloat16"):
-        raise ValueError(f"--mamba-ssm-cache-dtype must be float32 or bfloat16 for Mamba-3, got {name}")
+        raise ValueError(f"--mamba-ssm-cache-dtype must be float32 or bfloat16, got {name}")
     return torch.bfloat16 if name == "bfloat16" else torch.float32
 
 
@@ -68,18 +69,21 @@ def check_engine(vllm_config: VllmConfig) -> None:
         raise ValueError(f"mamba3's vLLM plugin serves no quantised weights, got the quantization {method!r}")
     drafted = 0 if vllm_config.speculative_config is None else vllm_config.speculative_config.num_speculative_tokens
     if drafted >= LONGEST_DRAFT:
-        raise ValueError(f"num_speculative_tokens must be at most {LONGEST_DRAFT - 1} for Mamba-3, got {drafted}")
+        raise ValueError(f"num_speculative_tokens must be at most {LONGEST_DRAFT - 1}, got {drafted}")
     if drafted and vllm_config.cache_config.enable_prefix_caching and pages_copy() is None:
-        raise ValueError("speculative decoding of Mamba-3 needs vLLM 0.36, or --no-enable-prefix-caching")
+        raise ValueError("speculative decoding of this model needs vLLM 0.36, or --no-enable-prefix-caching")
     config, ranks = architecture(vllm_config), vllm_config.parallel_config.tensor_parallel_size
     layer, attention = mixers_on_meta(config)
-    _check_split("Mamba-3", layer.nheads, layer.num_bc_heads, ranks)
+    if isinstance(layer, Mamba2):
+        _check_mamba2_split(layer, ranks)
+    else:
+        _check_split("Mamba-3", layer.nheads, layer.num_bc_heads, ranks)
     if attention is not None:
         _check_split("attention", attention.num_heads, attention.num_heads_kv, ranks)
 
 
 def mixers_on_meta(config: Mamba3Config) -> tuple[Any, Any]:
-    """A whole `Mamba3` of the model, and its `MHA` or None."""
+    """A whole `Mamba3` or `Mamba2` of the model, and its `MHA` or None."""
     first = min(set(range(config.n_layer)) - set(config.attn_layer_idx))
     attention = make_mixer(config.attn_layer_idx[0], config, None, "meta", None) if config.attn_layer_idx else None
     return make_mixer(first, config, None, "meta", None), attention
@@ -93,16 +97,26 @@ def _check_split(kind: str, heads: int, groups: int, ranks: int) -> None:
         )
 
 
+def _check_mamba2_split(layer: Mamba2, ranks: int) -> None:
+    _check_split("Mamba-2", layer.nheads, layer.ngroups, ranks)
+    if layer.rmsnorm and layer.ngroups % ranks:
+        raise ValueError(
+            f"--tensor-parallel-size must divide the {layer.ngroups} groups of Mamba-2's norm, got {ranks}"
+        )
+    if (width := layer.d_inner - layer.d_ssm) % ranks:
+        raise ValueError(f"--tensor-parallel-size must divide the {width} columns of Mamba-2's MLP, got {ranks}")
+
+
 def _is_ours(entries: dict[str, Any]) -> bool:
     if "model_type" in entries:
         return entries["model_type"] == Config.model_type
-    return isinstance(entries.get("ssm_cfg"), dict) and entries["ssm_cfg"].get("layer") == LAYER
+    return isinstance(entries.get("ssm_cfg"), dict) and entries["ssm_cfg"].get("layer") in (LAYER, "Mamba2")
 
 
 def _checked(entries: dict[str, Any]) -> Mamba3Config:
     config = with_mixers(Mamba3Config.from_dict(entries), None)
-    if config.ssm_cfg["layer"] != LAYER or len(config.attn_layer_idx) == config.n_layer:
-        raise ValueError("mamba3's vLLM plugin serves models that have Mamba3 layers, and this one has none")
+    if len(config.attn_layer_idx) == config.n_layer:
+        raise ValueError("mamba3's vLLM plugin serves models that have Mamba3 or Mamba2 layers, and this one has none")
     if config.attn_layer_idx and not config.attn_cfg.get("causal"):
         raise ValueError("vLLM serves causal attention only, but attn_cfg.causal is not true")
     return config

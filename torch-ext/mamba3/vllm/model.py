@@ -17,14 +17,15 @@ from vllm.model_executor.models.utils import maybe_prefix
 from ..nn import model as plain
 from ..nn.backbone import Stack
 from ..nn.checkpoints.weights import EMBEDDING, HEAD, check, tie
-from ..nn.config import Mamba3Config
+from ..nn.config import LAYER, Mamba3Config
 from ..nn.wrappers import plain_name
 from ..ops.swiglu import swiglu
 from . import states
-from .attention import PagedConv1d, PagedMHA
+from .attention import PagedMHA
 from .config import architecture, pages_copy
+from .mamba2 import Mamba2Mixer
 from .mixer import Mixer
-from .parallel import InProjection, OutProjection, Segment
+from .parallel import InProjection, OutProjection, Segment, ShardedConv1d
 from .stateful import slot_shapes
 
 
@@ -45,8 +46,9 @@ class Backbone(Stack):
         super().__init__()
         self._build(config, lambda i: nn.Identity(), "meta", None)
         self.embedding = VocabParallelEmbedding(config.vocab_size, config.d_model, prefix=f"{prefix}.embedding")
+        state_space = Mixer if config.ssm_cfg["layer"] == LAYER else Mamba2Mixer
         for i, block in enumerate(self._blocks()):
-            kind = PagedMHA if i in config.attn_layer_idx else Mixer
+            kind = PagedMHA if i in config.attn_layer_idx else state_space
             block.mixer = kind(vllm_config, config, f"{prefix}.layers.{i}.mixer")
             if block.mlp is not None:
                 block.mlp = ParallelMLP(config.d_model, block.mlp.fc2.in_features, f"{prefix}.layers.{i}.mlp")
@@ -119,7 +121,7 @@ class _LanguageModel(nn.Module):
 
     def _load(self, name: str, x: Tensor) -> None:
         module, parameter = self.get_submodule(name.rpartition(".")[0]), self.get_parameter(name)
-        if isinstance(module, (InProjection, OutProjection, PagedConv1d)):
+        if isinstance(module, (InProjection, OutProjection, ShardedConv1d)):
             x = module.arrange(x)
         elif name in (EMBEDDING, HEAD):
             x = x[: self.architecture.vocab_size]
@@ -127,7 +129,7 @@ class _LanguageModel(nn.Module):
 
 
 class Mamba3LM(_LanguageModel, HasInnerState, IsAttentionFree, SupportsMambaPrefixCaching):
-    """A model whose mixers are all Mamba-3."""
+    """A model whose mixers are all Mamba-3, or all Mamba-2."""
 
 
 class Mamba3HybridLM(_LanguageModel, HasInnerState, IsHybrid):

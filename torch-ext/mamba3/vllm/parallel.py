@@ -10,6 +10,8 @@ from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelL
 from vllm.model_executor.model_loader.weight_utils import sharded_weight_loader
 from vllm.model_executor.utils import set_weight_attrs
 
+from ..nn.conv import CausalConv1d
+
 
 class Segment(NamedTuple):
     """Adjacent features of a projection: `units` heads or groups, each `width` wide.
@@ -69,3 +71,18 @@ class OutProjection(RowParallelLinear):
     def arrange(self, x: Tensor) -> Tensor:
         """The checkpoint's weight or bias, for vLLM's loader."""
         return x[:, self.order] if x.dim() == 2 else x
+
+
+class ShardedConv1d(CausalConv1d):
+    """The convolution of this rank's share of each of the `segments`."""
+
+    def __init__(self, segments: Sequence[Segment], width: int, bias: bool, activation: str | None) -> None:
+        ranks = get_tensor_model_parallel_world_size()
+        order = by_rank(segments, ranks)
+        super().__init__(len(order) // ranks, width, bias, activation, None, None, None)
+        divide_rows(self)
+        self.order = order
+
+    def arrange(self, x: Tensor) -> Tensor:
+        """The checkpoint's weight or bias, for vLLM's loader."""
+        return x[self.order]

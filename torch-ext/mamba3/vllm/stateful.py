@@ -15,6 +15,7 @@ from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.attention.backends.short_conv_attn import ShortConvAttentionMetadataBuilder
 
 from ..nn.config import Mamba3Config
+from ..nn.mamba2 import Mamba2
 from ..ops.delayed.api import DelayedPool
 from .config import mixers_on_meta, ssm_dtype
 from .parallel import share
@@ -45,11 +46,17 @@ class Backend(AttentionBackend):
 
 
 def contents(vllm_config: VllmConfig, config: Mamba3Config) -> tuple[Contents, Contents]:
-    """What one rank keeps of one sequence in a Mamba-3 layer, and in the convolution before attention."""
+    """What one rank keeps of one sequence in a state-space layer, and in the convolution before attention."""
     (layer, attention), ranks = mixers_on_meta(config), vllm_config.parallel_config.tensor_parallel_size
     place: dict[str, Any] = {"dtype": vllm_config.model_config.dtype, "device": "meta"}
-    sizes = dict(H=layer.nheads // ranks, P=layer.headdim, N=layer.d_state, R=layer.mimo_rank, Na=layer.num_rope_angles)
-    mixer = Contents(DelayedPool.zeros(1, **sizes, ssm_dtype=ssm_dtype(vllm_config), **place))
+    sizes: dict[str, Any] = dict(
+        H=layer.nheads // ranks, P=layer.headdim, N=layer.d_state, ssm_dtype=ssm_dtype(vllm_config)
+    )
+    if isinstance(layer, Mamba2):
+        channels = layer.d_ssm // ranks + 2 * share(layer.ngroups, ranks) * layer.d_state
+        mixer = Contents(DelayedPool.zeros(1, **sizes, **place), torch.empty(1, layer.d_conv, channels, **place))
+    else:
+        mixer = Contents(DelayedPool.zeros(1, **sizes, R=layer.mimo_rank, Na=layer.num_rope_angles, **place))
     if attention is None:
         return mixer, Contents(None)
     heads = attention.num_heads // ranks + 2 * share(attention.num_heads_kv, ranks)

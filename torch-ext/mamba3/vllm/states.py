@@ -1,7 +1,7 @@
 """Every read and write of a state in vLLM's cache: a prefill, one token, and a draft.
 
 A slot has two parts. The first has a sequence's pages, with its state and its ring of delayed writes. The second has
-what differs from one token of a draft to the next: the ring's marks, or a convolution's last inputs. vLLM gives each
+what differs from one token of a draft to the next: the ring's marks, and a convolution's last inputs. vLLM gives each
 token of a draft a slot, and takes the second part from that of the last accepted one.
 
 Nothing here reads a tensor on the host, so a CUDA graph can capture it.
@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 
 from ..nn.conv import CausalConv1d
+from ..nn.mamba2 import Mamba2
 from ..ops.conv.api import causal_conv1d_draft, causal_conv1d_update
-from ..ops.delayed.api import DelayedPool, Place, step_projection
+from ..ops.delayed.api import DelayedPool, Place, selective_state_draft, step_projection
+from ..ops.mamba2_scan import mamba_chunk_scan_combined
 from ..ops.mamba3_mixer import MixerArgs, whole_scan_args
 from ..ops.scan.api import Pools, run_in_pools
 
@@ -109,6 +111,49 @@ def conv_step(args: ConvArgs, backend: str, cache: Slots, slots: Tensor) -> Tens
 def conv_draft(args: ConvArgs, backend: str, cache: Slots, slots: Tensor, accepted: Tensor) -> Tensor:
     place: dict[str, Any] = {"state_indices": slots, "num_accepted": accepted, "null_index": NULL, "backend": backend}
     return causal_conv1d_draft(args.x.mT, cache.conv(), *args.filter(), cu_seqlens=args.cu_seqlens, **place)[0].mT
+
+
+class Mamba2Args(NamedTuple):
+    """A call of a Mamba-2 layer's convolution and scan. The functions return y before the gate."""
+
+    layer: Mamba2
+    inputs: Tensor  # (B, S, conv_dim + H): x, B, C and dt
+    cu_seqlens: Tensor | None
+
+    def conv(self) -> ConvArgs:
+        return ConvArgs(self.layer.conv1d, self.inputs[..., : self.layer.conv_dim], self.cu_seqlens)
+
+    def scan(self, convolved: Tensor) -> dict[str, Any]:
+        """The keywords that the scan and its draft share."""
+        layer, (B, S, _) = self.layer, self.inputs.shape
+        H, P, G, N = layer.nheads, layer.headdim, layer.ngroups, layer.d_state
+        x, keys, queries = convolved.view(B, S, -1).split([H * P, G * N, G * N], dim=2)
+        vectors = {"x": x.unflatten(2, (H, P)), "B": keys.unflatten(2, (G, N)), "C": queries.unflatten(2, (G, N))}
+        steps = {"dt": self.inputs[..., -H:], "dt_bias": layer.dt_bias, "dt_softplus": True, "dt_limit": layer.dt_limit}
+        D = layer.D.view(H, P) if layer.D_has_hdim else layer.D
+        return {**vectors, **steps, "A": -layer.A_log.float().exp(), "D": D, "cu_seqlens": self.cu_seqlens}
+
+
+def mamba2_prefill(args: Mamba2Args, backend: str, cache: Slots, slots: Tensor, has_state: Tensor) -> Tensor:
+    pool, operands = cache.pool(), args.scan(conv_prefill(args.conv(), backend, cache, slots, has_state))
+    initial = pool.read(torch.where(has_state, slots, NULL), null_index=NULL, backend=backend).ssm
+    options: dict[str, Any] = {"return_varlen_states": True, "state_dtype": torch.float32, "backend": backend}
+    y, final = mamba_chunk_scan_combined(
+        **operands, chunk_size=args.layer.chunk_size, initial_states=initial, **options
+    )
+    pool.write(final, slots, null_index=NULL, backend=backend)
+    return y[0]
+
+
+def mamba2_step(args: Mamba2Args, backend: str, cache: Slots, slots: Tensor) -> Tensor:
+    operands = args.scan(conv_step(args.conv(), backend, cache, slots))
+    return selective_state_draft(cache.pool(), **operands, state_indices=slots, null_index=NULL, backend=backend)[:, 0]
+
+
+def mamba2_draft(args: Mamba2Args, backend: str, cache: Slots, slots: Tensor, accepted: Tensor) -> Tensor:
+    operands = args.scan(conv_draft(args.conv(), backend, cache, slots, accepted))
+    place: dict[str, Any] = {"state_indices": slots, "num_accepted": accepted, "null_index": NULL, "backend": backend}
+    return selective_state_draft(cache.pool(), **operands, **place)[0]
 
 
 def _words(x: Tensor | None) -> int:

@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad, silu
 
 from ..._runtime.precision import wide_dtype
+from ..delayed.pool import DelayedPool
 from ..pools import prefill
+from ..pools.checks import null_number
 from .args import ScanArgs, state_layout
 from .checks import check_offsets, check_tensors, record
 from .state import State
@@ -37,10 +39,12 @@ def forward(
     norm_weight: Tensor | None = None,
     norm_eps: float = 1e-5,
     cu_seqlens: Tensor | None = None,
-    initial_state: State | None = None,
+    initial_state: State | DelayedPool | None = None,
     return_state: bool = False,
-    out_state: State | None = None,
+    out_state: State | DelayedPool | None = None,
     state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    null_index: int | None = None,
     batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, State]:
     """`mamba3.forward` as a loop over tokens, in float32 (float64 with a float64 `v`).
@@ -50,7 +54,7 @@ def forward(
     """
     tensors = (q, k, v, q_bias, k_bias, mimo_v, mimo_o, angles, adt, dt, trap, z, mimo_z, D, norm_weight)
     args = record(tensors, None, cu_seqlens, rotary, norm_eps, chunk_size)
-    pools = prefill.Pools(initial_state, out_state, state_indices)
+    pools = prefill.Pools(initial_state, out_state, state_indices, has_initial_state, null_number(null_index))
     prefill.refuse_gradients(args, pools)
     args, pools = prefill.load(args, pools)
     y, state = _scan(args, return_state or out_state is not None)
