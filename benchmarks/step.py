@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import os
 from collections.abc import Callable
 from types import ModuleType
@@ -125,6 +126,13 @@ def vllm_call(work: str, B: int, ssm_dtype: torch.dtype) -> Maker:
     return make
 
 
+def alone_us(make: Maker) -> float:
+    """The mean time of a call's kernels in the profiler, on one state and with nothing before them."""
+    call, rounds = make(), itertools.cycle(range(ROUNDS))
+    call(0)
+    return 1e3 * sum(meters.kernel_ms(lambda: (call(next(rounds)), torch.cuda.synchronize()), DEVICE, ROUNDS).values())
+
+
 def call_us(make: Maker, B: int, ssm_dtype: torch.dtype) -> float:
     """The mean of the calls in one CUDA graph, which takes several states in turn."""
     calls = [make() for _ in range(-(-STATES_BYTES // (B * H * P * N * ssm_dtype.itemsize)))]
@@ -139,14 +147,15 @@ def call_us(make: Maker, B: int, ssm_dtype: torch.dtype) -> float:
     return 1e3 * meters.graph_ms(rounds, DEVICE) / (ROUNDS * len(calls))
 
 
-def print_times(batches: list[int], ssm_dtype: torch.dtype, with_vllm: bool) -> None:
+def print_times(batches: list[int], ssm_dtype: torch.dtype, with_vllm: bool, alone: bool) -> None:
     makers: dict[str, Callable[..., Maker]] = {"Mamba-2": mamba2_call, "SISO": functools.partial(mamba3_call, R=1)}
     makers["R = 4"] = functools.partial(mamba3_call, R=4)
     makers |= {"vLLM's Mamba-2": vllm_call} if with_vllm and vllm_kernels() else {}
     print(f"\nµs at B = {' / '.join(map(str, batches))}, with a {str(ssm_dtype).removeprefix('torch.')} state")
     print(f"| Work | {' | '.join(makers)} |\n|---{'|---' * len(makers)}|")
     for work, title in WORKS.items():
-        times = ([call_us(maker(work, B, ssm_dtype), B, ssm_dtype) for B in batches] for maker in makers.values())
+        calls = ([(maker(work, B, ssm_dtype), B) for B in batches] for maker in makers.values())
+        times = ([alone_us(x) if alone else call_us(x, B, ssm_dtype) for x, B in row] for row in calls)
         print(f"| {title} | {' | '.join(' / '.join(f'{us:.1f}' for us in row) for row in times)} |", flush=True)
 
 
@@ -170,6 +179,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=["float32", "bfloat16", "drift"], help="the default is all")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 16, 128])
     parser.add_argument("--no-peer", action="store_true", help="leave vLLM out")
+    parser.add_argument("--alone", action="store_true", help="the profiler's time on one state, which L2 may hold")
     args = parser.parse_args()
     if DEVICE.type != "cuda":
         parser.error("there is no GPU")
@@ -179,7 +189,9 @@ def main() -> None:
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}; H = {H}, P = {P}, N = {N}")
     for part in args.parts or ["float32", "bfloat16", "drift"]:
-        print_drift() if part == "drift" else print_times(args.batches, getattr(torch, part), not args.no_peer)
+        print_drift() if part == "drift" else print_times(
+            args.batches, getattr(torch, part), not args.no_peer, args.alone
+        )
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kRingThreads)
   const int sequence = blockIdx.x / m.pool.H, head = blockIdx.x % m.pool.H;
   const int64_t slot = slot_of(m.slots, sequence);
   const Ring<F> ring(m.pool, layout, slot, head);
-  const Mark mark = slot == kPadding ? Mark{} : load_mark(m.pool, slot, head);
+  const Mark mark = slot == kPadding ? Mark{} : bounded(mark_of(m.pool, slot, head), m.pool);
   const int last = ring.position(mark, mark.count - 1);
   if (slot == kPadding) {
     float2* const ssm = reinterpret_cast<float2*>(m.ssm + int64_t{blockIdx.x} * ring.P * ring.N);
@@ -64,10 +64,7 @@ __global__ void __launch_bounds__(kRingThreads)
     ring.fetch_upper();
     start_copy(shared_at<float>(layout.mimo_v), ring.stored_mimo_v(), ring.ranks * ring.P * 4, threadIdx.x,
                kRingThreads);
-    const Weights weights(mark.count - 1, false, ring.fetch_entries(mark));
-    await_copies();
-    __syncthreads();  // publishes the upper plane, mimo_v and the entries
-    ring.fold(mark.count, weights, [&](int tile, int column, const StateFragment& S) {
+    ring.fold(mark.count - 1, false, ring.fetch_entries(mark), [&](int tile, int column, const StateFragment& S) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) element_pair(m, tile, column, i) = {S.x[2 * i], S.x[2 * i + 1]};
     });

@@ -23,9 +23,8 @@ struct Outputs {
   const int columns = tokens.columns, entries = count + tokens.T, rows = entries << shift;
 
   // Where one D serves a whole head, a token's score for itself carries it.
-  MAMBA3_DEVICE float load_skip() const {
-    const auto* const D = static_cast<const Element<F::kParameters>*>(s.D.data);
-    return F::kUsual && D ? D[tokens.head * s.D.stride[0]].get() : 0;
+  MAMBA3_DEVICE LoadedNumber load_skip() const {
+    return {F::kUsual && s.D.data, s.D.data, F::kParameters, tokens.head * s.D.stride[0]};
   }
 
   // Later tokens, and what pads the entries, keep these zeros.
@@ -109,7 +108,8 @@ struct Outputs {
       }
     } else {
       const Key* const query = tokens.query(min(left + g, columns - 1));
-#pragma unroll 1
+      constexpr int kUnrolled = F::kN ? F::kN / 32 : 1;
+#pragma unroll kUnrolled
       for (int n = 0; n < N; n += 32) {
         multiply_terms(chains[0], operand(n), right(query + n));
         if (n + 16 < N) multiply_terms(chains[1], operand(n + 16), right(query + n + 16));
@@ -150,23 +150,27 @@ struct Outputs {
     return V;
   }
 
-  // A narrow pool reads the upper plane alone, as the scan rounds the state that enters a product.
-  MAMBA3_DEVICE Left state(int tile, int n) const {
-    const uint4 upper = ring.upper()[ring.fragment(tile, n)];
-    if constexpr (F::kNarrow) {
-      return {{{upper.x, upper.y, upper.z, upper.w}}};
-    } else {
-      const StateFragment whole(upper, load_if(s.pool.lossless, ring.stored_lower() + ring.fragment(tile, n)));
-      Left S;
+  // S Q^T. A narrow pool reads the upper plane alone, as the scan rounds the state that enters a product.
+  MAMBA3_DEVICE void state_times_queries(float (&sums)[4], int tile, int left) const {
+    constexpr int kAhead = F::kNarrow ? 0 : F::kN / 16;  // where N is known, all loads are in flight together
+    uint4 lower[kAhead + 1];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) S.set(i, {whole.x[2 * i], whole.x[2 * i + 1]});
+    for (int i = 0; i < kAhead; ++i) lower[i] = ring.load_lower(tile, 16 * i);
+    times_queries(sums, left, [&](int n) {
+      const uint4 upper = ring.upper()[ring.fragment(tile, n)];
+      Left S{{{upper.x, upper.y, upper.z, upper.w}}};
+      if constexpr (!F::kNarrow) {
+        const StateFragment whole(upper, kAhead ? lower[kAhead ? n / 16 : 0] : ring.load_lower(tile, n));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) S.set(i, {whole.x[2 * i], whole.x[2 * i + 1]});
+      }
       return S;
-    }
+    });
   }
 
   // Y^T, with the skip connection.
   MAMBA3_DEVICE void find_ranks(float (&Y)[4], int tile, int left) const {
-    times_queries(Y, left, [&](int n) { return state(tile, n); });
+    state_times_queries(Y, tile, left);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int p = 16 * tile + g + i / 2 * 8, t = token(left, i % 2);

@@ -55,10 +55,9 @@ MAMBA3_DEVICE Mark& mark_of(const DelayedPool& pool, int64_t slot, int head) {
 }
 
 // Whatever the memory holds, the result names entries inside the ring.
-MAMBA3_DEVICE Mark load_mark(const DelayedPool& pool, int64_t slot, int head) {
-  Mark mark = mark_of(pool, slot, head);
+MAMBA3_DEVICE Mark bounded(Mark mark, const DelayedPool& pool) {
   mark.start = min(max(mark.start, 0), pool.window), mark.count = min(max(mark.count, 0), pool.window + 1);
-  mark.drafted = min(max(mark.drafted, 0), mark.count);
+  mark.drafted = min(max(mark.drafted, 0), min(mark.count, kLongestDraft));
   return mark;
 }
 

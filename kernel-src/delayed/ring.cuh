@@ -27,11 +27,12 @@ struct RingLayout : Offsets {
   }
 };
 
-// What a kernel is compiled for. A narrow pool is one of bfloat16 inputs. The general form reads all else at run time.
-template <bool Narrow>
+// What a kernel is compiled for. A narrow pool is one of bfloat16 inputs. The general form reads all else at run time,
+// and any size that is 0.
+template <bool Narrow, int P = 0, int N = 0>
 struct General {
   static constexpr bool kNarrow = Narrow, kUsual = false, kMimo = true;
-  static constexpr int kP = 0, kN = 0, kR = 0;
+  static constexpr int kP = P, kN = N, kR = 0;
   static constexpr Dtype kParameters = Dtype::Float32;  // of the mimo tensors in shared memory
 };
 
@@ -147,7 +148,10 @@ struct Ring {
 
   // Starts the copies of the keys and values, and returns this lane's scalars.
   MAMBA3_DEVICE Scalars fetch_entries(const Mark& mark) const {
-    const Scalars own = lane() < mark.count ? stored_scalars(position(mark, lane())) : Scalars{};
+    // Not as one vector: the compiler would reuse its fourth register, and so wait for the load.
+    const Scalars& stored = stored_scalars(position(mark, lane() < mark.count ? lane() : 0));
+    const uint2 first = load_if(lane() < mark.count, reinterpret_cast<const uint2*>(&stored));
+    const Scalars own{__uint_as_float(first.x), __uint_as_float(first.y), load_if(lane() < mark.count, &stored.late)};
     const int entries = layout.page.entries;
     fetch_rows(key(0), layout.page.keys, mark.start * ranks, mark.count * ranks, entries * ranks, N, sizeof(Key));
     fetch_rows(values(0), layout.page.values, mark.start, mark.count, entries, P, bytes_of(dtype));
@@ -177,22 +181,29 @@ struct Ring {
     return X;
   }
 
-  // Calls use(tile, column, fragment) on the state that has taken in the first `entries`.
+  // Zeros past the state, and in a pool without that plane.
+  MAMBA3_DEVICE uint4 load_lower(int tile, int column) const {
+    return load_if(pool.lossless && tile < P / 16 && column < N, stored_lower() + fragment(tile, column));
+  }
+
+  // Waits for the block's copies. Then it calls use(tile, column, fragment) on the state that has taken in the entries
+  // up to `last`, with `closed` as in Weights.
   template <class Use>
-  MAMBA3_DEVICE void fold(int entries, Weights weights, Use use) const {
+  MAMBA3_DEVICE void fold(int last, bool closed, Scalars own, Use use) const {
     constexpr int kGroup = F::kNarrow ? 4 : 2;  // fragments whose sums are in registers at once
-    const int rows = entries << rank_shift;
+    uint4 lower[kGroup];                        // each is loaded a group ahead
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) lower[i] = load_lower(ring_warp(), 16 * i);
+    const Weights weights(last, closed, own);
+    await_copies();
+    __syncthreads();  // publishes the upper plane, mimo_v and the entries
+    const int rows = (last + 1) << rank_shift;
     const auto weight = [&](int entry) { return __shfl_sync(kAllLanes, weights.entry, entry); };
 #pragma unroll 1
     for (int tile = ring_warp(); tile < P / 16; tile += kRingWarps) {
 #pragma unroll 1
       for (int left = 0; left < N; left += 16 * kGroup) {
-        uint4 lower[kGroup];
         float sums[kGroup][8] = {};
-#pragma unroll
-        for (int i = 0; i < kGroup; ++i) {
-          lower[i] = load_if(pool.lossless && left + 16 * i < N, stored_lower() + fragment(tile, left + 16 * i));
-        }
         // X^T K. X has two terms even in a narrow pool, so that the state is as exact as the plain step's.
 #pragma unroll 1
         for (int first = 0; first < rows; first += 16) {
@@ -207,8 +218,11 @@ struct Ring {
         }
 #pragma unroll
         for (int i = 0; i < kGroup; ++i) {
-          if (left + 16 * i >= N) break;
-          StateFragment S(upper()[fragment(tile, left + 16 * i)], lower[i]);
+          const bool wraps = left + 16 * kGroup >= N;
+          const uint4 own_lower = lower[i];
+          lower[i] = load_lower(tile + wraps * kRingWarps, (wraps ? 0 : left + 16 * kGroup) + 16 * i);
+          if (left + 16 * i >= N) continue;
+          StateFragment S(upper()[fragment(tile, left + 16 * i)], own_lower);
 #pragma unroll
           for (int e = 0; e < 8; ++e) S.x[e] = fmaf(weights.state, S.x[e], sums[i][e]);
           use(tile, left + 16 * i, S);

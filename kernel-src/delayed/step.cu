@@ -12,35 +12,43 @@ namespace {
 MAMBA3_DEVICE Span find_span(const DelayedStep& s, int sequence, int& end) {
   end = s.S;
   if (!s.cu_seqlens.data) return {sequence, 0, s.S};
-  const auto bounded = [&](int i) {
+  const auto offset = [&](int i) {
     return static_cast<int>(min(max(read(s.cu_seqlens, i), int64_t{0}), int64_t{s.S}));
   };
-  const int first = bounded(sequence), next = bounded(sequence + 1);
+  const int first = offset(sequence), next = offset(sequence + 1);
   if (sequence + 1 < s.sequences) end = next;
   return {0, first, min(max(next - first, 0), s.longest)};
 }
 
 // With one slot a sequence, its mark forgets the rejected tokens. With J slots, the page is in the first, and slot j
 // has the mark after token j of the last draft.
-MAMBA3_DEVICE Mark accepted_mark(const DelayedStep& s, int sequence, int64_t slot, int head) {
-  if (!s.num_accepted.data) return load_mark(s.pool, slot, head);
-  const int accepted = min(max(read(s.num_accepted, sequence), int64_t{0}), int64_t{kLongestDraft});
-  if (s.J) {
-    const int64_t chosen = slot_of(s.slots, sequence, min(max(accepted, 1), s.J) - 1);
-    return load_mark(s.pool, chosen == kPadding ? slot : chosen, head);
-  }
-  Mark mark = load_mark(s.pool, slot, head);
-  mark.count -= max(mark.drafted - accepted, 0);
-  return mark;
-}
+struct LoadedMark {
+  Mark raw;
+  int accepted = kLongestDraft;
 
-// By one warp.
-MAMBA3_DEVICE void store_marks(const DelayedStep& s, int sequence, int64_t slot, int head, const Mark& mark, int T) {
+  MAMBA3_DEVICE LoadedMark(const DelayedStep& s, int sequence, int64_t slot, int head) {
+    if (s.num_accepted.data) accepted = min(max(read(s.num_accepted, sequence), int64_t{0}), int64_t{kLongestDraft});
+    if (s.num_accepted.data && s.J) {
+      const int64_t chosen = slot_of(s.slots, sequence, min(max(accepted, 1), s.J) - 1);
+      slot = chosen == kPadding ? slot : chosen, accepted = kLongestDraft;
+    }
+    raw = mark_of(s.pool, slot, head);
+  }
+
+  // This waits for the load.
+  MAMBA3_DEVICE Mark settled(const DelayedPool& pool) const {
+    Mark mark = bounded(raw, pool);
+    mark.count -= max(mark.drafted - accepted, 0);
+    return mark;
+  }
+};
+
+// By one warp, of which a lane takes a slot.
+MAMBA3_DEVICE void store_marks(const DelayedStep& s, int sequence, int head, const Mark& mark, int T) {
   const int j = lane();
-  if (!s.J && j == 0) mark_of(s.pool, slot, head) = {mark.start, mark.count + T, T, mark.writes};
-  if (!s.J || j >= T) return;
-  const int64_t chosen = slot_of(s.slots, sequence, j);
-  if (chosen != kPadding) mark_of(s.pool, chosen, head) = {mark.start, mark.count + j + 1, 0, mark.writes};
+  const int64_t slot = j < (s.J ? T : 1) ? slot_of(s.slots, sequence, j) : kPadding;
+  if (slot != kPadding)
+    mark_of(s.pool, slot, head) = {mark.start, mark.count + (s.J ? j + 1 : T), s.J ? 0 : T, mark.writes};
 }
 
 MAMBA3_DEVICE void prefetch(const void* first, int bytes) {
@@ -53,12 +61,10 @@ MAMBA3_DEVICE void prefetch(const void* first, int bytes) {
 // Folds all entries but the last into the state. That one stays, since its weight depends on its successor.
 template <class F>
 MAMBA3_DEVICE void write_state(const Ring<F>& ring, int head, Mark& mark) {
-  if (ring.pool.lossless) prefetch(ring.stored_lower(), 2 * ring.P * ring.N);
-  const Weights weights(mark.count - 2, true, ring.fetch_entries(mark));
   const uint32_t key = scramble(scramble(scramble(ring.pool.seed) + mark.writes) + head);
-  await_copies();
-  __syncthreads();  // publishes the upper plane, mimo_v and the entries
-  ring.fold(mark.count - 1, weights, [&](int tile, int column, const StateFragment& S) {
+  const Scalars own = ring.fetch_entries(mark);
+  if (ring.pool.lossless && F::kNarrow) prefetch(ring.stored_lower(), 2 * ring.P * ring.N);
+  ring.fold(mark.count - 2, true, own, [&](int tile, int column, const StateFragment& S) {
     const int i = ring.fragment(tile, column);
     if (ring.pool.lossless) {
       ring.upper()[i] = ring.stored_upper()[i] = S.nearest_upper(), store_if(true, ring.stored_lower() + i, S.lower());
@@ -83,11 +89,18 @@ MAMBA3_DEVICE void prefetch_page(const DelayedStep& s, const StepLayout& layout,
   prefetch(ring.page, 2 * ring.P * ring.N), prefetch(ring.stored_key(0, 0), layout.page.mimo_v - layout.page.keys);
 }
 
+// For the blocks that start when this one ends, or soon after.
+MAMBA3_DEVICE void prefetch_marks(const DelayedStep& s, int sequence) {
+  const int64_t slot = sequence < s.sequences ? slot_of(s.slots, sequence) : kPadding;
+#pragma unroll 1
+  for (int head = ring_thread(); slot != kPadding && head < s.pool.H; head += kRingThreads) {
+    prefetch_to_l2_if(true, &mark_of(s.pool, slot, head));
+  }
+}
+
 // The blocks an SM are as many as shared memory or the registers allow.
 template <class F>
-__global__ void __launch_bounds__(kRingThreads, F::kUsual    ? (F::kMimo ? 6 : 7)
-                                                : F::kNarrow ? 4
-                                                             : 3)
+__global__ void __launch_bounds__(kRingThreads, F::kUsual ? (F::kMimo ? 6 : 7) : 4)
     delayed_step_kernel(const __grid_constant__ DelayedStep s, const __grid_constant__ StepLayout layout) {
   start_dependents();
   const int sequence = layout.by_heads(blockIdx.x), head = blockIdx.x - sequence * s.pool.H;
@@ -111,24 +124,30 @@ __global__ void __launch_bounds__(kRingThreads, F::kUsual    ? (F::kMimo ? 6 : 7
   }
 
   const Ring<F> ring(s.pool, layout, slot, head);
-  const Tokens<F> tokens{s, layout, ring, head, span};
+  // Loads return in order, so the mark, on which the ring's depend, goes first.
+  const LoadedMark loaded(s, sequence, slot, head);
   ring.fetch_upper();
-  tokens.fetch_mimo();
-  if (ring_warp() == 0) tokens.prefetch_dt_bias();
-  Mark mark = accepted_mark(s, sequence, slot, head);
+  if (!F::kNarrow && s.pool.lossless) prefetch(ring.stored_lower(), 2 * ring.P * ring.N);
+  Tokens<F>{s, layout, ring, head, span}.fetch_parameters();
+  if (head == 0) prefetch_marks(s, sequence + layout.sequences_ahead);
+  Mark mark = loaded.settled(s.pool);
   if (MAMBA3_SELDOM(span.T == 0)) {
     await_copies();
     __syncthreads();  // ends the reads of the mark
-    if (ring_warp() == 0) store_marks(s, sequence, slot, head, mark, 0);
+    if (ring_warp() == 0) store_marks(s, sequence, head, mark, 0);
     return;
   }
-  if (MAMBA3_SELDOM(mark.count + span.T > s.pool.window + 1)) write_state(ring, head, mark);
+  if (MAMBA3_SELDOM(mark.count + span.T > s.pool.window + 1)) {
+    write_state(ring, head, mark);
+    span = find_span(s, opaque(sequence), end);  // again, since the fold leaves it no registers
+  }
+  const Tokens<F> tokens{s, layout, ring, head, span};
   const Scalars earlier = ring.fetch_entries(mark);
   const float angle = tokens.load_last_angle(mark);
   typename Tokens<F>::KeyParameters parameters;
   if (F::kUsual) parameters = tokens.load_key_parameters(ring_warp());
   const Outputs<F> outputs{tokens, mark.count};
-  const float skip = outputs.load_skip();
+  const LoadedNumber skip = outputs.load_skip();
   outputs.clear_scores();
 
   await_primary();
@@ -138,10 +157,10 @@ __global__ void __launch_bounds__(kRingThreads, F::kUsual    ? (F::kMimo ? 6 : 7
   __syncthreads();  // publishes all that was fetched, the weights and the rotations, and ends the reads of the mark
   tokens.prepare_vectors(mark, parameters);
   __syncthreads();  // publishes the queries and the new keys
-  if (ring_warp() == kRingWarps - 1) store_marks(s, sequence, slot, head, mark, span.T);
-  outputs.find_scores(skip);
+  outputs.find_scores(F::kUsual && s.D.data ? skip.get(F::kParameters) : 0);
   __syncthreads();  // publishes the scores
   outputs.write();
+  if (ring_warp() == 0) store_marks(s, sequence, head, mark, span.T);
 }
 
 template <class F>
@@ -176,7 +195,10 @@ cudaError_t launch_usual(const DelayedStep& s, cudaStream_t stream) {
 }  // namespace
 
 cudaError_t delayed_step(const DelayedStep& s, cudaStream_t stream) {
-  if (s.pool.dtype != Dtype::Bfloat16) return launch_step<General<false>>(s, stream);
+  if (s.pool.dtype != Dtype::Bfloat16) {
+    return (s.pool.P == 64 && s.pool.N == 128 ? launch_step<General<false, 64, 128>>
+                                              : launch_step<General<false>>)(s, stream);
+  }
   if (is_usual(s, Dtype::Float32)) return launch_usual<Dtype::Float32>(s, stream);
   if (is_usual(s, Dtype::Bfloat16)) return launch_usual<Dtype::Bfloat16>(s, stream);
   return launch_step<General<true>>(s, stream);

@@ -24,11 +24,12 @@ struct Divider {
 // ops/delayed/cuda.py bounds `bytes`.
 struct StepLayout : RingLayout {
   Divider by_heads, by_group_size;
-  int score_stride, score_bytes;
+  int sequences_ahead, score_stride, score_bytes;
   int queries, gates, mimo_o, mimo_z, rotations, weights, scores, squares;
 
   explicit StepLayout(const DelayedStep& s) : RingLayout(s.pool), by_heads(s.pool.H), by_group_size(s.pool.H / s.G) {
     const int P = s.pool.P, N = s.pool.N, ranks = 1 << page.rank_shift, columns = s.longest * ranks;
+    sequences_ahead = 1024 / s.pool.H + 1;  // an H100 holds some 900 blocks
     score_stride = round_up(page.entries, 16) + kRowPadding;
     score_bytes = columns * ranks * score_stride * page.key_bytes;
     queries = take(columns * (N + kRowPadding) * page.key_bytes);
@@ -52,6 +53,22 @@ MAMBA3_DEVICE float read_or(float absent, const Parameter& t, int64_t at) {
   return t.data ? read_at(t.data, t.dtype, at) : absent;
 }
 
+// An element of any dtype, or zero if it is not wanted. Unlike `read`, this waits for nothing until `get`.
+struct LoadedNumber {
+  uint32_t low = 0, high = 0;
+
+  MAMBA3_DEVICE LoadedNumber() {}
+  MAMBA3_DEVICE LoadedNumber(bool wanted, const void* data, Dtype dtype, int64_t at) {
+    const int wide = dtype == Dtype::Float32;
+    const uint16_t* const halves = static_cast<const uint16_t*>(data) + (at << wide);
+    if (wanted) low = halves[0], high = halves[wide];
+  }
+  MAMBA3_DEVICE float get(Dtype dtype) const {
+    return dtype == Dtype::Float16 ? F16::unpack(low).x
+                                   : __uint_as_float(high << 16 | (dtype == Dtype::Float32 ? low : 0));
+  }
+};
+
 // Four adjacent elements, as they were loaded.
 template <Dtype D>
 struct Four {
@@ -66,7 +83,7 @@ template <class F>
 struct Tokens {
   using Key = typename Ring<F>::Key;
   // A lane takes octets of a vector: four pairs, whose eight columns are two sides of four.
-  static constexpr int kOctets = F::kUsual ? 1 : 2;
+  static constexpr int kOctets = F::kN == 128 ? 1 : 2;
   static constexpr Dtype kKeys = F::kNarrow ? Dtype::Bfloat16 : Dtype::Float32;
 
   const DelayedStep& s;
@@ -86,14 +103,13 @@ struct Tokens {
 
   // ---- What does not depend on the tokens
 
-  MAMBA3_DEVICE void fetch_mimo() const {
-    if (!F::kMimo) return;
-    fetch_ranks(layout.mimo_v, s.mimo_v, 1), fetch_ranks(layout.mimo_o, s.mimo_o, 2),
-        fetch_ranks(layout.mimo_z, s.mimo_z, 3);
-  }
-
-  // It is loaded with the tokens' scalars, which a small batch finds in L2.
-  MAMBA3_DEVICE void prefetch_dt_bias() const {
+  // dt's bias is loaded with the tokens' scalars, and so waits in L2.
+  MAMBA3_DEVICE void fetch_parameters() const {
+    if (F::kMimo) {
+      fetch_ranks(layout.mimo_v, s.mimo_v, 1), fetch_ranks(layout.mimo_o, s.mimo_o, 2),
+          fetch_ranks(layout.mimo_z, s.mimo_z, 3);
+    }
+    if (ring_warp() != 0) return;
     const Values& bias = s.scalars[3];
     prefetch_to_l2_if(bias.data, static_cast<const char*>(bias.data) + head * bias.stride[1] * bytes_of(bias.dtype));
   }
@@ -149,9 +165,11 @@ struct Tokens {
     if (!turns && ring_warp() != kWeightWarp) return;
     // One load for all: a quarter of the warp takes each scalar, and a lane a token.
     const Values& source = s.scalars[lane() / 8];
-    const float absent = lane() / 8 == 2 ? INFINITY : 0;
-    const float loaded = read_or(absent, source, span.batch, head, span.first + min(lane() % 8, T - 1));
-    const Rates rates = turns ? load_rates(0) : Rates{};
+    const int64_t at = offset(source, span.batch, head, span.first + min(lane() % 8, T - 1));
+    const LoadedNumber number(source.data, source.data, source.dtype, at);
+    const Rates rates = load_rates(0);
+    const float loaded =
+        source.data || lane() / 8 != 2 ? number.get(source.dtype) : INFINITY;  // no trap is a whole step
     const auto scalar = [&](int which) {
       return __shfl_sync(kAllLanes, loaded, 8 * which + ((lane() - mark.count) & 7));
     };
@@ -205,7 +223,7 @@ struct Tokens {
  private:
   static constexpr int kBatch = 4;  // tokens whose angles are loaded together
   struct Rates {
-    float x[kBatch];
+    LoadedNumber x[kBatch];
   };
 
   MAMBA3_DEVICE Key* vector(int count, int column) const {
@@ -218,7 +236,7 @@ struct Tokens {
 #pragma unroll
     for (int i = 0; i < kOctets; ++i) {
       const int octet = own + 16 * i, first = s.interleaved ? 8 * octet : 4 * octet;
-      if (F::kUsual || 8 * octet < N) body(i, 0, first), body(i, 1, first + (s.interleaved ? 4 : N / 2));
+      if (F::kN == 128 || 8 * octet < N) body(i, 0, first), body(i, 1, first + (s.interleaved ? 4 : N / 2));
     }
   }
 
@@ -274,11 +292,12 @@ struct Tokens {
   }
 
   MAMBA3_DEVICE Rates load_rates(int first) const {
-    const int64_t at = offset(s.angles, span.batch, span.first + first, head, min(ring_thread(), s.pool.Na - 1));
+    const int64_t at = offset(s.angles, span.batch, span.first + first, head, ring_thread());
     Rates rates;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      rates.x[i] = read_at(s.angles.data, s.angles.dtype, at + (first + i < T ? i * s.angles.stride[1] : 0));
+      rates.x[i] = {ring_thread() < s.pool.Na && first + i < T, s.angles.data, s.angles.dtype,
+                    at + i * s.angles.stride[1]};
     }
     return rates;
   }
@@ -290,7 +309,7 @@ struct Tokens {
 #pragma unroll 1
     for (int t = 0; t < T; ++t) {
       if (t == kBatch) rates = load_rates(t);
-      theta += kPi * tanhf(rates.x[0]) * __shfl_sync(kAllLanes, dt, mark.count + t);
+      theta += kPi * tanhf(rates.x[0].get(s.angles.dtype)) * __shfl_sync(kAllLanes, dt, mark.count + t);
 #pragma unroll
       for (int i = 1; i < kBatch; ++i) rates.x[i - 1] = rates.x[i];
       theta = pair < s.pool.Na ? wrapped_angle(theta) : 0;

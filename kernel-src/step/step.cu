@@ -134,15 +134,20 @@ __global__ void __launch_bounds__(32 * (Lone ? kLoneWarps : kMostWarps), Lone ? 
 #pragma unroll
   for (int i = 0; !Lone && i < pass.kAhead; ++i) pass.prefetch(kRows * warp() + i * pass.stride);
   if (threadIdx.x < kWidth) token.zeros()[threadIdx.x] = 0;
-  // The first warps take the keys and the last ones the values.
+  // The first warps take the keys, in a lone block a rank each, and the last ones the values.
+  float2 angles{};
+  if (Lone && warp() < R && 4 * lane() < s.N) angles = token.template prepare_keys<1>(2 * lane(), warp(), dt);
 #pragma unroll 1
-  for (int pair = 2 * threadIdx.x; 2 * pair < s.N; pair += 2 * blockDim.x) token.prepare_keys(pair, dt);
+  for (int pair = 2 * threadIdx.x; !Lone && 2 * pair < s.N; pair += 2 * blockDim.x) {
+    token.store_angles(pair, token.template prepare_keys<R>(pair, 0, dt));
+  }
 #pragma unroll 1
   for (int column = 2 * (blockDim.x - 1 - threadIdx.x); column < s.P; column += 2 * blockDim.x) {
     token.prepare_values(column, adt, dt, trap);
   }
   const float decay = expf(adt);
-  __syncthreads();  // publishes the token
+  __syncthreads();  // publishes the token, and ends the reads of the angles
+  if (Lone && warp() == 0) token.store_angles(2 * lane(), angles);
   if (Lone && kRows * warp() < s.P) pass.update(loaded, kRows * warp(), kWidth * lane(), decay);
   // A warp keeps the same rows in every part of the columns.
 #pragma unroll 1

@@ -43,48 +43,56 @@ struct Token {
   MAMBA3_DEVICE Ranks<R>* X() const { return Y() + 2 * s.P; }
   MAMBA3_DEVICE Ranks<R>* last_X() const { return Y() + 3 * s.P; }
 
-  // Pairs `pair` and `pair + 1`, whose four columns are two vectors of two. It updates the state's angle and key.
-  MAMBA3_DEVICE void prepare_keys(int pair, float dt) const {
+  // Pairs `pair` and `pair + 1`, whose four columns are two vectors of two. It updates the state's key, for
+  // `Count` ranks from `first`, and returns the new angles.
+  template <int Count>
+  MAMBA3_DEVICE float2 prepare_keys(int pair, int first, float dt) const {
     const int column = s.interleaved ? 2 * pair : pair, apart = s.interleaved ? 2 : s.N / 2, group = head / (s.H / s.G);
     const Vec2View q = narrow(s.q, batch, 0, group), k = narrow(s.k, batch, 0, group);
     const Vec2View q_bias = parameter(s.q_bias), k_bias = parameter(s.k_bias), last_k = narrow(s.pool.k, slot, 0, head);
     const auto each = [&](auto body) {
 #pragma unroll
-      for (int i = 0; i < 2 * R; ++i) body(i / 2, i % 2);
+      for (int i = 0; i < 2 * Count; ++i) body(i / 2, i % 2);
     };
-    const auto load = [&](uint2(&x)[R][2], const Vec2View& from, const Values& t) {
-      each([&](int r, int c) { x[r][c] = from.load(rank(t, r) + column + c * apart); });
+    const auto load = [&](uint2(&x)[Count][2], const Vec2View& from, const Values& t) {
+      each([&](int r, int c) { x[r][c] = from.load(rank(t, first + r) + column + c * apart); });
     };
     const auto put = [&](float* row, int c, float2 x) { *reinterpret_cast<float2*>(row + column + c * apart) = x; };
 
     // With unknown dtypes, all the loads at once would not fit in the registers beside the work on the angles.
-    uint2 raw_k[R][2], raw_k_bias[R][2], raw_last_k[R][2], raw_q[R][2], raw_q_bias[R][2];
+    uint2 raw_k[Count][2], raw_k_bias[Count][2], raw_last_k[Count][2], raw_q[Count][2], raw_q_bias[Count][2];
     load(raw_k, k, s.k), load(raw_k_bias, k_bias, s.k_bias), load(raw_last_k, last_k, s.pool.k);
     if (Usual) load(raw_q, q, s.q), load(raw_q_bias, q_bias, s.q_bias);
     Rotation rotations[2] = {{1, 0}, {1, 0}};
-    if (pair < s.Na) advance_angles(pair, dt, rotations);
-    each([&](int r, int c) { put(last_K(r), c, last_k.numbers(raw_last_k[r][c])); });
+    const float2 angles = pair < s.Na ? advance_angles(pair, dt, rotations) : float2{};
+    each([&](int r, int c) { put(last_K(first + r), c, last_k.numbers(raw_last_k[r][c])); });
     if (!Usual) load(raw_q, q, s.q), load(raw_q_bias, q_bias, s.q_bias);
 #pragma unroll
-    for (int r = 0; r < R; ++r) {
+    for (int r = 0; r < Count; ++r) {
       float2 x[2];
 #pragma unroll
       for (int c = 0; c < 2; ++c) x[c] = sum(k.numbers(raw_k[r][c]), k_bias.numbers(raw_k_bias[r][c]));
       rotate_quad(x, rotations, s.interleaved);
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
-        put(K(r), c, last_k.rounded(x[c]));  // as the next token will see it
-        if (r == given(r)) last_k.store(x[c], rank(s.pool.k, r) + column + c * apart);
+        put(K(first + r), c, last_k.rounded(x[c]));  // as the next token will see it
+        if (exists(first + r)) last_k.store(x[c], rank(s.pool.k, first + r) + column + c * apart);
       }
     }
 #pragma unroll
-    for (int r = 0; r < R; ++r) {
+    for (int r = 0; r < Count; ++r) {
       float2 x[2];
 #pragma unroll
       for (int c = 0; c < 2; ++c) x[c] = sum(q.numbers(raw_q[r][c]), q_bias.numbers(raw_q_bias[r][c]));
       rotate_quad(x, rotations, s.interleaved);
-      put(Q(r), 0, x[0]), put(Q(r), 1, x[1]);
+      put(Q(first + r), 0, x[0]), put(Q(first + r), 1, x[1]);
     }
+    return angles;
+  }
+
+  MAMBA3_DEVICE void store_angles(int pair, float2 angles) const {
+    float* const stored = static_cast<float*>(s.pool.angle.data) + offset(s.pool.angle, slot, head, pair);
+    store_if(pair < s.Na, stored, angles.x), store_if(pair + 1 < s.Na, stored + s.pool.angle.stride[2], angles.y);
   }
 
   // Columns `column` and `column + 1`. It updates the state's value.
@@ -106,7 +114,7 @@ struct Token {
       const auto spread = [&](float weight, float2 x) {
         Ranks<R> ranks;
 #pragma unroll
-        for (int r = 0; r < R; ++r) ranks.x[r] = r == given(r) ? weight * own(x) * own(mimo_v[r]) : 0;
+        for (int r = 0; r < R; ++r) ranks.x[r] = exists(r) ? weight * own(x) * own(mimo_v[r]) : 0;
         return ranks;
       };
       const int i = column + e;
@@ -145,7 +153,7 @@ struct Token {
       for (int e = 0; e < 2; ++e) {
         const Ranks<R> own = Y()[column + e], gate = gates()[column + e];
 #pragma unroll
-        for (int r = 0; r < R; ++r) sums[e] += r == given(r) ? own.x[r] * factor.x[r] * gate.x[r] : 0;
+        for (int r = 0; r < R; ++r) sums[e] += exists(r) ? own.x[r] * factor.x[r] * gate.x[r] : 0;
       }
       y.store({sums[0], sums[1]}, column);
     }
@@ -153,6 +161,7 @@ struct Token {
 
  private:
   // R = 3 runs as 4, and 5 to 7 as 8. The ranks past the problem's read its last.
+  MAMBA3_DEVICE bool exists(int r) const { return 2 * r <= R || r < s.R; }
   MAMBA3_DEVICE int given(int r) const { return 2 * r <= R ? r : min(r, s.R - 1); }
   MAMBA3_DEVICE int rank(const Values& t, int r) const { return given(r) * static_cast<int>(t.stride[1]); }
 
@@ -184,7 +193,7 @@ struct Token {
 
   static MAMBA3_DEVICE float2 sum(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
 
-  MAMBA3_DEVICE void advance_angles(int pair, float dt, Rotation (&rotations)[2]) const {
+  MAMBA3_DEVICE float2 advance_angles(int pair, float dt, Rotation (&rotations)[2]) const {
     float angle[2], rate[2];
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
@@ -194,10 +203,10 @@ struct Token {
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
       if (pair + e == s.Na) break;
-      const float theta = wrapped_angle(angle[e] + kPi * tanhf(rate[e]) * dt);
-      static_cast<float*>(s.pool.angle.data)[offset(s.pool.angle, slot, head, pair + e)] = theta;
-      sincospif(theta * (1 / kPi), &rotations[e].sin, &rotations[e].cos);
+      angle[e] = wrapped_angle(fmaf(kPi * tanhf(rate[e]), dt, angle[e]));
+      sincospif(angle[e] * (1 / kPi), &rotations[e].sin, &rotations[e].cos);
     }
+    return {angle[0], angle[1]};
   }
 };
 
