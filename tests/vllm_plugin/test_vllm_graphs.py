@@ -5,7 +5,7 @@ import pytest
 from engines import BLOCK, BUDGET, DRAFTS, HYBRID, MAMBA2, SISO, VOCABULARY, random_checkpoint, running
 
 MIMO = {"ssm_cfg": {"d_state": 32, "headdim": 16, "is_mimo": True}}
-OPTIONS = {"worker_cls": "auto", "enable_prefix_caching": True}
+OPTIONS = {"worker_cls": "auto", "gpu_memory_utilization": 0.1, "enable_prefix_caching": True}
 TOLERANCE = 1e-3  # of a log-probability; vLLM's attention multiplies float32 as TF32
 TOKENS = 24
 
