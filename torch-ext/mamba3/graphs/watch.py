@@ -6,6 +6,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import compress
 from operator import getitem, is_
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -76,7 +77,7 @@ class Watch:
         self._seen.clear()
 
         tensors = self.tensors()
-        self._addresses, self._guards = list(map(Tensor.data_ptr, tensors)), _guards(tensors)
+        self._addresses, self._guards = list(map(Tensor.data_ptr, tensors)), _Guards(tensors)
         self._properties = list(map(_properties, tensors))
         self._values = list(self._others.read())
         self._sizes = list(map(len, self._sized))
@@ -92,10 +93,10 @@ class Watch:
             tensors = self.tensors()
             if list(map(Tensor.data_ptr, tensors)) != self._addresses:
                 return False
-            if not self._guards.check(*tensors):  # which also fails after a switch of autocast or inference mode
+            if not self._guards.check(tensors):  # which also fails after a switch of autocast or inference mode
                 if list(map(_properties, tensors)) != self._properties:
                     return False
-                self._guards = _guards(tensors)
+                self._guards = _Guards(tensors)
             return all(map(is_, self._others.read(), self._values)) and list(map(len, self._sized)) == self._sizes
         except _GONE:
             return False
@@ -212,9 +213,23 @@ def _properties(x: Tensor) -> tuple[Any, ...]:
     return Tensor.data_ptr(x), x.shape, x.stride(), x.dtype
 
 
-def _guards(tensors: list[Tensor]) -> Any:
-    """Compares shapes, strides and dtypes six times faster than Python does. It does not import dynamo."""
-    return torch_compat.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+class _Guards:
+    """Compares shapes, strides and dtypes six times faster than Python does. It does not import dynamo.
+
+    torch's guards fail whenever they are given one tensor twice, so a tied weight is given once.
+    """
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        places: dict[int, int] = {}
+        firsts = [places.setdefault(id(x), i) for i, x in enumerate(tensors)]
+        self._is_first = [i == first for i, first in enumerate(firsts)]
+        self._repeats = [(i, first) for i, first in enumerate(firsts) if i != first]
+        distinct = compress(tensors, self._is_first)
+        self._guards = torch_compat.TensorGuards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+    def check(self, tensors: list[Tensor]) -> bool:
+        tied = all(tensors[i] is tensors[first] for i, first in self._repeats)
+        return tied and self._guards.check(*compress(tensors, self._is_first))
 
 
 def _has_address(x: Tensor) -> bool:
