@@ -22,7 +22,7 @@ from ..ops.scan import api as scan
 from ..ops.scan.api import Pools, State
 from ..ops.step.api import step_scan
 from .cache import Cache
-from .projection import calls_output_norm, is_fused, mixer_args, project, scan_args, scanned
+from .projection import calls_output_norm, is_fused, mixer_args, project, scan_args, scanned, stepped
 from .states import Delays, delayed_place, delays_writes, is_draft
 
 _SIZES = ("d_model", "nheads", "num_bc_heads", "headdim", "d_state", "mimo_rank", "num_rope_angles")
@@ -53,13 +53,16 @@ def mix_projection(
     pools = _pools(layer, inference_params, B if cu_seqlens is None else cu_seqlens.numel() - 1)
     state, drafts = pools.initial, is_draft(inference_params)
     steps = (drafts or (S == 1 and cu_seqlens is None)) and state is not None and not calls_output_norm(layer)
-    if steps and isinstance(state, DelayedPool) and is_fused(layer, projected) and not needs_gradient(projected):
+    if steps and is_fused(layer, projected) and not needs_gradient(projected):
         if drafts and seq_idx is not None and cu_seqlens is None:
             raise ValueError("a draft takes cu_seqlens, and no seq_idx")
         if not is_plain(projected[:11]):
             refuse_tangents("Mamba3", projected)
-        place = delayed_place(inference_params, state, pools.indices, cu_seqlens)
-        return delayed.step_projection(projected, place, state.layout, backend).flatten(2)
+        if isinstance(state, DelayedPool):
+            place = delayed_place(inference_params, state, pools.indices, cu_seqlens)
+            return delayed.step_projection(projected, place, state.layout, backend).flatten(2)
+        if not drafts:
+            return stepped(projected, backend, state, pools.indices)
     if drafts:
         raise RuntimeError(
             "a draft needs a call without gradients, and a layer whose norms are its own and have no hooks"

@@ -11,6 +11,7 @@ from ..ops import mamba3_mixer
 from ..ops.mamba3_mixer import MixerArgs
 from ..ops.scan.api import ScanArgs, chunk_hint
 from ..ops.scan_inputs import scan_inputs, step_sizes
+from ..ops.step.api import step
 from .hooks import is_hooked
 
 NORM_EPS = 1e-5
@@ -52,6 +53,24 @@ def scan_args(layer: Any, args: MixerArgs) -> ScanArgs:
     k, q, dt, a = parts.inputs.split([width, width, args.H, args.H], dim=-1)
     k, q = layer.B_norm(k.unflatten(2, shape)).flatten(2, 3), layer.C_norm(q.unflatten(2, shape)).flatten(2, 3)
     return mamba3_mixer.scan_args(args, parts, k, q, *step_sizes(dt, a, args.dt_bias, args.A_floor))
+
+
+def stepped(args: MixerArgs, backend: str, state: Any, state_indices: Tensor | None) -> Tensor:
+    """y (B, 1, H·P) for one token of a fused layer. Going through `scan_args` would double the views to make."""
+    B, H, P = args.projection.shape[0], args.H, args.P
+    z, v, inputs, trap, angles = mamba3_mixer.split(args, args.projection[:, 0])
+    k, q, dt, adt = scan_inputs(mamba3_mixer.input_args(args, inputs))
+    keys = B, args.R, args.G, args.N
+    y = step(
+        *(q.view(keys), k.view(keys), v.view(B, H, P), args.q_bias, args.k_bias, args.mimo_v, args.mimo_o),
+        *(angles[:, None].expand(-1, H, -1), adt, dt, trap, state, z.view(B, H, P), args.mimo_z, args.D),
+        rotary="interleaved" if args.interleaved else "half",
+        norm_weight=args.norm_weight,
+        norm_eps=args.eps,
+        state_indices=state_indices,
+        backend=backend,
+    )
+    return y.reshape(B, 1, H * P)
 
 
 def scanned(layer: Any, args: ScanArgs, run: Callable[[ScanArgs], tuple[Tensor, Any]]) -> Tensor:

@@ -63,9 +63,15 @@ class Columns(NamedTuple):
     angles: Tensor  # (B, S, H, Na), with one place for all heads
 
 
+def split(args: MixerArgs, x: Tensor) -> tuple[Tensor, ...]:
+    """The fields of `Columns`, each as (..., its width)."""
+    H, P = args.H, args.P
+    return x.split_with_sizes([H * P, H * P, 2 * (args.R * args.G * args.N + H), H, args.Na], -1)
+
+
 def columns(args: MixerArgs, x: Tensor) -> Columns:
     H, P = args.H, args.P
-    z, v, inputs, trap, angles = x.split([H * P, H * P, 2 * (args.R * args.G * args.N + H), H, args.Na], dim=-1)
+    z, v, inputs, trap, angles = split(args, x)
     shared = angles[:, :, None].expand(-1, -1, H, -1)
     return Columns(z.unflatten(2, (H, P)), v.unflatten(2, (H, P)), inputs, trap.mT, shared)
 

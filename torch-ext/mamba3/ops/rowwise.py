@@ -39,7 +39,7 @@ def differentiable_gradients(formula: Callable[..., Tensor], inputs: Sequence[Te
 
 
 def rows(x: Tensor | None) -> Any:
-    return None if x is None else x.reshape(-1, x.shape[-1])
+    return x if x is None or x.dim() == 2 else x.reshape(-1, x.shape[-1])
 
 
 def widened(x: Tensor) -> Tensor:
