@@ -87,8 +87,13 @@ def print_row(model: Any, row: Row, tokens: int) -> None:
 
 
 def print_kernels(model: Any, shape: str, batch: int) -> None:
-    cache, tokens = model.allocate_inference_cache(batch), torch.zeros(batch, 1, dtype=torch.long, device=DEVICE)
-    times = meters.kernel_ms(lambda: model(tokens, cache=cache).logits.argmax(-1), DEVICE)
+    """Of an eager step. In a graph the kernels overlap, and each one's time would include its wait for the last."""
+    cache = model.allocate_inference_cache(batch, delayed_writes="auto")
+    tokens, likeliest = (
+        torch.zeros(batch, 1, dtype=torch.long, device=DEVICE),
+        load_package().ops.sampling.api.likeliest,
+    )
+    times = meters.kernel_ms(lambda: likeliest(model(tokens, cache=cache).logits[:, 0]), DEVICE)
     print(f"\nA greedy {shape} step at batch {batch}: {sum(times.values()):.4f} ms in {len(times)} different kernels")
     for line in tables.kernel_lines(times):
         print(line)

@@ -107,4 +107,16 @@ struct CrossEntropy {
 
 cudaError_t cross_entropy(const CrossEntropy& a, cudaStream_t stream);
 
+// ---- The first column of each row's highest logit
+
+struct Argmax {
+  static constexpr int kNone = -1;  // for a row that holds a NaN, or is all -inf
+  int64_t rows;
+  int width;
+  Values logits;  // contiguous rows
+  int64_t* columns;
+};
+
+cudaError_t argmax(const Argmax& a, cudaStream_t stream);
+
 }  // namespace mamba3

@@ -1,5 +1,5 @@
 // Registers the compiled operators. They write into results that the caller allocates. Only the scan's
-// check their inputs; the others trust the Python package to have done so.
+// and matvec check their inputs; the others trust the Python package to have done so.
 #include <torch/csrc/stable/library.h>
 
 #include "registration.h"
@@ -9,6 +9,7 @@
 #include "binding/conv_ops.h"
 #include "binding/delayed_ops.h"
 #include "binding/fused_ops.h"
+#include "binding/matvec_ops.h"
 #include "binding/norm_ops.h"
 #include "binding/pool_ops.h"
 #include "binding/scan_ops.h"
@@ -24,6 +25,7 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
     ops.def(schema);
   }
   for (const char* schema : {kConvForward, kConvBackward, kConvUpdate, kNormForward, kNormBackward}) ops.def(schema);
+  for (const char* schema : {kMatvec, kArgmax}) ops.def(schema);
   for (const char* schema : {kDelayedStep, kDelayedProjection, kMoveDelayed, kConvDraft}) ops.def(schema);
   ops.def(kCheckpointLayout);
 }
@@ -58,6 +60,8 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, ops) {
   ops.impl("cuda_mamba2_steps", &boxed<run_mamba2_steps>);
   ops.impl("cuda_mamba2_steps_backward", &boxed<run_mamba2_steps_backward>);
   ops.impl("cuda_cross_entropy", &boxed<run_cross_entropy>);
+  ops.impl("cuda_argmax", &boxed<run_argmax>);
+  ops.impl("cuda_matvec", &boxed<run_matvec>);
   ops.impl("cuda_conv_forward", &boxed<run_conv_forward>);
   ops.impl("cuda_conv_backward", &boxed<run_conv_backward>);
   ops.impl("cuda_conv_update", &boxed<run_conv_update>);

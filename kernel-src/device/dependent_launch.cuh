@@ -46,6 +46,21 @@ cudaError_t has_await(bool& found) {
   return cudaSuccess;
 }
 
+// Has an SM that runs the kernel give all that it can to shared memory. The driver would pick what this kernel's own
+// blocks need, and a successor's block that needs more must wait until the SM is empty.
+template <auto Kernel>
+cudaError_t leave_shared_for_dependents() {
+  static std::atomic<uint64_t> done;  // a bit a device; any past the 64th asks every time
+  int device;
+  cudaError_t error = cudaGetDevice(&device);
+  if (error != cudaSuccess) return error;
+  const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
+  if (done & bit) return cudaSuccess;
+  error = cudaFuncSetAttribute(Kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared);
+  if (error == cudaSuccess) done |= bit;
+  return error;
+}
+
 // `launch` for a kernel that calls await_primary(). Before sm_90 it is an ordinary launch.
 template <auto Kernel, class... Parameters>
 cudaError_t launch_dependent(int64_t blocks, int threads, int shared_bytes, cudaStream_t stream,

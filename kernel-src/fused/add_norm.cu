@@ -2,10 +2,12 @@
 // at u r, the gradient at the total is r (g - mean(g) - u r^2 mean(g u)). An RMS norm subtracts neither mean.
 #include <algorithm>
 
+#include "device/dependent_launch.cuh"
 #include "device/launch.cuh"
 #include "device/vec4.cuh"
 #include "device/warp.cuh"
 #include "fused.h"
+#include "fused/prefetch.cuh"
 
 namespace mamba3 {
 namespace {
@@ -55,6 +57,9 @@ MAMBA3_DEVICE float inverse_rms(const Norm& n, float squares) {
 template <bool Aligned>
 __global__ void __launch_bounds__(kMostThreads) add_norm_kernel(const __grid_constant__ AddNorm a) {
   __shared__ Shares shares[2];
+  start_dependents();
+  if (blockIdx.x == 0) prefetch_row(a.weight, a.width);
+  await_primary();
   using Row = Vec4Row<Aligned>;
   const Row x(a.x, blockIdx.x, a.width), residual(a.residual, blockIdx.x, a.width);
   const Row weight(a.weight, 0, a.width), bias(a.bias, 0, a.width);
@@ -145,7 +150,8 @@ __global__ void __launch_bounds__(kMostThreads) add_norm_backward_kernel(const _
 
 cudaError_t add_norm(const AddNorm& a, cudaStream_t stream) {
   const bool aligned = fit_vec4s(a.width, a.x, a.residual, a.weight, a.bias, a.normed, a.total);
-  return launch(aligned ? add_norm_kernel<true> : add_norm_kernel<false>, a.rows, row_threads(a), 0, stream, a);
+  return aligned ? launch_dependent<add_norm_kernel<true>>(a.rows, row_threads(a), 0, stream, a)
+                 : launch_dependent<add_norm_kernel<false>>(a.rows, row_threads(a), 0, stream, a);
 }
 
 // As many blocks as the card holds at once.

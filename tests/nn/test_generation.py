@@ -27,6 +27,7 @@ def recordings(monkeypatch):
         import cpu_recorder
 
         cpu_recorder.install(mamba3.graphs, monkeypatch)
+        monkeypatch.setattr(mamba3.ops.matvec, "_is_watched", lambda: False)  # the stand-in is a mode
     record, made = mamba3.graphs.cuda.record, []
 
     def watched(*args, **kwargs):
@@ -258,7 +259,7 @@ def test_a_hooked_models_graph_and_states_go_with_the_call(recordings, fail_at):
     model, states, streamer = small(), [], Streamer(fail_at)
 
     def note(module, args, kwargs):
-        states.append(weakref.ref(kwargs["cache"].key_value_memory_dict[0].ssm))
+        states.append(weakref.ref(kwargs["cache"]._tensors()[0]))
 
     model.register_forward_pre_hook(note, with_kwargs=True)
     model.generate(PROMPTS, 8)  # a first call imports modules, whose leftovers may hold its frames

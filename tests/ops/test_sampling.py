@@ -30,6 +30,19 @@ def test_the_distribution_is_that_of_a_sort(monkeypatch, options):
     assert ((counts - rows * want).abs() <= 4.5 * (rows * want).sqrt()).all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("V", "room"), [(1, 8), (75, 80), (75, 77), (70_003, 70_008)])
+def test_the_likeliest_is_the_first_of_the_highest(backend, monkeypatch, V, room, dtype):
+    if backend == "portable":
+        monkeypatch.setattr(mamba3._runtime.compiled, "unavailable", lambda device: "not wanted")
+    padded = (torch.randn(7, room, generator=torch.Generator().manual_seed(V)) - 9).round()  # many are equal
+    padded[:, V:], padded[1, V - 1], padded[2], padded[3, V // 2 : V] = math.nan, 0, -math.inf, math.inf
+    padded[4, 0], padded[4, V - 1], padded[5, V // 3] = math.inf, math.nan, math.nan
+    first, last = (row.index(max(row)) for row in padded[[0, 6], :V].tolist())
+    tokens = sampling.likeliest(padded.to(DEVICE, dtype)[:, :V])
+    assert tokens.tolist() == [[first], [V - 1], [-1], [V // 2], [-1], [-1], [last]]
+
+
 @pytest.mark.parametrize("top_p", [1.0, 0.5])
 def test_logits_that_are_not_finite(form, top_p):
     inf, nan = math.inf, math.nan

@@ -303,6 +303,35 @@ def reductions(B, S, H):
     return call
 
 
+def decoding(B, S, H, dtype=BF16, layers=3, pooled=False):
+    """S greedy steps of a whole model, whose kernels overlap each other and reuse each other's memory."""
+    sizes = {
+        "d_model": 32 * H,
+        "n_layer": layers,
+        "d_intermediate": 60 * H,
+        "vocab_size": 500 * H,
+        "tie_embeddings": False,
+    }
+    config = mamba3.Mamba3Config(**sizes, ssm_cfg={"is_mimo": True, "mimo_rank": 4})
+    model, first = mamba3.Mamba3LM(config, DEVICE, dtype), torch.randint(500 * H, (B, 1), device=DEVICE)
+    cache = (
+        model.allocate_inference_cache(B).at(slots(B))
+        if pooled
+        else mamba3.nn.generation.kept._own_cache(model, B, S, None)
+    )
+
+    @torch.no_grad()
+    def call():
+        cache.clear()
+        logits, token = [], first
+        for _ in range(S):
+            logits.append(model(token, cache=cache).logits[:, 0])
+            token = ops.sampling.api.likeliest(logits[-1])
+        return {"logits": torch.cat(logits)}
+
+    return call
+
+
 # Each call is a builder, its batch, tokens and heads, and its other arguments. An H100 runs 264 of the scan's sweeps at
 # once: about that many (sequence, head) pairs fill it, and with far fewer each sequence is cut into segments.
 INTERLEAVED = {"rotary": "interleaved"}
@@ -363,6 +392,11 @@ CALLS = {
     "small-kernels-few": (small_kernels, (3, 1, 256), {"dtype": FP16, "rms": False}),
     "mixer-siso": (mixer, (4, 1024, 64), {}),
     "mixer-mimo-packed": (mixer, (1, 3001, 22), {"R": 4, "sequences": 9}),
+    "decoding-one": (decoding, (1, 3, 64), {}),
+    "decoding-narrow": (decoding, (1, 3, 8), {"layers": 6}),
+    "decoding-few": (decoding, (5, 3, 24), {"pooled": True}),
+    "decoding-full": (decoding, (16, 3, 64), {}),
+    "decoding-fp16": (decoding, (3, 3, 24), {"dtype": FP16}),
     "loss": (loss, (2, 128, 1002), {}),
     # The sizes of a Triton family are alike modulo 16, so that its kernels compile once.
     "stages-full": (stages, (2, 1024, 32), {}),

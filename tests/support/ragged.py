@@ -86,6 +86,13 @@ def fused():
     ops.mamba3_mixer.mix(args).sum().backward()
 
 
+def small_batches():
+    for rows, width, M in ((1, 72, 23), (3, 1096, 90), (11, 2056, 11_001)):
+        x, weight = (torch.ones(n, width, dtype=torch.bfloat16, device=DEVICE) for n in (rows, 2 * M))
+        mamba3.ops.matvec.norm_linear(x, x.float(), x[0], 1e-5, weight, gated=True, overlaps=True)
+        mamba3.ops.sampling.api.likeliest(mamba3.ops.matvec.linear(x, weight, overlaps=True)[:, :M])
+
+
 def mamba2():
     for case, dtype in (
         (ssd.Case(lengths=(3, 0, 70, 300), H=5, P=80, N=96, gate=True, skip="channel", states=True), torch.bfloat16),
@@ -114,6 +121,7 @@ def main():
     summaries()
     serving()
     fused()
+    small_batches()
     mamba2()
     mixer()
     torch.cuda.synchronize()

@@ -162,4 +162,13 @@ inline void run_cross_entropy(BoxedCall& call) {
   launch_beside(call, *logits, cross_entropy, a);
 }
 
+constexpr char kArgmax[] = MAMBA3_SCHEMA("argmax", "Tensor logits, Tensor! columns");
+
+inline void run_argmax(BoxedCall& call) {
+  const Tensor* logits = call.tensor();
+  const Argmax a{logits->size(0), narrow(logits->size(1)), call.contiguous_rows(logits),
+                 static_cast<int64_t*>(call.tensor()->data_ptr())};
+  launch_beside(call, *logits, argmax, a);
+}
+
 }  // namespace mamba3

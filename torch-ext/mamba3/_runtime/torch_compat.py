@@ -22,6 +22,8 @@ _THREADS = "a capture beside other threads"
 _PRIVATE = {
     "count_dispatch_modes": ("_C._len_torch_dispatch_stack", _SHORTCUT),
     "in_function_mode": ("_C._is_torch_function_mode_enabled", _SHORTCUT),
+    "function_modes": ("overrides._get_current_function_mode_stack", _SHORTCUT),
+    "DeviceContext": ("utils._device.DeviceContext", _SHORTCUT),
     "in_functorch": ("_C._are_functorch_transforms_active", _SHORTCUT),
     "in_jit_trace": ("_C._is_tracing", _SHORTCUT),
     "dual_level": ("autograd.forward_ad._current_level", _SHORTCUT),  # a variable, which `is_intercepted` reads anew
@@ -78,6 +80,14 @@ def is_transformed() -> bool:
         return True
     _, _, in_functorch, in_jit_trace = probes
     return bool(in_functorch() or in_jit_trace()) or forward_ad._current_level >= 0
+
+
+def overrides_functions() -> bool:
+    """Whether a function mode is active, other than that of a default device. True if torch cannot say."""
+    if (probes := _probes()) is not None and not probes[1]():
+        return False
+    modes = _find("function_modes")
+    return modes is None or any(type(mode) is not _find("DeviceContext") for mode in modes())
 
 
 def has_global_hooks() -> bool:

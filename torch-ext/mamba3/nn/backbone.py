@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..distributed.pieces import Pieces
 from ..mhc import HyperHead, expand_to_mhc
+from ..ops import matvec
 from ..ops.scan.api import zero_tail
 from . import offloading
 from .block import AddNorm, Block, Device, HyperBlock
@@ -19,6 +20,7 @@ from .checks import check_ids
 from .config import Mamba3Config
 from .fsdp import whole
 from .mixers import allocate_states
+from .small_batch import SmallBatch
 from .wrappers import is_wrapper, plain_name, unwrapped
 
 EMBEDDING_STD = 0.02
@@ -103,10 +105,11 @@ class Stack(nn.Module):
         options = {name: x for name, x in given.items() if x is not None}  # so a mixer need not know the others
         if self.mhc_head is None:
             residual = None
+            small = SmallBatch(options) if cache is not None and group is None and matvec.serves(x) else None
             for block in blocks:
                 if streams is not None:
                     streams.append(x if residual is None else (x + residual).to(x.dtype))
-                x, residual = block(x, residual, **options)
+                x, residual = block(x, residual, **options) if small is None else small.run(block, x, residual)
             hidden = self.norm_f(x, residual)[0]
         else:
             wide = torch.promote_types(x.dtype, torch.float32)

@@ -16,7 +16,7 @@ from .._runtime.precision import FLOATS, autocast_dtype
 from .._runtime.warnings import warn
 from .._runtime.weight_decay import PartlyUndecayed
 from ..ops.loss import IGNORE, check_labels
-from . import context_parallel, fsdp
+from . import context_parallel, fsdp, small_batch
 from .backbone import Backbone
 from .base import LanguageModel
 from .block import Device
@@ -163,7 +163,10 @@ class Mamba3LM(LanguageModel):
         else:
             hidden = self.backbone(None, cu_seqlens, cache, inputs_embeds=layout.pack(inputs_embeds))
         show = partial(last_positions, cu_seqlens=cu_seqlens, pieces=pieces) if last_only else layout.unpack
-        output = score(self.lm_head, hidden, show, labels, cu_seqlens, pieces)
+        if cache is not None and labels is None:
+            output = Output(None, small_batch.project(self.lm_head, show(hidden)))
+        else:
+            output = score(self.lm_head, hidden, show, labels, cu_seqlens, pieces)
         return ReplicaOutput(output.items()) if getattr(self, "_is_replica", False) else output
 
     def allocate_inference_cache(

@@ -3,10 +3,17 @@
 
 #include "device/launch.cuh"
 
+#define __maxnreg__(count)
+
 namespace mamba3 {
 
 inline void start_dependents() {}
 inline void await_primary() {}
+
+template <auto Kernel>
+cudaError_t leave_shared_for_dependents() {
+  return cudaSuccess;
+}
 
 template <auto Kernel, class... Parameters>
 cudaError_t launch_dependent(int64_t blocks, int threads, int shared_bytes, cudaStream_t stream,

@@ -11,7 +11,9 @@ import math
 import torch
 from torch import Tensor
 
-from ..._runtime import backends
+from ..._runtime import backends, compiled
+from ..._runtime.op import is_plain
+from ..rowwise import use_kernel
 from . import portable
 from .portable import NO_TOKEN
 
@@ -25,6 +27,10 @@ TEMPERATURES = 1e-30, 1e30  # whose reciprocals are finite and above 0 in float3
 
 def likeliest(logits: Tensor) -> Tensor:
     """(B, V) -> (B, 1), with NO_TOKEN for a row that holds a NaN or is all -inf."""
+    if is_plain((logits,)) and use_kernel(None, logits):
+        tokens = logits.new_empty((len(logits), 1), dtype=torch.int64)
+        compiled.launch("cuda_argmax", logits, logits, tokens)
+        return tokens
     peak, tokens = logits.max(-1, keepdim=True)
     return torch.where(peak > -math.inf, tokens, NO_TOKEN)
 
