@@ -73,7 +73,8 @@ def test_kept_rings_start_anew(backend, graphs):
     model, prompts = small((backend, torch.bfloat16), n_layer=1), [[1, 2], [3]]
     first, second = run(model, prompts), run(model, prompts)
     (step,) = mamba3.nn.generation.kept.KeptSteps.of(model).steps.values()
-    assert isinstance(step.own.key_value_memory_dict[0], mamba3.DelayedPool) and len(graphs) == 1
+    assert isinstance(step.own.key_value_memory_dict[0], mamba3.DelayedPool)
+    assert len(graphs) == 2  # the step and the short prefill
     assert first[0] == second[0] and torch.equal(first[1], second[1])
 
 
@@ -170,7 +171,7 @@ def test_the_bounds(model, graphs, unwarned):
     for rows in (1, 2, 1, 3):
         run(model, PROMPTS[:rows], 5)
     assert alive(graphs) == [True, False, True]
-    row = sum(x.nbytes for x in model.allocate_inference_cache(1).state_dict().values())
+    row = sum(x.nbytes for x in model.allocate_inference_cache(1, delayed_writes="auto")._tensors())
     model.keep_graphs(max_bytes=int(3.5 * row))
     assert alive(graphs) == [False, False, True]
 
@@ -191,7 +192,7 @@ def test_the_graph_and_the_states_can_be_freed(graphs, way):
     model = small()
     run(model)
     (step,) = mamba3.nn.generation.kept.KeptSteps.of(model).steps.values()
-    held = [*graphs, weakref.ref(step.own.key_value_memory_dict[0].ssm)]
+    held = [*graphs, weakref.ref(step.own._tensors()[0])]
     del step
     model.to(DEVICE)
     gc.collect()  # a first call imports modules, whose leftovers may hold its frames
@@ -247,3 +248,11 @@ def test_graphs_that_last_for_a_call_take_no_more_gpu_memory(model):
         model.generate(PROMPTS, 8)
         readings.append(torch.cuda.memory_reserved())
     assert readings[-1] <= readings[2], readings
+
+
+def test_tied_weights_keep_the_quick_check(graphs, monkeypatch):
+    model = small(tie_embeddings=True)
+    model.generate(PROMPTS, 6)
+    monkeypatch.setattr(mamba3.graphs.watch, "_properties", lambda x: pytest.fail("each tensor was read in Python"))
+    model.generate(PROMPTS, 6)
+    assert len(graphs) == 1

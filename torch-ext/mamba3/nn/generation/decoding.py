@@ -13,6 +13,7 @@ from ..cache import Cache
 from .choosing import Chooser
 from .conversation import continued, knows_pools
 from .kept import lent_step
+from .prefill import prefill
 from .prompts import Prompts
 from .stepping import Step
 from .transcript import Transcript
@@ -34,27 +35,19 @@ def decode(
         transcript.begin(prompts)
         if not (prompts.rows and count):
             if given is not None and any(len(row) > 1 for row in prompts.rows):
-                _prefill(model, Prompts([row[:-1] for row in prompts.rows], None), given)
+                prefill(model, Prompts([row[:-1] for row in prompts.rows], None), given)
+                given.seqlen_offset += max(map(len, prompts.rows)) - 1
             return
         longest = max(map(len, prompts.rows))
         # A step that is queued early must be one that nobody can see: not a processor, not a streamer that ends the
         # call and keeps the cache, and not a mixer that would write although its row has become padding.
         ahead = choose.processor is None and (given is None or (transcript.streamer is None and knows_pools(model)))
         read = _read_behind if ahead and _is_asynchronous(model.device) else _read
-        rows, room = len(prompts.rows), longest + count
-        with lent_step(model, rows, room, count, choose.is_argmax, given, cuda_graph, ssm_dtype) as step:
+        with lent_step(model, prompts, count, choose.is_argmax, given, cuda_graph, ssm_dtype) as step:
             working = cast(Cache, given or step.own)
             start = working.seqlen_offset
             transcript.record(read(_steps(model, prompts, count, choose, working, step)))
             working.seqlen_offset = start + longest + len(transcript.steps) - 1  # without a step that was all padding
-
-
-def _prefill(model: LanguageModel, prompts: Prompts, cache: Cache) -> Tensor:
-    """The logits (B, vocab_size) after each prompt."""
-    input_ids, cu_seqlens = prompts.pack(model.device)
-    logits = model(input_ids, cu_seqlens=cu_seqlens, cache=cache, last_only=True).logits
-    cache.seqlen_offset += max(map(len, prompts.rows))
-    return logits[:, 0, : model.config.vocab_size]
 
 
 def _steps(
@@ -63,7 +56,9 @@ def _steps(
     """Each step's tokens (B, 1), which the next step may overwrite."""
     slots = cache.state_indices
     ends = None if slots is None else slots.new_tensor([NO_TOKEN, *choose.transcript.stops])
-    tokens = choose(_prefill(model, prompts, cache))
+    logits = step.prefill(model, prompts, cache)
+    cache.seqlen_offset += max(map(len, prompts.rows))
+    tokens = choose(logits)
     yield tokens
     for _ in range(count - 1):
         if slots is not None and ends is not None:

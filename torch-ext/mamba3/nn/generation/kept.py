@@ -19,6 +19,8 @@ from ..base import LanguageModel
 from ..cache import Cache
 from ..hooks import is_hooked
 from ..layer import Mamba3
+from .prefill import is_short
+from .prompts import Prompts
 from .stepping import Step, addresses
 
 MAX_GRAPHS = 4
@@ -101,8 +103,7 @@ class KeptSteps(Unwatched):
 @contextmanager
 def lent_step(
     model: LanguageModel,
-    rows: int,
-    room: int,
+    prompts: Prompts,
     count: int,
     greedy: bool,
     given: Cache | None,
@@ -111,12 +112,15 @@ def lent_step(
 ) -> Iterator[Step]:
     """A step for a call of `count` tokens, kept or new. Without a `given` cache it has empty states of its own."""
     device, key, step = model.device, None, None
+    rows, room, short = len(prompts.rows), max(map(len, prompts.rows)) + count, is_short(model, prompts)
     graphs = cuda_graph and cuda.serves(device) and not runs_as_it_is()
     records = graphs and count > MIN_GRAPH_STEPS and _capturable(model)
     kept = KeptSteps.of(model) if graphs else None
-    if kept is not None and kept.max_graphs:
+    keeps = kept is not None and kept.max_graphs > 0
+    code = _known_code(model, warns=records and keeps) if keeps or short else None
+    if kept is not None and keeps:
         KeptSteps.drop_outdated(model)
-        if (code := _known_code(model, warns=records)) is None:
+        if code is None:
             kept.clear()
         else:
             states = ssm_dtype if given is None else (addresses(given), given.state_indices is None)
@@ -133,7 +137,7 @@ def lent_step(
         step = Step(greedy, own, room)
     elif step.own is not None:
         step.own.clear()
-    step.records = records
+    step.records, step.pads = records, short and code is not None
     if given is not None and given.state_indices is not None:
         step.slots = given.state_indices if step.slots is None else step.slots.copy_(given.state_indices)
         given.state_indices = step.slots

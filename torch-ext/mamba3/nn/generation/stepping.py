@@ -3,21 +3,19 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..._runtime.warnings import warn
 from ...graphs import cuda
 from ...graphs.calls import sole_gpu
-from ...graphs.manager import LOCK
-from ...graphs.recording import without_autocast_cache
 from ...graphs.watch import Watch
 from ...ops.sampling.api import likeliest
 from ..base import LanguageModel
 from ..cache import Cache
 from ..hooks import is_hooked
-
-ATTEMPTS = 3
+from .prefill import ShortPrefill, prefill
+from .prompts import Prompts
+from .recording import recorded, replay_on
 
 
 class Step:
@@ -30,16 +28,18 @@ class Step:
     def __init__(self, greedy: bool, own: Cache | None = None, room: int = 0) -> None:
         self.greedy, self.own, self.room = greedy, own, room  # `own` has states for `room` tokens
         self.records = False  # whether this call may make a graph
+        self.pads = False  # whether this call's prompts take the short prefill
         self.slots: Tensor | None = None  # the state_indices that the graph reads
         self.replay: Callable[[], None] | None = None
         self._buffers: tuple[Tensor, Tensor] | None = None  # the tokens and the result, once it has run eagerly
         self._watch: Watch | None = None
         self._hooked = False
+        self._short = ShortPrefill()
+        self._own_bytes = 0 if own is None else sum(x.nbytes for x in set(own._tensors()))
 
     @property
     def nbytes(self) -> int:
-        states = [] if self.own is None else self.own._tensors()
-        return sum(x.nbytes for x in {*states, *(self._buffers or ())})
+        return self._own_bytes + sum(x.nbytes for x in {*(self._buffers or ()), *(self._short.buffers or ())})
 
     def is_current(self, model: LanguageModel) -> bool:
         """Whether it has a graph, and the model is still what that recorded."""
@@ -51,10 +51,17 @@ class Step:
             self._watch = _watch(model)
         return True
 
+    def prefill(self, model: LanguageModel, prompts: Prompts, cache: Cache) -> Tensor:
+        """The logits (B, vocab_size) after each prompt. Only a step that has been kept records a short prefill."""
+        if not self.pads:
+            return prefill(model, prompts, cache)
+        return self._short(model, prompts, cache, records=self.replay is not None)
+
     def __call__(self, model: LanguageModel, cache: Cache, tokens: Tensor) -> Tensor:
         """(B, 1) -> the next tokens if greedy, and else the logits. The next call may overwrite them."""
         if self.replay is not None and not self.is_current(model):  # a streamer or a processor may change the model
             self.replay = self._buffers = self._watch = None
+            self._short = ShortPrefill()
         if self.replay is None and self._buffers is not None:
             self._record(model, cache, *self._buffers)
         if self.replay is None or self._buffers is None:
@@ -66,9 +73,7 @@ class Step:
         static, result = self._buffers
         if tokens is not static:
             static.copy_(tokens)
-        with LOCK:
-            cuda.claim_stream(static.device)
-            self.replay()
+        replay_on(static.device, self.replay)
         return result
 
     def _run(self, model: LanguageModel, cache: Cache, tokens: Tensor) -> Tensor:
@@ -86,7 +91,7 @@ class Step:
             result.copy_(self._run(model, cache, tokens))
 
         try:
-            replay = _recorded(work, tokens.device)
+            replay = recorded(work, tokens.device)
         finally:
             if moved := watch.moved_tensor() or (addresses(cache) != places and "a state in the cache"):
                 watch.restore(tensors)  # what the recording left there was never computed
@@ -97,17 +102,6 @@ class Step:
             warn(f"a step changes {changed}, which a replay will not; keep state in a tensor", RuntimeWarning)
             watch = _watch(model)
         self.replay, self._watch, self._hooked = replay, watch, is_hooked(model)
-
-
-def _recorded(work: Callable[[], None], device: torch.device, attempts: int = ATTEMPTS) -> Callable[[], None]:
-    """Native code in another thread can abort a capture. That has run no kernel, so it is safe to repeat."""
-    try:
-        with LOCK, without_autocast_cache():
-            return cuda.record(work, device, lasting=True)
-    except RuntimeError as error:
-        if attempts == 1:
-            raise RuntimeError(f"generate could not capture a step, and needs cuda_graph=False: {error}") from error
-    return _recorded(work, device, attempts - 1)
 
 
 def addresses(cache: Cache) -> Hashable:
