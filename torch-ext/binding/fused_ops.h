@@ -13,10 +13,17 @@ inline Values one_row(BoxedCall& call, const Tensor* t) {
   return {vector.data, {0, vector.stride[0]}, vector.dtype};
 }
 
+// A matrix, or a contiguous tensor of any other rank as the matrix of its rows.
+inline Values matrix(BoxedCall& call, const Tensor* t) {
+  return !t || t->dim() == 2 ? call.values(t) : Values{t->data_ptr(), {t->sizes().back(), 1}, dtype_of(code_of(*t))};
+}
+
+inline int64_t count_rows(const Tensor& t) { return t.numel() / std::max<int64_t>(t.sizes().back(), 1); }
+
 #define MAMBA3_NORM_OF(total) total " total, Tensor weight, float eps, bool rms, "
 
 inline Norm take_row_norm(BoxedCall& call, const Tensor* total) {
-  Norm n{total->size(0), narrow(total->size(1)), call.values(total), one_row(call, call.tensor())};
+  Norm n{count_rows(*total), narrow(total->sizes().back()), matrix(call, total), one_row(call, call.tensor())};
   n.eps = static_cast<float>(call.scalar<double>()), n.rms = call.scalar<bool>();
   return n;
 }
@@ -26,8 +33,8 @@ constexpr char kAddNorm[] =
 
 inline void run_add_norm(BoxedCall& call) {
   const Tensor* total = call.tensor();
-  const AddNorm a{take_row_norm(call, total), call.values(call.tensor()), call.values(call.maybe_tensor()),
-                  one_row(call, call.maybe_tensor()), call.values(call.tensor())};
+  const AddNorm a{take_row_norm(call, total), matrix(call, call.tensor()), matrix(call, call.maybe_tensor()),
+                  one_row(call, call.maybe_tensor()), matrix(call, call.tensor())};
   launch_beside(call, *total, add_norm, a);
 }
 
@@ -46,7 +53,7 @@ inline void run_add_norm_backward(BoxedCall& call) {
 }
 
 inline Swiglu take_swiglu(BoxedCall& call, const Tensor* x) {
-  return {x->size(0), narrow(x->size(1) / 2), call.contiguous_rows(x)};
+  return {count_rows(*x), narrow(x->sizes().back() / 2), x->dim() == 2 ? call.contiguous_rows(x) : matrix(call, x)};
 }
 
 constexpr char kSwiglu[] = MAMBA3_SCHEMA("swiglu", "Tensor x, Tensor! result");
@@ -54,7 +61,7 @@ constexpr char kSwiglu[] = MAMBA3_SCHEMA("swiglu", "Tensor x, Tensor! result");
 inline void run_swiglu(BoxedCall& call) {
   const Tensor* x = call.tensor();
   Swiglu s = take_swiglu(call, x);
-  s.result = call.values(call.tensor());
+  s.result = matrix(call, call.tensor());
   launch_beside(call, *x, swiglu, s);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device.h"
+#include "fused_ops.h"
 #include "matvec.h"
 
 namespace mamba3 {
@@ -13,11 +14,6 @@ inline bool suits_matvec(const Tensor& weight, int64_t axes, int64_t width, cons
   const auto strides = weight.strides();
   return weight.sizes().back() == width && strides.back() == 1 && (axes == 1 || strides[0] % 8 == 0) &&
          reinterpret_cast<uintptr_t>(weight.data_ptr()) % 16 == 0;
-}
-
-// (..., width) as a matrix. It must be contiguous.
-inline Values matrix_of(const Tensor* t) {
-  return t ? Values{t->data_ptr(), {t->sizes().back(), 1}, dtype_of(code_of(*t))} : Values{};
 }
 
 constexpr char kMatvec[] = MAMBA3_SCHEMA("matvec",
@@ -46,12 +42,12 @@ inline bool run_matvec(BoxedCall& call) {
   const Matvec m{narrow(rows),
                  narrow(width),
                  narrow(outputs),
-                 matrix_of(x),
+                 matrix(call, x),
                  call.values(weight),
-                 matrix_of(y),
-                 matrix_of(norm_weight),
-                 matrix_of(residual),
-                 matrix_of(total),
+                 matrix(call, y),
+                 matrix(call, norm_weight),
+                 matrix(call, residual),
+                 matrix(call, total),
                  eps,
                  gated,
                  overlaps};

@@ -60,16 +60,12 @@ def stepped(args: MixerArgs, backend: str, state: Any, state_indices: Tensor | N
     B, H, P = args.projection.shape[0], args.H, args.P
     z, v, inputs, trap, angles = mamba3_mixer.split(args, args.projection[:, 0])
     k, q, dt, adt = scan_inputs(mamba3_mixer.input_args(args, inputs))
-    keys = B, args.R, args.G, args.N
-    y = step(
-        *(q.view(keys), k.view(keys), v.view(B, H, P), args.q_bias, args.k_bias, args.mimo_v, args.mimo_o),
-        *(angles[:, None].expand(-1, H, -1), adt, dt, trap, state, z.view(B, H, P), args.mimo_z, args.D),
-        rotary="interleaved" if args.interleaved else "half",
-        norm_weight=args.norm_weight,
-        norm_eps=args.eps,
-        state_indices=state_indices,
-        backend=backend,
-    )
+    q, k = q.view(B, args.R, args.G, args.N), k.view(B, args.R, args.G, args.N)
+    z, v, angles = z.view(B, H, P), v.view(B, H, P), angles[:, None].expand(-1, H, -1)
+    operands = q, k, v, args.q_bias, args.k_bias, args.mimo_v, args.mimo_o, angles, adt, dt, trap
+    options: dict[str, Any] = {"norm_weight": args.norm_weight, "norm_eps": args.eps, "state_indices": state_indices}
+    rotary = "interleaved" if args.interleaved else "half"
+    y = step(*operands, state, z, args.mimo_z, args.D, rotary=rotary, backend=backend, **options)
     return y.reshape(B, 1, H * P)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._runtime import compiled
 from .._runtime.op import Gradients, operator
-from .rowwise import differentiable_gradients, rms_norm, rows, use_kernel, widened
+from .rowwise import dense_or_rows, differentiable_gradients, rms_norm, rows, use_kernel, widened
 
 _WIDEST = 8192  # row that the kernels keep in registers
 _LIMIT = f"the CUDA norm needs a width up to {_WIDEST}, and no broadcasting"
@@ -35,7 +35,7 @@ def _norm(total: Tensor, weight: Tensor, eps: float, rms: bool) -> Tensor:
 
 def _fill_forward(*operands: Any) -> None:
     x, residual, weight, bias, eps, rms, _, normed, total = operands
-    compiled.launch("cuda_add_norm", x, rows(total), weight, eps, rms, rows(x), rows(residual), bias, rows(normed))
+    compiled.launch("cuda_add_norm", x, total, weight, eps, rms, *map(dense_or_rows, (x, residual)), bias, normed)
 
 
 @operator("add_norm", fill=_fill_forward, results=("normed", "total"), any_strides=True)

@@ -42,6 +42,11 @@ def rows(x: Tensor | None) -> Any:
     return x if x is None or x.dim() == 2 else x.reshape(-1, x.shape[-1])
 
 
+def dense_or_rows(x: Tensor | None) -> Tensor | None:
+    """For a binding that takes a contiguous tensor as its rows, which saves the host a view."""
+    return x if x is None or x.is_contiguous() else rows(x)
+
+
 def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 

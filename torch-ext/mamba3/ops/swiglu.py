@@ -7,7 +7,7 @@ from torch.nn import functional
 from .._runtime import compiled
 from .._runtime.op import Gradients, is_plain, needs_gradient, operator
 from .._runtime.precision import autocast_dtype
-from .rowwise import differentiable_gradients, rows, use_kernel, widened
+from .rowwise import dense_or_rows, differentiable_gradients, rows, use_kernel, widened
 
 
 def swiglu(x: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ def _formula(x: Tensor) -> Tensor:
     return a * functional.silu(b)
 
 
-@operator("swiglu", fill=lambda x, out: compiled.launch("cuda_swiglu", x, rows(x), rows(out)), any_strides=True)
+@operator("swiglu", fill=lambda x, out: compiled.launch("cuda_swiglu", x, dense_or_rows(x), out), any_strides=True)
 def _swiglu(x: Tensor) -> Tensor:
     return x.new_empty(*x.shape[:-1], x.shape[-1] // 2)
 
