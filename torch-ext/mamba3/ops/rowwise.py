@@ -39,7 +39,12 @@ def differentiable_gradients(formula: Callable[..., Tensor], inputs: Sequence[Te
 
 
 def rows(x: Tensor | None) -> Any:
-    return None if x is None else x.reshape(-1, x.shape[-1])
+    return x if x is None or x.dim() == 2 else x.reshape(-1, x.shape[-1])
+
+
+def dense_or_rows(x: Tensor | None) -> Tensor | None:
+    """For a binding that takes a contiguous tensor as its rows, which saves the host a view."""
+    return x if x is None or x.is_contiguous() else rows(x)
 
 
 def widened(x: Tensor) -> Tensor:
