@@ -7,6 +7,7 @@
 #include "device/vec2.cuh"
 #include "device/warp.cuh"
 #include "step.h"
+#include "step/rotation.cuh"
 
 namespace mamba3 {
 
@@ -16,27 +17,7 @@ struct alignas(4 * R) Ranks {
   float x[R];
 };
 
-constexpr int token_bytes(int P, int N, int ranks, bool backlog) {
-  return (4 + (3 * N + 4 * P + (backlog ? N + 2 * P : 0)) * ranks) * sizeof(float);
-}
-
-// S = decay S + now X^T K + late last_X^T last_K
-struct Weights {
-  float decay, now, late;
-};
-
-// What one head needs, beside the pool's key and value, to make an update later. The key and the value before those
-// follow it: (R, N) and (P).
-struct alignas(16) Backlog {
-  Weights weights;
-  float behind;
-
-  MAMBA3_DEVICE float2& vec2(int element) { return *reinterpret_cast<float2*>(&behind + 1 + element); }
-};
-
-MAMBA3_DEVICE Backlog* backlog_of(const Step& s, int64_t slot, int head) {
-  return reinterpret_cast<Backlog*>(s.backlog + (slot * s.H + head) * (4 + s.R * s.N + s.P));
-}
+constexpr int token_bytes(int P, int N, int ranks) { return (4 + (3 * N + 4 * P) * ranks) * sizeof(float); }
 
 // Whether the vectors have the dtypes of a bfloat16 layer, for which the kernel is specialised.
 inline bool is_usual(const Step& s) {
@@ -50,75 +31,72 @@ struct Token {
   const Step& s;
   const int batch, head;
   const int64_t slot;
-  Backlog* const backlog;
-  const bool behind, defers;  // ssm lacks the last token's update; it will lack this one's
 
-  // Shared memory. `age` counts tokens back from this one. X and last_X carry the weights of that token's update.
-  // `gates` has all that multiplies Y but the norm's factor. What only a backlog needs comes last.
+  // Shared memory. S = decay S + X^T K + last_X^T last_K, so X and last_X carry the update's weights.
+  // `gates` has all that multiplies Y but the norm's factor.
   MAMBA3_DEVICE float* zeros() const { return reinterpret_cast<float*>(dynamic_shared()); }  // four
   MAMBA3_DEVICE Ranks<R>* Y() const { return reinterpret_cast<Ranks<R>*>(zeros() + 4); }
   MAMBA3_DEVICE Ranks<R>* gates() const { return Y() + s.P; }
   MAMBA3_DEVICE float* Q(int r) const { return reinterpret_cast<float*>(Y() + 4 * s.P) + r * s.N; }
-  MAMBA3_DEVICE float* K(int age, int r) const { return Q((1 + age) * R + r); }
-  MAMBA3_DEVICE Ranks<R>* X(int age) const { return age ? reinterpret_cast<Ranks<R>*>(K(3, 0)) : Y() + 2 * s.P; }
-  MAMBA3_DEVICE Ranks<R>* last_X(int age) const { return X(age) + s.P; }
+  MAMBA3_DEVICE float* K(int r) const { return Q(R + r); }
+  MAMBA3_DEVICE float* last_K(int r) const { return Q(2 * R + r); }
+  MAMBA3_DEVICE Ranks<R>* X() const { return Y() + 2 * s.P; }
+  MAMBA3_DEVICE Ranks<R>* last_X() const { return Y() + 3 * s.P; }
 
-  // Pairs `pair` and `pair + 1`, whose four columns are two vectors of two. It updates the state's angle and key.
-  MAMBA3_DEVICE void prepare_keys(int pair, float dt) const {
+  // Pairs `pair` and `pair + 1`, whose four columns are two vectors of two. It updates the state's key, for
+  // `Count` ranks from `first`, and returns the new angles.
+  template <int Count>
+  MAMBA3_DEVICE float2 prepare_keys(int pair, int first, float dt) const {
     const int column = s.interleaved ? 2 * pair : pair, apart = s.interleaved ? 2 : s.N / 2, group = head / (s.H / s.G);
     const Vec2View q = narrow(s.q, batch, 0, group), k = narrow(s.k, batch, 0, group);
     const Vec2View q_bias = parameter(s.q_bias), k_bias = parameter(s.k_bias), last_k = narrow(s.pool.k, slot, 0, head);
     const auto each = [&](auto body) {
 #pragma unroll
-      for (int i = 0; i < 2 * R; ++i) body(i / 2, i % 2);
+      for (int i = 0; i < 2 * Count; ++i) body(i / 2, i % 2);
     };
-    const auto load = [&](uint2(&x)[R][2], const Vec2View& from, const Values& t) {
-      each([&](int r, int c) { x[r][c] = from.load(rank(t, r) + column + c * apart); });
+    const auto load = [&](uint2(&x)[Count][2], const Vec2View& from, const Values& t) {
+      each([&](int r, int c) { x[r][c] = from.load(rank(t, first + r) + column + c * apart); });
     };
     const auto put = [&](float* row, int c, float2 x) { *reinterpret_cast<float2*>(row + column + c * apart) = x; };
 
     // With unknown dtypes, all the loads at once would not fit in the registers beside the work on the angles.
-    uint2 raw_k[R][2], raw_k_bias[R][2], raw_last_k[R][2], raw_q[R][2], raw_q_bias[R][2];
+    uint2 raw_k[Count][2], raw_k_bias[Count][2], raw_last_k[Count][2], raw_q[Count][2], raw_q_bias[Count][2];
     load(raw_k, k, s.k), load(raw_k_bias, k_bias, s.k_bias), load(raw_last_k, last_k, s.pool.k);
     if (Usual) load(raw_q, q, s.q), load(raw_q_bias, q_bias, s.q_bias);
-    if (behind) {
-      each([&](int r, int c) {
-        const int at = column + c * apart;
-        copy_async_8(shared_address(K(2, r) + at), &backlog->vec2(given(r) * s.N + at));
-      });
-    }
     Rotation rotations[2] = {{1, 0}, {1, 0}};
-    if (pair < s.Na) advance_angles(pair, dt, rotations);
-    each([&](int r, int c) {
-      const float2 before = last_k.numbers(raw_last_k[r][c]);
-      put(K(1, r), c, before);
-      if (defers) backlog->vec2(given(r) * s.N + column + c * apart) = before;
-    });
+    const float2 angles = pair < s.Na ? advance_angles(pair, dt, rotations) : float2{};
+    each([&](int r, int c) { put(last_K(first + r), c, last_k.numbers(raw_last_k[r][c])); });
     if (!Usual) load(raw_q, q, s.q), load(raw_q_bias, q_bias, s.q_bias);
 #pragma unroll
-    for (int r = 0; r < R; ++r) {
+    for (int r = 0; r < Count; ++r) {
       float2 x[2];
 #pragma unroll
       for (int c = 0; c < 2; ++c) x[c] = sum(k.numbers(raw_k[r][c]), k_bias.numbers(raw_k_bias[r][c]));
-      rotate(x, rotations);
+      rotate_quad(x, rotations, s.interleaved);
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
-        put(K(0, r), c, last_k.rounded(x[c]));  // as the next token will see it
-        if (r == given(r)) last_k.store(x[c], rank(s.pool.k, r) + column + c * apart);
+        put(K(first + r), c, last_k.rounded(x[c]));  // as the next token will see it
+        if (exists(first + r)) last_k.store(x[c], rank(s.pool.k, first + r) + column + c * apart);
       }
     }
 #pragma unroll
-    for (int r = 0; r < R; ++r) {
+    for (int r = 0; r < Count; ++r) {
       float2 x[2];
 #pragma unroll
       for (int c = 0; c < 2; ++c) x[c] = sum(q.numbers(raw_q[r][c]), q_bias.numbers(raw_q_bias[r][c]));
-      rotate(x, rotations);
-      put(Q(r), 0, x[0]), put(Q(r), 1, x[1]);
+      rotate_quad(x, rotations, s.interleaved);
+      put(Q(first + r), 0, x[0]), put(Q(first + r), 1, x[1]);
     }
+    return angles;
+  }
+
+  MAMBA3_DEVICE void store_angles(int pair, float2 angles) const {
+    float* const stored = static_cast<float*>(s.pool.angle.data) + offset(s.pool.angle, slot, head, pair);
+    store_if(pair < s.Na, stored, angles.x), store_if(pair + 1 < s.Na, stored + s.pool.angle.stride[2], angles.y);
   }
 
   // Columns `column` and `column + 1`. It updates the state's value.
-  MAMBA3_DEVICE void prepare_values(int column, Weights weights, Weights earlier) const {
+  MAMBA3_DEVICE void prepare_values(int column, float adt, float dt, float trap) const {
     const Vec2View v = narrow(s.v, batch, head), last_v = narrow(s.pool.v, slot, head), z = narrow(s.z, batch, head);
     const uint2 loaded_v = v.load(column), loaded_last = last_v.load(column);
     const uint2 loaded_z = s.z.data ? z.load(column) : uint2{};
@@ -126,23 +104,21 @@ struct Token {
     const Optional<R> mimo_v(*this, s.mimo_v, parameter(s.mimo_v), column);
     const Optional<R> mimo_o(*this, s.mimo_o, parameter(s.mimo_o), column);
     const Optional<R> mimo_z(*this, s.mimo_z, parameter(s.mimo_z), column);
-    const float2 older = behind ? backlog->vec2(s.R * s.N + column) : float2{};
     const float skip = read_or(0, s.D, head);
     const float2 now = v.numbers(loaded_v), before = last_v.numbers(loaded_last);
+    const float own_weight = dt * sigmoid(trap), last_weight = expf(adt) * dt * sigmoid(-trap);
     last_v.store(now, column);
-    if (defers) backlog->vec2(s.R * s.N + column) = before;
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
       const auto own = [&](float2 x) { return e ? x.y : x.x; };
       const auto spread = [&](float weight, float2 x) {
         Ranks<R> ranks;
 #pragma unroll
-        for (int r = 0; r < R; ++r) ranks.x[r] = r == given(r) ? weight * own(x) * own(mimo_v[r]) : 0;
+        for (int r = 0; r < R; ++r) ranks.x[r] = exists(r) ? weight * own(x) * own(mimo_v[r]) : 0;
         return ranks;
       };
       const int i = column + e;
-      Y()[i] = spread(skip, now), X(0)[i] = spread(weights.now, now), last_X(0)[i] = spread(weights.late, before);
-      if (behind) X(1)[i] = spread(earlier.now, before), last_X(1)[i] = spread(earlier.late, older);
+      Y()[i] = spread(skip, now), X()[i] = spread(own_weight, now), last_X()[i] = spread(last_weight, before);
       Ranks<R> gate;
 #pragma unroll
       for (int r = 0; r < R; ++r) {
@@ -177,7 +153,7 @@ struct Token {
       for (int e = 0; e < 2; ++e) {
         const Ranks<R> own = Y()[column + e], gate = gates()[column + e];
 #pragma unroll
-        for (int r = 0; r < R; ++r) sums[e] += r == given(r) ? own.x[r] * factor.x[r] * gate.x[r] : 0;
+        for (int r = 0; r < R; ++r) sums[e] += exists(r) ? own.x[r] * factor.x[r] * gate.x[r] : 0;
       }
       y.store({sums[0], sums[1]}, column);
     }
@@ -185,6 +161,7 @@ struct Token {
 
  private:
   // R = 3 runs as 4, and 5 to 7 as 8. The ranks past the problem's read its last.
+  MAMBA3_DEVICE bool exists(int r) const { return 2 * r <= R || r < s.R; }
   MAMBA3_DEVICE int given(int r) const { return 2 * r <= R ? r : min(r, s.R - 1); }
   MAMBA3_DEVICE int rank(const Values& t, int r) const { return given(r) * static_cast<int>(t.stride[1]); }
 
@@ -216,7 +193,7 @@ struct Token {
 
   static MAMBA3_DEVICE float2 sum(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
 
-  MAMBA3_DEVICE void advance_angles(int pair, float dt, Rotation (&rotations)[2]) const {
+  MAMBA3_DEVICE float2 advance_angles(int pair, float dt, Rotation (&rotations)[2]) const {
     float angle[2], rate[2];
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
@@ -226,20 +203,10 @@ struct Token {
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
       if (pair + e == s.Na) break;
-      float theta = angle[e] + kPi * tanhf(rate[e]) * dt;
-      theta = fmaf(-2 * kPi, floorf(theta * (0.5f / kPi)), theta);
-      theta = theta < 0 || theta >= 2 * kPi ? 0 : theta;  // rounding at the seam
-      static_cast<float*>(s.pool.angle.data)[offset(s.pool.angle, slot, head, pair + e)] = theta;
-      sincospif(theta * (1 / kPi), &rotations[e].sin, &rotations[e].cos);
+      angle[e] = wrapped_angle(fmaf(kPi * tanhf(rate[e]), dt, angle[e]));
+      sincospif(angle[e] * (1 / kPi), &rotations[e].sin, &rotations[e].cos);
     }
-  }
-
-  // A vector of two holds one pair if they are interleaved, and otherwise one side of both.
-  MAMBA3_DEVICE void rotate(float2 (&x)[2], const Rotation (&rotations)[2]) const {
-    const bool paired = s.interleaved;
-    const float2 first = rotations[0].apply(x[0].x, paired ? x[0].y : x[1].x);
-    const float2 second = rotations[1].apply(paired ? x[1].x : x[0].y, x[1].y);
-    x[0] = {first.x, paired ? first.y : second.x}, x[1] = {paired ? second.x : first.y, second.y};
+    return {angle[0], angle[1]};
   }
 };
 

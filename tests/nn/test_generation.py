@@ -27,6 +27,7 @@ def recordings(monkeypatch):
         import cpu_recorder
 
         cpu_recorder.install(mamba3.graphs, monkeypatch)
+        monkeypatch.setattr(mamba3.ops.matvec, "_is_watched", lambda: False)  # the stand-in is a mode
     record, made = mamba3.graphs.cuda.record, []
 
     def watched(*args, **kwargs):
@@ -258,7 +259,7 @@ def test_a_hooked_models_graph_and_states_go_with_the_call(recordings, fail_at):
     model, states, streamer = small(), [], Streamer(fail_at)
 
     def note(module, args, kwargs):
-        states.append(weakref.ref(kwargs["cache"].key_value_memory_dict[0].ssm))
+        states.append(weakref.ref(kwargs["cache"]._tensors()[0]))
 
     model.register_forward_pre_hook(note, with_kwargs=True)
     model.generate(PROMPTS, 8)  # a first call imports modules, whose leftovers may hold its frames
@@ -364,15 +365,3 @@ def test_a_mixer_without_a_cache_is_refused():
 def test_bad_input(model, arguments, kind, message):
     with pytest.raises(kind, match=message):
         model.generate(**{"input_ids": PROMPTS} | arguments)
-
-
-@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
-def test_backlogs_change_no_token(backend, monkeypatch):
-    model, decoding = small((backend, torch.bfloat16)), mamba3.nn.generation.decoding
-    want = lists(model.generate(PROMPTS, 9))
-    model.release_graphs()
-    made, make = [], decoding.empty_backlog
-    monkeypatch.setattr(decoding, "MIN_BACKLOG_BYTES", 0)
-    monkeypatch.setattr(decoding, "empty_backlog", lambda state: made.append(make(state)) or made[-1])
-    assert lists(model.generate(PROMPTS, 9)) == want
-    assert len(made) == 2 and all(backlog[..., 4:].any() for backlog in made)

@@ -15,7 +15,7 @@ from vllm.plugins import load_general_plugins
 from vllm.transformers_utils.config import get_config
 
 import mamba3.vllm
-from engines import FIXTURES, running, written_by_mamba_ssm
+from engines import DRAFTS, FIXTURES, running, written_by_mamba_ssm
 from mamba3.vllm import config, registry
 
 ENTRIES = json.loads((FIXTURES / "lm_hybrid/config.json").read_text())
@@ -71,7 +71,7 @@ def test_the_defaults(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "options", "message"),
     [
-        ({"model_type": "mamba3_lm", "ssm_cfg": {"layer": "Mamba2"}}, {}, "this one has none"),
+        ({"attn_layer_idx": [], "ssm_cfg": {"layer": "Mamba2"}}, {"tensor_parallel_size": 2}, "Mamba-2's norm"),
         ({"attn_layer_idx": [0, 1, 2]}, {}, "this one has none"),
         ({"d_model": None}, {}, "lacks d_model"),
         ({"attn_cfg": {"num_heads": 4, "causal": False}}, {}, "causal attention only"),
@@ -83,6 +83,7 @@ def test_the_defaults(tmp_path):
             "their 3 groups",
         ),
         ({}, {"mamba_ssm_cache_dtype": "float16"}, "must be float32 or bfloat16"),
+        ({}, {"speculative_config": DRAFTS | {"num_speculative_tokens": 8}}, "must be at most 7"),
         ({}, {"quantization": "fp8"}, "no quantised weights"),
     ],
 )
@@ -90,6 +91,13 @@ def test_what_cannot_be_served_is_refused(tmp_path, monkeypatch, changes, option
     monkeypatch.setattr("time.sleep", lambda seconds: None)  # vLLM waits, and reads a file with a fault again
     with pytest.raises(ValueError, match=message):
         configured(tmp_path, changes, **options)
+
+
+def test_an_engine_that_cannot_copy_pages_refuses_drafts_in_a_prefix_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(config, "pages_copy", lambda: None)
+    with pytest.raises(ValueError, match=r"needs vLLM 0\.36, or --no-enable-prefix-caching"):
+        configured(tmp_path, {}, speculative_config=dict(DRAFTS))
+    configured(tmp_path, {}, speculative_config=dict(DRAFTS), enable_prefix_caching=False)
 
 
 def test_a_checkpoint_that_lacks_a_weight_is_refused(tmp_path):

@@ -63,9 +63,15 @@ class Columns(NamedTuple):
     angles: Tensor  # (B, S, H, Na), with one place for all heads
 
 
+def split(args: MixerArgs, x: Tensor) -> tuple[Tensor, ...]:
+    """The fields of `Columns`, each as (..., its width)."""
+    H, P = args.H, args.P
+    return x.split_with_sizes([H * P, H * P, 2 * (args.R * args.G * args.N + H), H, args.Na], -1)
+
+
 def columns(args: MixerArgs, x: Tensor) -> Columns:
     H, P = args.H, args.P
-    z, v, inputs, trap, angles = x.split([H * P, H * P, 2 * (args.R * args.G * args.N + H), H, args.Na], dim=-1)
+    z, v, inputs, trap, angles = split(args, x)
     shared = angles[:, :, None].expand(-1, -1, H, -1)
     return Columns(z.unflatten(2, (H, P)), v.unflatten(2, (H, P)), inputs, trap.mT, shared)
 
@@ -81,6 +87,12 @@ def scan_args(args: MixerArgs, parts: Columns, k: Tensor, q: Tensor, dt: Tensor,
     options = args.interleaved, args.eps, False, args.batch_invariant, args.chunk_size
     others = parts.z, args.mimo_z, args.D, args.norm_weight, *NO_STATE, args.cu_seqlens, args.seq_idx
     return ScanArgs._make((*operands, *others, *options))
+
+
+def whole_scan_args(args: MixerArgs) -> ScanArgs:
+    """The scan's call, for a layer whose norms the kernels apply."""
+    parts = columns(args, args.projection)
+    return scan_args(args, parts, *scan_inputs.scan_inputs(input_args(args, parts.inputs)))
 
 
 def serves(args: MixerArgs) -> bool:

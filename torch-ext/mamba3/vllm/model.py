@@ -17,15 +17,16 @@ from vllm.model_executor.models.utils import maybe_prefix
 from ..nn import model as plain
 from ..nn.backbone import Stack
 from ..nn.checkpoints.weights import EMBEDDING, HEAD, check, tie
-from ..nn.config import Mamba3Config
+from ..nn.config import LAYER, Mamba3Config
 from ..nn.wrappers import plain_name
 from ..ops.swiglu import swiglu
 from . import states
-from .attention import PagedConv1d, PagedMHA
-from .config import architecture
+from .attention import PagedMHA
+from .config import architecture, pages_copy
+from .mamba2 import Mamba2Mixer
 from .mixer import Mixer
-from .parallel import InProjection, OutProjection, Segment
-from .stateful import page_shape
+from .parallel import InProjection, OutProjection, Segment, ShardedConv1d
+from .stateful import slot_shapes
 
 
 class ParallelMLP(nn.Module):
@@ -45,8 +46,9 @@ class Backbone(Stack):
         super().__init__()
         self._build(config, lambda i: nn.Identity(), "meta", None)
         self.embedding = VocabParallelEmbedding(config.vocab_size, config.d_model, prefix=f"{prefix}.embedding")
+        state_space = Mixer if config.ssm_cfg["layer"] == LAYER else Mamba2Mixer
         for i, block in enumerate(self._blocks()):
-            kind = PagedMHA if i in config.attn_layer_idx else Mixer
+            kind = PagedMHA if i in config.attn_layer_idx else state_space
             block.mixer = kind(vllm_config, config, f"{prefix}.layers.{i}.mixer")
             if block.mlp is not None:
                 block.mlp = ParallelMLP(config.d_model, block.mlp.fc2.in_features, f"{prefix}.layers.{i}.mlp")
@@ -72,16 +74,17 @@ class _LanguageModel(nn.Module):
         self.logits_processor = LogitsProcessor(config.vocab_size)
 
     @classmethod
-    def get_mamba_state_shape_from_config(cls, vllm_config: VllmConfig) -> tuple[tuple[int]]:
-        return page_shape(vllm_config, architecture(vllm_config))
+    def get_mamba_state_shape_from_config(cls, vllm_config: VllmConfig) -> tuple[tuple[int], ...]:
+        return slot_shapes(vllm_config, architecture(vllm_config))
 
     @classmethod
-    def get_mamba_state_dtype_from_config(cls, vllm_config: VllmConfig) -> tuple[torch.dtype]:
-        return (states.WORD,)
+    def get_mamba_state_dtype_from_config(cls, vllm_config: VllmConfig) -> tuple[torch.dtype, ...]:
+        return states.WORD, states.WORD
 
     @classmethod
-    def get_mamba_state_copy_func(cls) -> tuple[Callable[..., Any]]:
-        return (get_temporal_copy_spec,)
+    def get_mamba_state_copy_func(cls) -> tuple[Callable[..., Any], ...]:
+        """For the two parts of a slot. Without drafts, the two ways to copy are the same."""
+        return pages_copy() or get_temporal_copy_spec, get_temporal_copy_spec
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.backbone.embedding(input_ids)
@@ -118,7 +121,7 @@ class _LanguageModel(nn.Module):
 
     def _load(self, name: str, x: Tensor) -> None:
         module, parameter = self.get_submodule(name.rpartition(".")[0]), self.get_parameter(name)
-        if isinstance(module, (InProjection, OutProjection, PagedConv1d)):
+        if isinstance(module, (InProjection, OutProjection, ShardedConv1d)):
             x = module.arrange(x)
         elif name in (EMBEDDING, HEAD):
             x = x[: self.architecture.vocab_size]
@@ -126,7 +129,7 @@ class _LanguageModel(nn.Module):
 
 
 class Mamba3LM(_LanguageModel, HasInnerState, IsAttentionFree, SupportsMambaPrefixCaching):
-    """A model whose mixers are all Mamba-3."""
+    """A model whose mixers are all Mamba-3, or all Mamba-2."""
 
 
 class Mamba3HybridLM(_LanguageModel, HasInnerState, IsHybrid):

@@ -7,21 +7,16 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ..._runtime import compiled
 from ...ops.sampling.api import NO_TOKEN
-from ...ops.step.api import empty_backlog
 from ..base import LanguageModel
 from ..cache import Cache
-from ..layer import Mamba3
-from ..projection import calls_output_norm
 from .choosing import Chooser
 from .conversation import continued, knows_pools
 from .kept import lent_step
+from .prefill import prefill
 from .prompts import Prompts
 from .stepping import Step
 from .transcript import Transcript
-
-MIN_BACKLOG_BYTES = 2**24  # of one layer's ssm; below it a step waits on latency, not on memory
 
 
 def decode(
@@ -40,28 +35,19 @@ def decode(
         transcript.begin(prompts)
         if not (prompts.rows and count):
             if given is not None and any(len(row) > 1 for row in prompts.rows):
-                _prefill(model, Prompts([row[:-1] for row in prompts.rows], None), given)
+                prefill(model, Prompts([row[:-1] for row in prompts.rows], None), given)
+                given.seqlen_offset += max(map(len, prompts.rows)) - 1
             return
         longest = max(map(len, prompts.rows))
         # A step that is queued early must be one that nobody can see: not a processor, not a streamer that ends the
         # call and keeps the cache, and not a mixer that would write although its row has become padding.
         ahead = choose.processor is None and (given is None or (transcript.streamer is None and knows_pools(model)))
         read = _read_behind if ahead and _is_asynchronous(model.device) else _read
-        rows, room = len(prompts.rows), longest + count
-        with lent_step(model, rows, room, count, choose.is_argmax, given, cuda_graph, ssm_dtype) as step:
+        with lent_step(model, prompts, count, choose.is_argmax, given, cuda_graph, ssm_dtype) as step:
             working = cast(Cache, given or step.own)
             start = working.seqlen_offset
             transcript.record(read(_steps(model, prompts, count, choose, working, step)))
             working.seqlen_offset = start + longest + len(transcript.steps) - 1  # without a step that was all padding
-
-
-def _prefill(model: LanguageModel, prompts: Prompts, cache: Cache) -> Tensor:
-    """The logits (B, vocab_size) after each prompt."""
-    input_ids, cu_seqlens = prompts.pack(model.device)
-    without_backlogs = cache.at(cache.state_indices)
-    logits = model(input_ids, cu_seqlens=cu_seqlens, cache=without_backlogs, last_only=True).logits
-    cache.seqlen_offset += max(map(len, prompts.rows))
-    return logits[:, 0, : model.config.vocab_size]
 
 
 def _steps(
@@ -70,10 +56,10 @@ def _steps(
     """Each step's tokens (B, 1), which the next step may overwrite."""
     slots = cache.state_indices
     ends = None if slots is None else slots.new_tensor([NO_TOKEN, *choose.transcript.stops])
-    tokens = choose(_prefill(model, prompts, cache))
+    logits = step.prefill(model, prompts, cache)
+    cache.seqlen_offset += max(map(len, prompts.rows))
+    tokens = choose(logits)
     yield tokens
-    if cache is step.own:
-        _add_backlogs(model, cache)
     for _ in range(count - 1):
         if slots is not None and ends is not None:
             slots.masked_fill_((tokens == ends).any(1), -1)
@@ -81,22 +67,6 @@ def _steps(
         cache.seqlen_offset += 1
         tokens = result if step.greedy else choose(result)
         yield tokens
-
-
-def _add_backlogs(model: LanguageModel, cache: Cache) -> None:
-    """Nothing reads these states but the next step, so the kernel need not write them at every token."""
-    if cache._backlogs:  # of an earlier call, where its graph expects them
-        for index, backlog in cache._backlogs.items():
-            backlog.copy_(empty_backlog(cache.key_value_memory_dict[index]))
-        return
-    for index, block in enumerate(model.backbone.layers):
-        state = cache.key_value_memory_dict[index]
-        if type(block.mixer) is not Mamba3 or block.mixer.backend == "portable" or compiled.unavailable(state.k.device):
-            continue
-        if calls_output_norm(block.mixer):  # then the scan takes each token
-            continue
-        if state.ssm.dtype is torch.float32 and state.ssm.nbytes >= MIN_BACKLOG_BYTES:
-            cache._backlogs[index] = empty_backlog(state)
 
 
 def _is_asynchronous(device: torch.device) -> bool:
