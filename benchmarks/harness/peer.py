@@ -1,5 +1,8 @@
-"""`mamba_ssm`'s scans behind the keywords of ours."""
+"""`mamba_ssm`'s scans behind the keywords of ours, and its functions that have the names of ours."""
 
+import functools
+import importlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +11,17 @@ import torch
 from .cases import Case
 
 CHUNK_ROWS = 64  # it recommends chunks of 64 / R tokens
+
+
+@functools.cache
+def namesake(name: str, *modules: str) -> Callable[..., Any] | None:
+    """The function of this name in one of the peer's modules. If they cannot be imported it says so, and gives None."""
+    try:
+        imported = [importlib.import_module(module) for module in modules]
+    except ImportError as error:
+        print(f"No peer for {name}: {error}", file=sys.stderr)
+        return None
+    return next(getattr(module, name) for module in imported if hasattr(module, name))
 
 
 def load_forward(case: Case) -> Callable[..., torch.Tensor]:
