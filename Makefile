@@ -10,16 +10,25 @@ endif
 
 CXX_SOURCES = $(shell find kernel-src torch-ext tests scripts -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
 
-.PHONY: build demo test test-vllm bench lint clean
+# Another interpreter may lack pytest-xdist, and some selections of tests need a process to themselves.
+TEST_ARGS = $(or $(ARGS),$(if $(SETUP),-n logical --maxprocesses 4 --dist worksteal))
+
+.PHONY: build demo test test-all test-vllm bench lint clean
 
 build: $(SETUP)
-	$(PYTHON) scripts/build.py $(if $(ARCHS),--archs "$(ARCHS)") $(if $(JOBS),--jobs $(JOBS))
+	@$(PYTHON) scripts/build.py $(BUILD_FLAGS) $(if $(ARCHS),--archs "$(ARCHS)") $(if $(JOBS),--jobs $(JOBS))
+
+# These compile only what this machine can run. The tests build the emulator for themselves.
+demo test test-all bench: BUILD_FLAGS := --runnable --quiet
 
 demo: build
-	$(PYTHON) examples/demo.py $(ARGS)
+	@$(PYTHON) examples/demo.py $(ARGS)
 
 test: build
-	$(PYTHON) -m pytest $(ARGS)
+	$(PYTHON) -m pytest -m "not slow and not sanitizer and not soak" $(TEST_ARGS)
+
+test-all: build
+	$(PYTHON) -m pytest $(TEST_ARGS)
 
 # vLLM finds a plugin by its entry point, so these tests take the package from a wheel. They keep
 # bytecode, since each of vLLM's processes would compile thousands of modules again.

@@ -7,6 +7,7 @@ from pathlib import Path
 from recipe.errors import BuildError
 from recipe.plan import build
 from recipe.project import Project
+from recipe.steps import Workers
 from recipe.toolchain import cores
 
 
@@ -19,11 +20,13 @@ def main() -> None:
         "by default the local GPUs', or all of build.toml's if there is no GPU",
     )
     parser.add_argument("--jobs", type=int, default=cores(), help="compilers to run at once (default: one a core)")
+    parser.add_argument("--runnable", action="store_true", help="without a GPU or --archs, compile nothing")
+    parser.add_argument("--quiet", action="store_true", help="leave the compilers' remarks in their logs")
     args = parser.parse_args()
     if args.jobs < 1:
         parser.error(f"--jobs is {args.jobs}, but must be at least 1")
     try:
-        build(Project.read(args.root.resolve()), args.archs, args.jobs)
+        build(Project.read(args.root.resolve()), args.archs, Workers(args.jobs, args.quiet), args.runnable)
     except BuildError as error:
         sys.exit(f"error: {error}")
 

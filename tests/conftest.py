@@ -33,6 +33,9 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
 def pytest_configure(config):
     """Here, because kernel-builder writes its own pyproject.toml."""
     config.addinivalue_line("markers", "kernels_ci: what kernel-builder runs on a GPU; under 60 s, and no data files")
+    config.addinivalue_line(
+        "markers", "slow: takes seconds on a CPU; `make test-all` runs it, and `make test` does not"
+    )
     config.addinivalue_line("markers", "sanitizer: the kernels under compute-sanitizer; select with `-m sanitizer`")
     config.addinivalue_line("markers", "soak: every kernel 1,000 times on a GPU; select with `-m soak`")
 

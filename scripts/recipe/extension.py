@@ -8,7 +8,7 @@ from pathlib import Path
 from .archs import Arch
 from .errors import BuildError
 from .project import Project, Section
-from .steps import Step, locked, run_steps
+from .steps import Step, Workers, locked, run_steps
 from .toolchain import Toolchain
 
 OBJECTS = Path("build/.objects")
@@ -38,15 +38,15 @@ class Extension:
         united = {arch for kernel in self.project.cuda_kernels for arch in self._archs(kernel)}
         return [arch.declared for arch in sorted(united)]
 
-    def build(self, namespace: str, jobs: int) -> bytes:
+    def build(self, namespace: str, workers: Workers) -> bytes:
         """Only the binding sees `namespace`, so a new one recompiles no kernel."""
         project, own = self.project, self._folder / self.kind
         steps = [step for k in project.cuda_kernels if self._archs(k) for step in self._compile(k, self._folder, [])]
         steps += self._compile(project.binding, own, self._binding_flags(namespace), self.tools.torch_release)
         link = self._link([str(step.output) for step in steps], own / "library.so")
         with locked(project.root / OBJECTS):
-            run_steps(project.root, steps, jobs)
-            run_steps(project.root, [link], 1)
+            run_steps(project.root, steps, workers)
+            run_steps(project.root, [link], workers)
             _check_symbols(project.root / link.output)
             return (project.root / link.output).read_bytes()
 

@@ -36,6 +36,14 @@ class Step:
     inputs: list[str] | None = None  # by default those in `<output>.d`, which the command writes in Makefile syntax
 
 
+@dataclass(frozen=True)
+class Workers:
+    """How steps are run."""
+
+    jobs: int  # at once
+    quiet: bool = False  # a step that succeeds prints nothing
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """One build at a time in this folder. Windows compiles nothing, and has no such lock."""
@@ -52,16 +60,18 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def run_steps(root: Path, steps: list[Step], jobs: int) -> None:
+def run_steps(root: Path, steps: list[Step], workers: Workers) -> None:
     """After a failure no further step starts, but those under way finish and are kept."""
-    failed = Event()
+    failed, due = Event(), [step for step in steps if not _is_current(root, step)]
+    if workers.quiet and len(due) > 1:
+        print(f"Compiling {len(due)} sources, {workers.jobs} at a time. This can take minutes.", flush=True)
 
     def attempt(step: Step) -> None:
-        if not failed.is_set() and not _is_current(root, step) and not _run(root, step):
+        if not failed.is_set() and not _run(root, step, workers.quiet):
             failed.set()
 
-    with ThreadPoolExecutor(jobs) as pool:
-        list(pool.map(attempt, steps))
+    with ThreadPoolExecutor(workers.jobs) as pool:
+        list(pool.map(attempt, due))
     if failed.is_set():
         raise BuildError("the CUDA variant did not compile; with `none` for the architectures, a build does without it")
 
@@ -90,7 +100,7 @@ def _is_current(root: Path, step: Step) -> bool:
         return False
 
 
-def _run(root: Path, step: Step) -> bool:
+def _run(root: Path, step: Step, quiet: bool) -> bool:
     stamp = _beside(root, step, ".json")
     stamp.parent.mkdir(parents=True, exist_ok=True)
     stamp.unlink(missing_ok=True)
@@ -101,8 +111,9 @@ def _run(root: Path, step: Step) -> bool:
     if result.returncode != 0:
         print(f"{shlex.join(step.command)}\n{result.stdout}", flush=True)
         return False
-    remarks = [line for line in result.stdout.splitlines() if not ROUTINE.match(line)]
-    print("\n".join([f"{end - start:6.1f} s  {step.label}", *remarks]), flush=True)
+    if not quiet:
+        remarks = [line for line in result.stdout.splitlines() if not ROUTINE.match(line)]
+        print("\n".join([f"{end - start:6.1f} s  {step.label}", *remarks]), flush=True)
     # A file saved during the compile may not be the one that the compiler read.
     if not any(start < (root / name).stat().st_mtime <= end for name in _inputs(root, step)):
         stamp.write_text(_fingerprint(root, step))

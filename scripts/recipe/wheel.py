@@ -19,6 +19,7 @@ from .archs import dotted
 from .errors import BuildError, CannotCompile
 from .plan import for_cuda
 from .project import Project, read_toml
+from .steps import Workers
 from .toolchain import Nvcc, cores
 
 Settings = dict[str, Any] | None
@@ -89,7 +90,7 @@ def _project() -> Iterator[Project]:
         raise SystemExit(f"error: {error}") from None
 
 
-def _options(settings: Settings) -> tuple[str | None, int]:
+def _options(settings: Settings) -> tuple[str | None, Workers]:
     """`archs` and `jobs`, from pip's -C. A key that was given twice arrives as a list."""
     given = {key: value if isinstance(value, str) else " ".join(value) for key, value in (settings or {}).items()}
     archs, jobs = given.pop("archs", None), given.pop("jobs", str(cores()))
@@ -97,7 +98,7 @@ def _options(settings: Settings) -> tuple[str | None, int]:
         raise BuildError(f"the build's settings are archs and jobs, got {', '.join(given)}")
     if not jobs.isdecimal() or int(jobs) < 1:
         raise BuildError(f"jobs must be a whole number of at least 1, got {jobs!r}")
-    return archs, int(jobs)
+    return archs, Workers(int(jobs))
 
 
 def _torch_requirement(project: Project) -> str:

@@ -10,6 +10,6 @@ from strangers import ROOT
 def recipe(monkeypatch):
     """The modules under scripts/. They are imported late, because kernel-builder collects the tests without them."""
     monkeypatch.syspath_prepend(ROOT / "scripts")
-    names = ("archs", "errors", "plan", "project", "toolchain", "wheel")
+    names = ("archs", "errors", "plan", "project", "steps", "toolchain", "wheel")
     modules = {name: importlib.import_module(f"recipe.{name}") for name in names}
-    return SimpleNamespace(**modules, check_binary=importlib.import_module("check_binary"))
+    return SimpleNamespace(**modules, **{name: importlib.import_module(name) for name in ("check_binary", "matrix")})

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+KERNELS = ["-c", "from importlib.metadata import entry_points as e; e(group='console_scripts')['kernels'].load()()"]
 
 # Defines main_job(package): the scan with a gradient against its reference, then a step. A GPU must use its kernels.
 MAIN_JOB = """
@@ -48,4 +49,4 @@ def run(home, *arguments, python=sys.executable, **changes):
 
 
 def compiled_variant():
-    return next((path.parent for path in (ROOT / "build").glob("torch*-cu[0-9]*/*.so")), None)
+    return next((path.parent for path in (ROOT / "build").glob("torch*-cu*/*.so")), None)

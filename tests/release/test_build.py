@@ -77,8 +77,8 @@ def toy(tmp_path):
 def build(recipe, toy, capsys):
     """Builds the toy, and returns what the build printed."""
 
-    def run(archs=None):
-        recipe.plan.build(recipe.project.Project.read(toy), archs, jobs=2)
+    def run(archs=None, quiet=False, runnable=False):
+        recipe.plan.build(recipe.project.Project.read(toy), archs, recipe.steps.Workers(2, quiet), runnable)
         return capsys.readouterr().out
 
     return run
@@ -197,12 +197,37 @@ def test_a_cuda_torch_without_a_usable_nvcc_gets_a_portable_variant(recipe, buil
         build("9.0a")
 
 
+@pytest.mark.parametrize(("cuda", "expected"), [(None, ["torch-cpu"]), ("13.0", ["torch-cpu", "torch-cuda"])])
+def test_without_a_gpu_the_demos_build_starts_no_compiler(recipe, build, toy, monkeypatch, cuda, expected):
+    monkeypatch.setattr(recipe.plan, "local_gpus", list)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(subprocess, "Popen", None)
+    assert build(quiet=True, runnable=True).splitlines() == [f"build/{name}: portable" for name in expected]
+    assert variants(toy) == expected
+
+
+@pytest.mark.slow
+def test_that_build_keeps_compiled_kernels_until_a_source_changes(recipe, build, toy, compilers, monkeypatch):
+    monkeypatch.setattr(recipe.plan, "local_gpus", list)
+    edit(toy / "kernel-src/fill.cu", "*x = 1;", "int unused; *x = 1;")
+    announcement, *written = build("8.0", quiet=True, runnable=True).splitlines()
+    assert announcement.startswith("Compiling 4 sources") and [x.partition(":")[0][6:] for x in written] == variants(
+        toy
+    )
+    assert "unused" in next((toy / "build/.objects").rglob("fill.cu.o.log")).read_text()
+
+    compiled = variants(toy)
+    assert steps_run(build(runnable=True)) == set() and variants(toy) == compiled
+    edit(toy / "kernel-src/answer.h", "42", "43")
+    assert steps_run(build(runnable=True)) == set() and not list(toy.glob("build/torch*/*.so"))
+
+
 def test_only_compiling_writes_to_the_checkout(recipe, toy, compilers):
     (toy / "build").write_text("in the way, as a read-only folder would be")
     project = recipe.project.Project.read(toy)
-    assert "__init__.py" in recipe.plan.for_cuda(project, "wheel", "none", 1).files()
+    assert "__init__.py" in recipe.plan.for_cuda(project, "wheel", "none", recipe.steps.Workers(1)).files()
     with pytest.raises(recipe.errors.BuildError, match="the build must write to"):
-        recipe.plan.for_cuda(project, "wheel", "8.0", 1)
+        recipe.plan.for_cuda(project, "wheel", "8.0", recipe.steps.Workers(1))
 
 
 def test_a_missing_source_is_named(toy):
@@ -212,6 +237,7 @@ def test_a_missing_source_is_named(toy):
     assert "do not exist: kernel-src/fill.cu" in result.stderr
 
 
+@pytest.mark.slow
 def test_the_cuda_variant_loads_and_rebuilds_only_what_changed(recipe, build, toy, compilers, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", ".".join(map(str, compilers.version)))
     (toy / "a space").symlink_to(Path(torch.__file__).parent)

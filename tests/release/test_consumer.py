@@ -11,10 +11,9 @@ import pytest
 from harness import mamba3
 from printed import reported
 from stand_in_hub import Hub
-from strangers import MAIN_JOB, ROOT, run
+from strangers import KERNELS, MAIN_JOB, ROOT, run
 
 VARIANT = Path(mamba3.__file__).parent.name
-KERNELS = ["-c", "from importlib.metadata import entry_points as e; e(group='console_scripts')['kernels'].load()()"]
 
 
 def published(checkout):
@@ -38,7 +37,9 @@ def later(recipe, tmp_path):
         root = tmp_path / "later"
         with (shutil.copytree(ROOT / "torch-ext", root / "torch-ext") / "mamba3/__init__.py").open("a") as file:
             file.write("LATER = True\n")
-        recipe.plan.build(replace(recipe.project.Project.read(ROOT), root=root, version=version), "none", 1)
+        recipe.plan.build(
+            replace(recipe.project.Project.read(ROOT), root=root, version=version), "none", recipe.steps.Workers(1)
+        )
         return published(root)
 
     return build
@@ -74,6 +75,7 @@ print(json.dumps(best))
     assert json.loads(hub.run("-c", script)) == chosen
 
 
+@pytest.mark.slow
 def test_a_lock_holds_its_commit_after_v1_moves(hub, later, tmp_path):
     project = shutil.copytree(ROOT / "examples/downstream", tmp_path / "downstream")
     for path in (project / "app.py", project / "pyproject.toml"):
@@ -92,6 +94,7 @@ def test_a_lock_holds_its_commit_after_v1_moves(hub, later, tmp_path):
     assert f"snapshots/{moved}/" in reported(hub.run(project / "app.py", HF_HUB_OFFLINE=1))["folder"]
 
 
+@pytest.mark.slow
 def test_two_versions_share_a_process_and_a_publisher_needs_trust(hub, later):
     hub.push("v2", later(2))
     hub.trusted = False
