@@ -102,7 +102,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, nargs="?", default=Path(__file__).parents[1] / "build", help="of variants")
     folder = parser.parse_args().folder
-    variants = sorted(path for path in folder.glob("torch*-cu[0-9]*") if any(path.glob("*.so")))
+    variants = sorted(path for path in folder.glob("torch*-cu*") if any(path.glob("*.so")))
     if not variants:
         sys.exit(f"error: {folder} has no variant with CUDA kernels")
     for variant in variants:

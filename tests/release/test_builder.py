@@ -1,5 +1,6 @@
 """What kernel-builder needs of build.toml, the tests and the Hub's page."""
 
+import json
 import os
 import re
 import shutil
@@ -7,10 +8,11 @@ from pathlib import Path
 
 import pytest
 import tomlkit
+from kernels._internals.variants import parse_variant
 from kernels._rust import Backend, Build
 
 from harness import GPU, mamba3
-from strangers import ROOT, run
+from strangers import KERNELS, ROOT, run
 
 CONFIG = tomlkit.loads((ROOT / "build.toml").read_text()).unwrap()
 REPO_ID = CONFIG["general"]["hub"]["repo-id"]
@@ -36,6 +38,7 @@ def test_every_backend_has_a_kernel_section():
     assert languages == {f"cpp-{backend}" for backend in CONFIG["general"]["backends"]}
 
 
+@pytest.mark.slow
 def test_kernels_ci_runs_from_the_builders_copy_under_another_organisation(tmp_path):
     """That copy has no data files and no scripts, and its Python has only torch's and flake.nix's packages."""
     python = (path.relative_to(ROOT) for folder in ("torch-ext", "tests") for path in (ROOT / folder).rglob("*.py"))
@@ -51,6 +54,43 @@ def test_kernels_ci_runs_from_the_builders_copy_under_another_organisation(tmp_p
     runner = {"LOCAL_KERNELS": f"another/mamba3={ROOT}/build", "PYTHONPATH": path, "PATH": os.environ["PATH"]}
     output = run(tmp_path, "-c", script, *arguments, **runner, HF_HUB_OFFLINE=1)
     assert re.search(r"^\d+ passed", output, re.MULTILINE)
+
+
+def test_the_workflow_tests_each_variant_in_either_form_of_name(recipe, tmp_path):
+    torches = {
+        "torch-stable-abi211-cpu-x86_64-linux": ("cpu", "3.12"),
+        "torch-stable-abi211-cu126-x86_64-linux": ("cu126", "3.12"),
+        "torch-stable-abi211-rocm72-x86_64-linux": None,
+        "torch-stable-abi-2.11-cpu-cpython-3.9-abi3-x86_64-linux": ("cpu", "3.12"),
+        "torch-stable-abi-2.11-cuda-13.2-cpython-3.9-abi3-x86_64-linux": ("cu132", "3.12"),
+        "torch-stable-abi-2.11-cuda-13.4-cpython-3.15-abi3t-x86_64-linux": ("cu134", "3.15"),
+        "torch-stable-abi-2.11-rocm-10.0-cpython-3.9-abi3-x86_64-linux": None,
+    }
+    for name in torches:
+        assert parse_variant(name).variant_str == name
+        (tmp_path / name).mkdir()
+    rows = {row["variant"]: (row["torch"], row["python"]) for row in recipe.matrix.rows(tmp_path)}
+    assert rows == {name: torch for name, torch in torches.items() if torch}
+
+    (tmp_path / "torch-stable-abi-2.11-cuda_14-x86_64-linux").mkdir()
+    with pytest.raises(SystemExit, match="cuda_14"):
+        recipe.matrix.rows(tmp_path)
+    (tmp_path / "few/torch-cpu").mkdir(parents=True)
+    with pytest.raises(SystemExit, match="no variant for CUDA"):
+        recipe.matrix.rows(tmp_path / "few")
+
+
+@pytest.mark.slow
+def test_kernels_benchmark_runs_the_one_file_that_is_uploaded(tmp_path):
+    (tmp_path / "kernel/benchmarks").mkdir(parents=True)
+    (tmp_path / "kernel/build").symlink_to(ROOT / "build")
+    for path in ROOT.glob("benchmarks/benchmark*.py"):
+        shutil.copy(path, tmp_path / "kernel/benchmarks")
+    run(tmp_path, *KERNELS, "benchmark", "./kernel", "--iterations", 2, "--warmup", 1, "--output", "results.json")
+    verified = {
+        x["workload"]: x.get("verified") for x in json.loads((tmp_path / "results.json").read_text())["results"]
+    }
+    assert verified == {f"{x}.{way}": way == "forward" or None for x in ("Mimo", "Siso") for way in ("forward", "both")}
 
 
 def test_only_build_toml_names_the_organisation():

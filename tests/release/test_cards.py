@@ -1,12 +1,15 @@
 """The cards that a build serves: its binary, `get_kernel`'s check, and the way out for the others."""
 
 import json
+import platform
 import shutil
 import subprocess
+import sys
 
 import kernels
 import pytest
 import torch
+from kernels._internals.variants import parse_variant
 
 from harness import mamba3, needs_gpu
 from strangers import MAIN_JOB, ROOT, compiled_variant, run
@@ -69,14 +72,26 @@ def admits(monkeypatch):
     """Whether get_kernel would load the compiled variant in this folder on a GPU of this capability."""
 
     def ask(folder, capability):
-        toolkit = compiled_variant().name.split("-")[3]
-        monkeypatch.setattr(torch.version, "cuda", f"{toolkit[2:-1]}.{toolkit[-1]}")
+        monkeypatch.setattr(torch.version, "cuda", str(parse_variant(compiled_variant().name).backend.version))
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
         monkeypatch.setenv("LOCAL_KERNELS", f"org/mamba3={folder}")
         return kernels.has_kernel("org/mamba3", version=1)
 
     return ask
+
+
+@needs_kernels
+@pytest.mark.parametrize("form", ["abi211-cu{0}{1}", "abi-2.11-cuda-{0}.{1}-cpython-3.9-abi3"])
+def test_either_form_of_name_is_checked_and_admitted(recipe, admits, tmp_path, monkeypatch, form):
+    toolkit = parse_variant(compiled_variant().name).backend.version.release
+    variant = tmp_path / f"torch-stable-{form.format(*toolkit)}-{platform.machine()}-linux"
+    variant.symlink_to(compiled_variant())
+    checked = []
+    monkeypatch.setattr(recipe.check_binary, "check", lambda folder: checked.append(folder) or [])
+    monkeypatch.setattr(sys, "argv", ["check_binary.py", str(tmp_path)])
+    recipe.check_binary.main()
+    assert checked == [variant] and admits(tmp_path, (7, 5))
 
 
 @needs_kernels

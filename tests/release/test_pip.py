@@ -80,6 +80,7 @@ def hooks(recipe, monkeypatch):
     return recipe.wheel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["folder", "git"])
 def test_without_nvcc_the_package_runs_and_says_so(fresh, hooks, tmp_path, source):
     """The repository holds the source distribution's files, so this shows too that they are enough."""
@@ -104,6 +105,7 @@ def test_without_nvcc_the_package_runs_and_says_so(fresh, hooks, tmp_path, sourc
         assert "LATER" in (fresh.site / "mamba3/__init__.py").read_text()
 
 
+@pytest.mark.slow
 def test_a_wheel_has_the_kernels_and_works_beside_the_hubs_copy(fresh, recipe, tmp_path):
     """It is for the GPU, by default. Without one it is for the architectures of build/, whose objects it shares."""
     if compiled_variant() is None or shutil.which("nvcc") is None:

@@ -73,9 +73,9 @@ def test_this_torch_has_every_private_name():
 def test_a_missing_name_costs_only_its_feature():
     script = """
 import kernels, pytest, torch
-del torch._C._storage_address, torch._C._is_tracing
+del torch._C._storage_address, torch._C._len_torch_dispatch_stack
 mamba3 = kernels.get_kernel("org/mamba3", version=1)
-with pytest.warns(UserWarning, match="slower path: the eager shortcut needs torch._C._is_tracing"):
+with pytest.warns(UserWarning, match="slower path: the eager shortcut needs torch._C._len_torch_dispatch_stack"):
     mamba3.Mamba3(32, d_state=16, headdim=16)(torch.ones(1, 3, 32)).sum().backward()
 with pytest.raises(RuntimeError, match="mamba3.graphs needs torch._C._storage_address, which torch .* lacks"):
     mamba3.graphs.layout.overlaps([torch.ones(1)])
