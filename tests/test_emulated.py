@@ -53,6 +53,7 @@ LONG = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target, processors", [(TARGETS[0], 1), *((target, 5) for target in TARGETS)], ids=str)
 @pytest.mark.parametrize("case", LONG, ids=str)
 def test_segments_and_slices(target, case, processors, monkeypatch):

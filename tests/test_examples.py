@@ -64,6 +64,7 @@ def test_continuous_batching_answers_as_generate_does(example, monkeypatch):
         assert request.prompt + request.answer == model.generate([request.prompt], request.wanted)[0].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(GPU, reason="with a GPU the benchmarks are run in full")
 @pytest.mark.parametrize(
     ("command", "expected"),

@@ -41,6 +41,7 @@ def _train(wrapper, tied, reentrant):
     assert_trains_alike(WRAPPERS[wrapper](model), cpu_model(tie_embeddings=tied))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.parametrize(("tied", "reentrant"), [(True, None), (False, None), (True, False), (True, True)])
 def test_the_loss_and_every_gradient_match(ranks, wrapper, tied, reentrant):

@@ -53,6 +53,7 @@ def _resume(folder, tied):
         model.save_pretrained(folder / "whole", state_dict=weights)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize(("before", "after", "tied"), [(2, 4, True), (4, 2, False)])
 def test_training_resumes_at_another_world_size(ranks, tmp_path, before, after, tied):

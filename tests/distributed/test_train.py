@@ -102,6 +102,7 @@ def test_it_learns_and_leaves_one_checkpoint_and_the_model(undisturbed):
     assert mamba3.Mamba3LM.from_pretrained(undisturbed / "model")(batch, batch).loss < 4.2  # nats, from 5.5
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bits(text, undisturbed, killed, tmp_path, capsys):
     out = shutil.copytree(killed, tmp_path / "run")
     for _ in range(2):  # the second finds nothing left to do
@@ -115,6 +116,7 @@ def test_a_killed_run_resumes_to_the_same_bits(text, undisturbed, killed, tmp_pa
     assert "tokens/s" in printed.err
 
 
+@pytest.mark.slow
 def test_torchrun_resumes_it_with_split_rows(text, undisturbed, killed, tmp_path):
     out = shutil.copytree(killed, tmp_path / "run")
     result = torchrun(2, *arguments(text, out, "--context-parallel", 2))
@@ -129,6 +131,7 @@ def _on_a_grid(text, out):
     module.run(module.parse(arguments(text, out, "--context-parallel", 2, "--recompute")), torch.device("cpu"))
 
 
+@pytest.mark.slow
 def test_four_ranks_on_a_grid_train_as_one_process_does(ranks, text, undisturbed, tmp_path):
     ranks(4).run(_on_a_grid, text, tmp_path)
     assert final_loss(tmp_path) == pytest.approx(final_loss(undisturbed), rel=1e-5)

@@ -167,6 +167,7 @@ print(type(model).__module__)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["hub", "wheel"])
 def test_a_saved_folder_opens_in_a_fresh_process(source, tmp_path):
     model = tiny().cpu()

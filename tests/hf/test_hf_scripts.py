@@ -59,6 +59,7 @@ def test_the_example_refuses_bad_input(lora, capsys):
         assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(GPU, reason="with a GPU the benchmarks are run in full")
 def test_the_benchmark_times_the_same_step_twice():
     command = [sys.executable, ROOT / "benchmarks/trainer.py", "--tiny", "--steps", "1"]

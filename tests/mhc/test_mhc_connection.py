@@ -215,6 +215,7 @@ def test_a_branch_wider_than_the_stream():
     assert_near(*(with_gradients(partial(call, branch=torch.Tensor.double), arguments) for call in (connection, apart)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.parametrize("whole", [True, False], ids=["whole", "broken in the branch"])
 def test_compiled(layer, fresh_compiler, whole, backend, monkeypatch):

@@ -128,6 +128,7 @@ def test_activation_checkpointing(reentrant):
     assert_same_bits(got, {name: want[name] for name in got})
 
 
+@pytest.mark.slow
 def test_compiles_once_for_every_length(fresh_compiler):
     layer = make_layer("mimo with the norm")
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="inductor" if GPU else "aot_eager")

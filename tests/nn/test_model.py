@@ -171,6 +171,7 @@ def test_inference_mode(target):
     assert error(got, want) < limit(target.dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mixed", [False, True], ids=["float32", "autocast and checkpointing"])
 def test_one_compiled_graph_trains_at_every_length(mixed, fresh_compiler):
     model = small(((BFLOAT16 if mixed else FLOAT32).backend, torch.float32), n_layer=1)

@@ -196,6 +196,7 @@ def test_compiled_with_a_dynamic_length(backend, fresh_compiler):
         assert_same_bits(differentiate(compiled, given), differentiate(split, given))
 
 
+@pytest.mark.slow
 def test_with_inductor(fresh_compiler):
     given = draw(torch.bfloat16, S=9)
     assert_same_bits(differentiate(torch.compile(split, fullgraph=True), given), differentiate(split, given))

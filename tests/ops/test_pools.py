@@ -132,6 +132,7 @@ def test_gradients_reach_the_chosen_slots(case, forward):
     assert not got["grad.v"].flatten(0, 1)[-5:].any()
 
 
+@pytest.mark.slow
 @both_layouts
 def test_compiles_with_its_update(case, forward, fresh_compiler):
     problem, pool, indices = draw(case, torch.bfloat16), pool_of(5), torch.tensor([2, 4, -1], device=DEVICE)

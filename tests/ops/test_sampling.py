@@ -51,6 +51,7 @@ def test_the_kernel_draws_what_pytorch_does(triton_kernels, monkeypatch, V, dtyp
     assert (got != draw(logits, *options)).sum() <= (V > 1000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", ["sm_90", "gfx942"])
 def test_the_kernel_compiles(gpu):
     pytest.importorskip("triton")

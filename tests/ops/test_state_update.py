@@ -94,6 +94,7 @@ def test_a_sequence_alone_has_the_same_bits(update):
     assert_same_bits(results(update, last), {name: x[-1:] for name, x in results(update, given).items()})
 
 
+@pytest.mark.slow
 def test_compiles_with_its_update(update, fresh_compiler):
     given, indices = token(slots=5, tied=True), torch.tensor([2, -1, 0], device=DEVICE)
     compiled = partial(

@@ -191,6 +191,7 @@ def test_is_not_differentiable_and_invalidates_a_saved_state(step):
         loss.backward()
 
 
+@pytest.mark.slow
 def test_compiles_with_its_update(step):
     problem = draw(CASE, torch.float32)
     compiled = partial(torch.compile(mamba3.step, fullgraph=True), **step.keywords)

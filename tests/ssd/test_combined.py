@@ -47,6 +47,7 @@ def test_signatures():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("case", SIZES, ids=str)
 def test_sizes(case, dtype, backend):
@@ -220,6 +221,7 @@ def test_repeats_its_bits_under_checkpointing_and_autocast():
         assert_same_bits(want, evaluate(scan, problem, gradients=False))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_compiles_once_for_every_length(dtype, fresh_compiler):
     compiled = torch.compile(

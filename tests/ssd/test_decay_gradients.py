@@ -27,6 +27,7 @@ def test_a_loss_on_the_final_state_alone(backend):
         assert_close(got, {name: want[name] for name in ("grad.A", "grad.dt_bias")}, torch.bfloat16, limit=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10 if GPU else 1))
 def test_the_gradient_of_log_A_with_small_steps(seed, backend):
     """mamba_ssm's error is 0.18%."""

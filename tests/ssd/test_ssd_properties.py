@@ -118,6 +118,7 @@ def check_scan(backend, scan, truth=truth):
     assert_accurate(trial, scan.dtype, ordinary, limits={"grad.dt_bias": "grad.dt"})  # the one is the other's sum
 
 
+@pytest.mark.slow
 @shards
 def test_scan(backend, shard):
     strategy = scans(backend, lengths(300 if GPU else 70, least=1), packings(130 if GPU else 40))
@@ -128,6 +129,7 @@ def token_by_token(problem):
     return mamba2_problems.evaluate(recurrence, problem.map(lambda _, x: x.double()))
 
 
+@pytest.mark.slow
 @shards
 def test_long_scan_against_the_recurrence(backend, shard):
     """Past a checkpoint, with so few heads that the sequences are cut, and a state that outlives a cut."""

@@ -99,6 +99,7 @@ def with_gradients(function, x, w):
     return *(y.detach() for y in results), *torch.autograd.grad(results[:2], leaves, cotangents)
 
 
+@pytest.mark.slow
 def test_it_compiles_whole_for_any_size(fresh_compiler):
     compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend="inductor" if GPU else "aot_eager")
     for M, K in ((16, 48), (64, 1056)):
@@ -117,6 +118,7 @@ def test_a_cuda_graph_follows_new_inputs():
     assert_bits(replay(), with_gradients(everything, x, w))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(GPU, reason="a GPU's time is better spent running them")
 @pytest.mark.parametrize("gpu", ["sm_80", "sm_90", "gfx942"])
 def test_the_kernels_compile(gpu, monkeypatch):

@@ -19,6 +19,7 @@ def chain(residual, fn, scale, base, mhc_mult):
     return mhc.expand_to_mhc(mhc.mhc_head(stream, fn[:4], scale[0], base[:4]), mhc_mult)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(GPU, reason="a GPU's time is better spent running them")
 @pytest.mark.parametrize(
     ("gpu", "n", "dtype"),

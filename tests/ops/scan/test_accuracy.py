@@ -26,6 +26,7 @@ MIMO = Case(B=1, H=4 if GPU else 2, P=64, N=128, R=4, Na=32)
 SISO = replace(MIMO, R=1, rotary="interleaved", mimo=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ALL_TARGETS, ids=str)
 @pytest.mark.parametrize("S", [2048, 8192])
 @pytest.mark.parametrize("case", [MIMO, SISO], ids=["mimo", "siso"])

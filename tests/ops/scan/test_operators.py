@@ -105,6 +105,7 @@ def test_opcheck(case, target):
         opcheck(op, args, differentiable)
 
 
+@pytest.mark.slow
 @one_dtype_a_backend
 def test_inductor_matches_eager(target, fresh_compiler):
     problem = draw(SMALL, target.dtype).with_options(chunk_size=16, backend=target.backend)

@@ -144,12 +144,14 @@ def check(backend, example, truth=truth, forward=mamba3.forward):
     assert_accurate(trial, example.dtype, ordinary)
 
 
+@pytest.mark.slow
 @shards
 def test_dense(backend, shard):
     strategy = examples(backend, cases(S=lengths(300 if GPU else 70, least=1)))
     for_all(strategy, check, backend, shard, gpu=640, emulator=8, portable=30)
 
 
+@pytest.mark.slow
 @shards
 def test_packed(backend, shard):
     strategy = examples(backend, cases(lengths=packings(130 if GPU else 40)))
@@ -160,6 +162,7 @@ def token_by_token(problem):
     return evaluate(mamba3.reference.forward, problem.map(lambda _, x: x.double()))
 
 
+@pytest.mark.slow
 @shards
 def test_long_against_the_recurrence(backend, shard):
     """Past a checkpoint at every rank, with so few heads that sequences are cut, and a state that outlives a cut."""

@@ -62,6 +62,7 @@ def problem_of(rows, case=CASE):
     return draw(replace(case, B=len(rows), S=sum(rows[0])), torch.bfloat16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [CASE, replace(CASE, R=1, initial=False, final=False), NORMED], ids=str)
 @pytest.mark.parametrize("rows", ROWS, ids=lambda rows: str(rows)[:30])
 def test_each_sequence_as_if_alone(rows, case, backend, monkeypatch):

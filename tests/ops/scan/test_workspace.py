@@ -9,6 +9,7 @@ CUDA = Target("cuda", torch.bfloat16)
 on_the_kernels = pytest.mark.parametrize("backend", ["cuda"], indirect=True)
 
 
+@pytest.mark.slow
 @on_the_kernels
 def test_results_do_not_depend_on_the_call_before(backend):
     """An operator is first offered what its last call needed, which may be too little, even for its copies."""
