@@ -1,14 +1,17 @@
-"""Time Mamba-2's convolution, its update and the gated norm beside a copy of as many bytes. Needs a GPU."""
+"""Time Mamba-2's convolution, its update and the gated norm beside a copy of as many bytes. Needs a GPU.
+
+The peers are `causal_conv1d` and `mamba_ssm`, where they can be imported.
+"""
 
 import argparse
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness import meters, tables
+from harness import meters, peer, tables
 from harness.package import DEVICE, load_package
 
 B, S, WIDTH, N, H = 8, 2048, 4096, 128, 64  # the layer of a model 2048 wide
@@ -25,47 +28,55 @@ def projected(batch: int, tokens: int, start: int, width: int, dtype: torch.dtyp
     return normal(batch, tokens, WIDTH + C + H, dtype=dtype)[..., start : start + width]
 
 
-def report(name: str, call: meters.Call, moved: int, kernels: bool) -> None:
-    """`moved` is the bytes that the call must read and write."""
-    call()
-    ours, copy = meters.graph_ms(call, DEVICE), meters.copy_ms(moved, DEVICE)
-    share = f"{copy / ours:.0%}"
-    print(f"| {name} | {moved / 1e6:.0f} | {ours * 1e3:.1f} | {copy * 1e3:.1f} | {moved / ours / 1e9:.2f} | {share} |")
+def functions(name: str, module: str) -> list[Callable[..., Any]]:
+    """Ours, and then the peer's if its module can be imported."""
+    ours, theirs = functools.partial(getattr(load_package().ssd, name), backend="cuda"), peer.namesake(name, module)
+    return [ours] if theirs is None else [ours, theirs]
+
+
+def report(name: str, calls: Sequence[meters.Call], moved: int, kernels: bool) -> None:
+    """Our call and the peer's, if any. `moved` is the bytes that each must read and write."""
+    for call in calls:
+        call()
+    (ours, *theirs), copy = [meters.graph_ms(call, DEVICE) for call in calls], meters.copy_ms(moved, DEVICE)
+    rates = f"{moved / ours / 1e9:.2f} | {copy / ours:.0%}"
+    beside = f"{theirs[0] * 1e3:.1f}" if theirs else ""
+    print(f"| {name} | {moved / 1e6:.0f} | {ours * 1e3:.1f} | {copy * 1e3:.1f} | {rates} | {beside} |")
     if kernels:
-        tables.print_kernels_under_row(meters.kernel_ms(call, DEVICE))
+        tables.print_kernels_under_row(meters.kernel_ms(calls[0], DEVICE))
 
 
-def both_ways(
-    name: str, function: Callable[..., Tensor], big: list[Tensor], small: list[Tensor], kernels: bool
-) -> None:
+def both_ways(name: str, calls: Sequence[meters.Call], big: list[Tensor], small: list[Tensor], kernels: bool) -> None:
     """Forward reads the big tensors and writes one. Backward reads them and one more, and writes their gradients."""
     leaves, size = [x.requires_grad_() for x in (*big, *small)], big[0].numel() * big[0].element_size()
     with torch.no_grad():
-        report(f"{name}, forward", lambda: function(*leaves), (len(big) + 1) * size, kernels)
-    out = function(*leaves)
-    backward = functools.partial(torch.autograd.grad, out, leaves, torch.randn_like(out), retain_graph=True)
-    report(f"{name}, backward", backward, (2 * len(big) + 1) * size, kernels)
+        report(f"{name}, forward", calls, (len(big) + 1) * size, kernels)
+    outs: list[Any] = [call() for call in calls]
+    grads = [functools.partial(torch.autograd.grad, x, leaves, torch.randn_like(x), retain_graph=True) for x in outs]
+    report(f"{name}, backward", grads, (2 * len(big) + 1) * size, kernels)
 
 
 def convolution(name: str, x: Tensor, kernels: bool, **options: Any) -> None:
-    function = functools.partial(load_package().ssd.causal_conv1d_fn, activation="silu", backend="cuda", **options)
-    both_ways(f"conv, {name}", function, [x], [normal(C, 4, dtype=x.dtype), normal(C, dtype=x.dtype)], kernels)
+    taps = [normal(C, 4, dtype=x.dtype), normal(C, dtype=x.dtype)]
+    each = functions("causal_conv1d_fn", "causal_conv1d")
+    calls = [functools.partial(function, x, *taps, activation="silu", **options) for function in each]
+    both_ways(f"conv, {name}", calls, [x], taps, kernels)
 
 
 def norm(width: int, size: int, dtype: torch.dtype, kernels: bool, norm_before_gate: bool = False) -> None:
-    def function(x: Tensor, z: Tensor, weight: Tensor) -> Tensor:
-        return load_package().ssd.rmsnorm_fn(x, weight, None, z, 1e-5, size, norm_before_gate, backend="cuda")
-
     name = f"norm, {width // size} × {size}, {dtype}{', gate last' * norm_before_gate}".replace("torch.", "")
-    big = [normal(B, S, width, dtype=dtype), projected(B, S, 0, width, dtype)]
-    both_ways(name, function, big, [normal(width, dtype=dtype)], kernels)
+    x, z, weight = normal(B, S, width, dtype=dtype), projected(B, S, 0, width, dtype), normal(width, dtype=dtype)
+    each = functions("rmsnorm_fn", "mamba_ssm.ops.triton.layernorm_gated")
+    calls = [functools.partial(function, x, weight, None, z, 1e-5, size, norm_before_gate) for function in each]
+    both_ways(name, calls, [x, z], [weight], kernels)
 
 
 def update(name: str, state: Tensor, kernels: bool, **options: Any) -> None:
     x = projected(len(state), 1, WIDTH, C, BF16).mT
     arguments = x, state, normal(C, 4, dtype=BF16), normal(C, dtype=BF16), "silu"
-    call = functools.partial(load_package().ssd.causal_conv1d_update, *arguments, backend="cuda", **options)
-    report(f"update, B = {len(state)}, {name}", call, 4 * (x.numel() + state.numel()), kernels)
+    each = functions("causal_conv1d_update", "causal_conv1d")
+    calls = [functools.partial(function, *arguments, **options) for function in each]
+    report(f"update, B = {len(state)}, {name}", calls, 4 * (x.numel() + state.numel()), kernels)
 
 
 def main() -> None:
@@ -74,7 +85,7 @@ def main() -> None:
     kernels = parser.parse_args().kernels
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}; B = {B}, S = {S}, C = {C}, W = 4, bfloat16 unless a row says otherwise")
-    print("| Kernel | MB | µs | copy, µs | TB/s | Share of the copy rate |\n|---|---|---|---|---|---|")
+    print("| Kernel | MB | µs | copy, µs | TB/s | Share of the copy rate | Peer, µs |\n" + "|---" * 7 + "|")
     seq_idx = (torch.arange(B * S, device=DEVICE) // 300).view(B, S).int()
     convolution("projection", projected(B, S, WIDTH, C, BF16).mT, kernels)
     convolution("projection, seq_idx", projected(B, S, WIDTH, C, BF16).mT, kernels, seq_idx=seq_idx)
