@@ -15,6 +15,7 @@ CARD_KIB = {80: 99, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 2
 UNASKED = 48 * 1024  # the driver's limit for a kernel that has not asked for more
 RESERVED = 1024  # the system's part of a block, on top of CARD_KIB; from sm_90 on it is listed as static
 OLDEST = min(CARD_KIB)
+HOPPER_ONLY = "mamba3::sm90::"  # these kernels are empty in other code than sm_90a's, and never launched from it
 
 
 class Fault(Exception):
@@ -67,6 +68,7 @@ def check_shared_memory(kernels: dict[str, dict[str, int]], asked: dict[str, int
         capability = int(arch.rstrip("af"))
         limit = CARD_KIB.get(capability, min(CARD_KIB.values()))
         own = {name: max(size - RESERVED, 0) for name, size in static.items()} if capability >= 90 else static
+        own = {name: size for name, size in own.items() if arch == "90a" or HOPPER_ONLY not in name}
         most, name = max((size + asked[name] if name in asked else UNASKED, name) for name, size in own.items())
         if most > limit * 1024:
             raise Fault(f"{name} needs {most} bytes of shared memory, and a card for sm_{arch} may have {limit} KiB")

@@ -1,6 +1,7 @@
 """The CUDA sources, compiled for the CPU against tests/emulator, so that a machine without a GPU checks their logic.
 
-This covers the mma.sync path with the device's roundings. It says nothing of wgmma, of the compiler or of speed.
+This covers the mma.sync path with the device's roundings, and test_hopper.py covers Hopper's own sweeps. Neither says
+anything of wgmma, of the compiler or of speed.
 """
 
 from contextlib import nullcontext

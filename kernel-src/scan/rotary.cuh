@@ -7,9 +7,7 @@
 namespace mamba3 {
 
 // Good to about 1e-7, absolute. fast_tanh would not do: its error adds up along the sequence.
-MAMBA3_DEVICE float precise_tanh(float x, float factor = 1) {
-  return fmaf(-2 * factor, fast_reciprocal(1 + fast_exp2(2 * kLog2e * x)), factor);
-}
+MAMBA3_DEVICE float precise_tanh(float x) { return 1 - 2 * fast_reciprocal(1 + fast_exp2(2 * kLog2e * x)); }
 
 // For a gate. The hardware's tanh is good to 2^-11, which float32 would show.
 template <bool Wide>

@@ -19,12 +19,13 @@ __global__ void __launch_bounds__(kThreads* C::kPanels)
   const Chunk chunk = p.chunks[index];
 
   uint2* plane = slice_plane(p, dkeys, group * per_group, warp() % kWarps, chunk);
+  const int tokens = 8 * warp() < p.pairs ? count(chunk) : 0;  // a sweep need not write a plane that has no pairs
   Accumulator sum{};
   for (int base = 0; base < per_group; base += kBatch) {
     typename SliceSum<C>::Share parts[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i, plane += kWarps * plane_size(p)) {
-      parts[i] = SliceSum<C>(plane, warp() / kWarps).load(base + i < per_group ? count(chunk) : 0);
+      parts[i] = SliceSum<C>(plane, warp() / kWarps).load(base + i < per_group ? tokens : 0);
     }
 #pragma unroll
     for (const auto& part : parts) add_elements(sum, SliceSum<C>::numbers(part));

@@ -6,6 +6,7 @@
 #include "device/launch.cuh"
 #include "device/values.cuh"
 #include "device/warp.cuh"
+#include "scan/checkpoints.h"
 #include "scan/chunks.cuh"
 #include "scan/rotary.cuh"
 #include "scan/stages.h"
@@ -15,31 +16,51 @@ namespace {
 
 constexpr int kTokenWarps = 4;
 constexpr int kTokenBlocksPerSm = 4;  // limited by registers
-constexpr int kBatch = 16;            // tokens at a time; lanes 2i and 2i + 1 take token i's numbers
+constexpr int kLaneTokens = 4;
+constexpr int kLongestPiece = (1 << interval_shift(1)) + kChunkRows;
 
 constexpr int head_groups(const Problem& p) { return (p.H + kTokenWarps - 1) / kTokenWarps; }
 
-// Adds up one batch of one panel over the heads of a block. All of its warps must make the same calls.
+// A number for each of four adjacent pairs.
+struct alignas(16) Quad {
+  float x[4];
+
+  MAMBA3_DEVICE void add(const Quad& other) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) x[j] += other.x[j];
+  }
+};
+
+// How a warp covers a batch of angles. A lane takes four pairs of four tokens, so fewer angles make a longer batch.
+struct Spread {
+  int width = 1;  // the lanes that share their tokens
+  int pair, token, batch;
+
+  MAMBA3_DEVICE explicit Spread(int Na) {
+    while (4 * width < Na) width *= 2;
+    pair = 4 * (lane() & (width - 1)), token = kLaneTokens * (lane() / width), batch = kLaneTokens * 32 / width;
+  }
+};
+
+// Adds up one batch over the heads of a block. All of its warps must make the same calls.
 class HeadSum {
  public:
-  MAMBA3_DEVICE void put(int token, float x) { shares()[warp()][token][lane()] = x; }
+  static_assert(kLaneTokens == kTokenWarps);
 
-  // Each warp writes a quarter of the tokens.
-  MAMBA3_DEVICE void write(float* target, int tokens) {
-    __syncthreads();  // publishes the shares, frees the other turn's, and follows every read of `target`
+  MAMBA3_DEVICE void put(int i, const Quad& x) { shares()[warp()][i][lane()] = x; }
+
+  // Warp i gets the sum for each lane's token i.
+  MAMBA3_DEVICE Quad take() {
+    __syncthreads();  // publishes the shares, frees the other turn's, and follows every read of the batch's dtheta
+    Quad sum{};
 #pragma unroll
-    for (int i = 0; i < kBatch / kTokenWarps; ++i) {
-      const int token = kTokenWarps * i + warp();
-      float sum = 0;
-#pragma unroll
-      for (int w = 0; w < kTokenWarps; ++w) sum += shares()[w][token][lane()];
-      if (token < tokens) target[kPanelPairs * token + lane()] = sum;
-    }
+    for (int w = 0; w < kTokenWarps; ++w) sum.add(shares()[w][warp()][lane()]);
     turn_ ^= 1;
+    return sum;
   }
 
  private:
-  using Shares = float[kTokenWarps][kBatch][kPanelPairs];
+  using Shares = Quad[kTokenWarps][kLaneTokens][32];
 
   MAMBA3_DEVICE Shares& shares() const {
     __shared__ Shares both[2];
@@ -49,8 +70,8 @@ class HeadSum {
   int turn_ = 0;
 };
 
-// The tokens that one sequence has in one interval, for one head. The `Usual` call has angles, up to two units a head,
-// and no earlier key block, so that no branch lies between its loads.
+// The tokens that one sequence has in one interval, for one head. The `Usual` call has up to two units a head, no
+// earlier key block, and angles that move four at a time, so that no branch lies between its loads.
 template <Dtype D, bool SharedAngles, bool Usual>
 struct Piece {
   const Problem& p;
@@ -65,31 +86,31 @@ struct Piece {
   const int tokens = last.start + count(last) - first.start;
   const bool opens = enters_sequence<false>(first), closes = leaves_sequence<false>(last);
 
-  // Sums over the tokens behind; dtheta for pairs lane and 32 + lane.
-  float dtheta[2] = {}, level = 0;
-  float correction = 0;  // of the level's sum, for each unit of a term's square
+  float level = 0;       // its gradient's sum over the tokens behind
+  float correction = 0;  // of that sum, for each unit of a term's square
 
   MAMBA3_DEVICE void run() {
-    each_panel([&](int m, int pair) {
-      dtheta[m] = !end ? 0 : closes ? end->dtheta_at_end[pair] : end->dtheta_inside[pair];
-      if (!closes)
-        dtheta[m] -= boundary(interval + 1, [&](const BoundaryProducts& share) { return share.dtheta[pair]; });
-    });
     start_level();
-    for (int base = (tokens - 1) / kBatch * kBatch; base >= 0; base -= kBatch) step(base);
+    __syncwarp();  // publishes dt
+    if (Usual || p.Na > 0) sweep_angles();
+    __syncwarp();  // publishes the angles' share of dt's gradient
+    for (int base = (tokens - 1) / 32 * 32; base >= 0; base -= 32) step_scalars(base);
+    __syncwarp();  // frees it
   }
 
  private:
-  MAMBA3_DEVICE const Ends* ends_of(int row) const {
-    return g.ends && row != kNoRow ? g.ends + int64_t{row} * p.H + head : nullptr;
+  struct alignas(4 * sizeof(Element<D>)) Angles {
+    Element<D> x[4];
+  };
+
+  // Each token's dt, and then in its place what the angles add to dt's gradient.
+  static MAMBA3_DEVICE float* of_token() {
+    __shared__ float numbers[kTokenWarps][kLongestPiece];
+    return numbers[warp()];
   }
 
-  template <class Body>
-  MAMBA3_DEVICE void each_panel(Body body) const {
-#pragma unroll
-    for (int m = 0; m < 2; ++m) {
-      if (kPanelPairs * m + lane() < p.Na) body(m, kPanelPairs * m + lane());
-    }
+  MAMBA3_DEVICE const Ends* ends_of(int row) const {
+    return g.ends && row != kNoRow ? g.ends + int64_t{row} * p.H + head : nullptr;
   }
 
   template <class Field>
@@ -132,54 +153,157 @@ struct Piece {
     for (int t = lane(); t < tokens; t += 32) {
       const LevelTerm term = level_term(t);
       sum += term.value, squares += term.square;
+      of_token()[t] = read(p.in.dt, first.batch, head, first.start + t);
     }
     correction = (at_start - level - sum_lanes(sum)) / sum_lanes(squares);
     if (!(fabsf(correction) < INFINITY)) correction = 0;
   }
 
-  // One batch of one panel of angles, and the gradients of the tokens' own rotations.
-  struct Angles {
-    Element<D> raw[kBatch] = {};
-    float dtheta[kBatch];
+  // A lane's four pairs, from the piece's first token on. A lane that has none repeats the last lane's.
+  struct Columns {
+    int pair;
+    const Element<D>* angles;
+    Element<D>* gradients;
+    Quad* dtheta;  // of the head's first unit
   };
 
-  MAMBA3_DEVICE Angles load_angles(int base, int panel) const {
-    const Values& angles = p.in.angles;
-    const int pair = min(kPanelPairs * panel + lane(), p.Na - 1);
-    const auto dtheta = [&](int unit) {
-      return g.sums.dtheta + pairs_offset(p, head * p.head_units + unit, panel, first_token(p, first) + base) + lane();
+  MAMBA3_DEVICE Columns find_columns(const Spread& spread) const {
+    const int pair = min(spread.pair, (p.Na - 1) & -4);
+    const auto of = [&](const Values& t) {
+      return static_cast<Element<D>*>(t.data) + offset(t, first.batch, first.start, head, pair);
     };
-    Angles batch{};
-    if (!Usual && p.Na == 0) return batch;
-    load_tokens(
-        batch.raw,
-        static_cast<const Element<D>*>(angles.data) + offset(angles, first.batch, first.start + base, head, pair),
-        angles.stride[1], tokens - base);
-    load_tokens(batch.dtheta, dtheta(0), kPanelPairs, tokens - base);
-#pragma unroll 1
-    for (int unit = 1; unit < p.head_units && (!Usual || unit < 2); ++unit) {
-      float more[kBatch];
-      load_tokens(more, dtheta(unit), kPanelPairs, tokens - base);
+    const int64_t row = pairs_offset(p, head * p.head_units, pair / kPanelPairs, first_token(p, first));
+    return {pair, of(p.in.angles), of(g.angles), reinterpret_cast<Quad*>(g.sums.dtheta + row + pair % kPanelPairs)};
+  }
+
+  // Units are counted from the head's first.
+  MAMBA3_DEVICE Quad& dtheta(const Columns& columns, int unit, int t) const {
+    return (columns.dtheta + pairs_offset(p, unit, 0, 0) / 4)[t * (kPanelPairs / 4u)];
+  }
+
+  // The usual stride has 32 bits.
+  template <class Value>
+  static MAMBA3_DEVICE Value* at_token(Value* first, const Values& tensor, int t) {
+    return first + (Usual ? static_cast<int>(tensor.stride[1]) * int64_t{t} : tensor.stride[1] * t);
+  }
+
+  // Past Na the last angle repeats.
+  MAMBA3_DEVICE Angles load_angles(const Columns& columns, int t) const {
+    const Element<D>* const row = at_token(columns.angles, p.in.angles, t);
+    Angles four;
+    if constexpr (Usual) {
+      four = *reinterpret_cast<const Angles*>(row);
+    } else {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) batch.dtheta[i] += more[i];
+      for (int j = 0; j < 4; ++j) four.x[j] = row[min(j, p.Na - 1 - columns.pair) * p.in.angles.stride[3]];
     }
-    return batch;
+    return four;
   }
 
-  // One line a lane, of the first panel.
-  MAMBA3_DEVICE void prefetch_angles(int base) const {
-    const Values& angles = p.in.angles;
-    const int t = base + lane() % kBatch;
-    const void* raw = static_cast<const Element<D>*>(angles.data) + offset(angles, first.batch, first.start + t, head);
-    const void* dtheta = g.sums.dtheta + pairs_offset(p, head * p.head_units, 0, first_token(p, first) + t);
-    prefetch_to_l2_if(p.Na > 0, lane() < kBatch ? raw : dtheta);
+  MAMBA3_DEVICE void store_gradients(const Quad& gradients, const Columns& columns, int t) const {
+    Element<D>* const row = at_token(columns.gradients, g.angles, t);
+    Angles four;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      four.x[j].set(gradients.x[j]);
+      if (!Usual && columns.pair + j < p.Na) row[j * g.angles.stride[3]] = four.x[j];
+    }
+    if constexpr (Usual) *reinterpret_cast<Angles*>(row) = four;
   }
 
-  MAMBA3_DEVICE void step(int base) {
-    const Angles angles = load_angles(base, 0);
-    if (base > 0) prefetch_angles(base - kBatch);
-    const bool live = base + lane() / 2 < tokens;
-    const int t = min(base + lane() / 2, tokens - 1), position = first.start + t;
+  MAMBA3_DEVICE void sweep_angles() const {
+    const Spread spread(p.Na);
+    Quad behind;  // dtheta's sum over the tokens behind the batch
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const int pair = min(spread.pair + j, p.Na - 1);
+      behind.x[j] = !end ? 0 : closes ? end->dtheta_at_end[pair] : end->dtheta_inside[pair];
+      if (!closes) behind.x[j] -= boundary(interval + 1, [&](const BoundaryProducts& share) { return share.dtheta[pair]; });
+    }
+    const Columns columns = find_columns(spread);
+    for (int base = (tokens - 1) & -spread.batch; base >= 0; base -= spread.batch) step_angles(spread, columns, base + spread.token, behind);
+  }
+
+  // This lane's tokens start at `own`.
+  MAMBA3_DEVICE void step_angles(const Spread& spread, const Columns& columns, int own, Quad& behind) const {
+    const int live = spread.pair < p.Na ? tokens - own : 0;
+    Angles raw[kLaneTokens];
+    Quad sums[kLaneTokens];
+#pragma unroll
+    for (int i = 0; i < kLaneTokens; ++i) {
+      const int t = min(own + i, tokens - 1);
+      raw[i] = load_angles(columns, t), sums[i] = dtheta(columns, 0, t);
+    }
+#pragma unroll 1
+    for (int unit = 1; unit < p.head_units; ++unit) {
+#pragma unroll
+      for (int i = 0; i < kLaneTokens; ++i) sums[i].add(dtheta(columns, unit, min(own + i, tokens - 1)));
+    }
+    add_later_tokens(sums, live, spread.width, behind);
+
+    float ddt[kLaneTokens] = {};
+#pragma unroll
+    for (int i = 0; i < kLaneTokens; ++i) {
+      const float dt = 4 * kPi * of_token()[min(own + i, tokens - 1)];
+      Quad gradients;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        // |tanh| = above - below and 1 - tanh^2 = 4 above below, which keeps its accuracy where tanh saturates.
+        const float angle = raw[i].x[j].get(), small = fast_exp2(-2 * kLog2e * fabsf(angle));
+        const float above = fast_reciprocal(1 + small), below = small * above;
+        if (spread.pair + (Usual ? 0 : j) < p.Na) ddt[i] += sums[i].x[j] * copysignf(above - below, angle);
+        gradients.x[j] = sums[i].x[j] * dt * above * below;
+      }
+      if constexpr (SharedAngles) {
+        head_sum.put(i, present ? gradients : Quad{});
+      } else {
+        if (i < live) store_gradients(gradients, columns, own + i);
+      }
+    }
+    if constexpr (SharedAngles) {
+      const Quad sum = head_sum.take();
+      if (warp() < live) dtheta(columns, -(head % kTokenWarps) * p.head_units, own + warp()) = sum;
+    }
+#pragma unroll 1
+    for (int apart = 1; apart < spread.width; apart *= 2) {
+#pragma unroll
+      for (float& sum : ddt) sum += __shfl_xor_sync(kAllLanes, sum, apart);
+    }
+    __syncwarp();  // ends the reads of dt
+#pragma unroll
+    for (int i = 0; i < kLaneTokens; ++i) {
+      if (spread.pair == 0 && i < live) of_token()[own + i] = kPi * ddt[i];
+    }
+  }
+
+  // Replaces each of a lane's terms, of which the first `live` exist, by the sum from its token on.
+  static MAMBA3_DEVICE void add_later_tokens(Quad (&terms)[kLaneTokens], int live, int width, Quad& behind) {
+    Quad total{};
+#pragma unroll
+    for (int i = kLaneTokens - 1; i >= 0; --i) {
+      if (i < live) total.add(terms[i]);
+      terms[i] = total;
+    }
+    Quad later = behind;
+    // `total` is that of an aligned group of lanes, which doubles.
+#pragma unroll 1
+    for (int apart = width; apart < 32; apart *= 2) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const float other = __shfl_xor_sync(kAllLanes, total.x[j], apart);
+        if (!(lane() & apart)) later.x[j] += other;
+        total.x[j] += other;
+      }
+    }
+    behind.add(total);
+#pragma unroll
+    for (Quad& term : terms) term.add(later);
+  }
+
+  // A lane takes a token.
+  MAMBA3_DEVICE void step_scalars(int base) {
+    const bool live = base + lane() < tokens;
+    const int t = min(base + lane(), tokens - 1), position = first.start + t;
     const bool preceded = t > 0 || !opens;
     const float dt = read(p.in.dt, first.batch, head, position), trap = read(p.in.trap, first.batch, head, position);
     const float dnow = of_head(g.sums.later, t) + of_head(g.sums.self, t);
@@ -187,52 +311,20 @@ struct Piece {
     const LevelTerm term = level_term(t);
     if (!preceded) dbefore = start ? start->later : 0;
 
-    float through_angles = Usual || p.Na > 0 ? step_angles(angles, base, 0, dt, dtheta[0]) : 0;
-    if (p.rotated_panels > 1) through_angles += step_angles(load_angles(base, 1), base, 1, dt, dtheta[1]);
-
     float dlevel = !live ? 0 : correction == 0 ? term.value : fmaf(correction, term.square, term.value);
 #pragma unroll
-    for (int apart = 2; apart < 32; apart *= 2) {
+    for (int apart = 1; apart < 32; apart *= 2) {
       const float behind = __shfl_down_sync(kAllLanes, dlevel, apart);
       if (lane() + apart < 32) dlevel += behind;
     }
     dlevel += level;
     level = __shfl_sync(kAllLanes, dlevel, 0);
-    if (!present || !live || lane() % 2) return;
+    if (!present || !live) return;
     const bool adds = !Usual && continues(p);
-    const float now = sigmoid(trap), before = sigmoid(-trap);
+    const float now = sigmoid(trap), before = sigmoid(-trap), through_angles = Usual || p.Na > 0 ? of_token()[t] : 0;
     put(adds, preceded || (p.in.initial.ssm && start) ? dlevel : 0, g.adt, first.batch, head, position);
     put(adds, now * dnow + before * dbefore + through_angles, g.dt, first.batch, head, position);
     put(adds, dt * now * before * (dnow - dbefore), g.trap, first.batch, head, position);
-  }
-
-  // Writes the gradients of the angles, and returns what they add to that of this lane's dt.
-  MAMBA3_DEVICE float step_angles(const Angles& angles, int base, int panel, float dt, float& sum) const {
-    const int pair = kPanelPairs * panel + lane(), live = pair < p.Na ? tokens - base : 0;
-    auto* target = static_cast<Element<D>*>(g.angles.data) +
-                   offset(g.angles, first.batch, first.start + base + kBatch, head, pair);
-    float ddt[kBatch];
-#pragma unroll
-    for (int i = kBatch - 1; i >= 0; --i) {
-      // |tanh| = above - below and 1 - tanh^2 = 4 above below, which keeps its accuracy where tanh saturates.
-      const float raw = angles.raw[i].get(), small = fast_exp2(-2 * kLog2e * fabsf(raw));
-      const float above = fast_reciprocal(1 + small), below = small * above;
-      if (i < live) sum += angles.dtheta[i];
-      ddt[i] = sum * copysignf(above - below, raw);
-      const float gradient = sum * __shfl_sync(kAllLanes, 4 * kPi * dt, 2 * i) * above * below;
-      target -= g.angles.stride[1];
-      if constexpr (SharedAngles) {
-        head_sum.put(i, present && i < live ? gradient : 0);
-      } else {
-        if (i < live) target->set(gradient);
-      }
-    }
-    if constexpr (SharedAngles) {
-      const int first_unit = head / kTokenWarps * kTokenWarps * p.head_units;
-      head_sum.write(g.sums.dtheta + pairs_offset(p, first_unit, panel, first_token(p, first) + base), tokens - base);
-    }
-    sum_and_deal<kBatch, 1>(ddt);
-    return kPi * ddt[0];
   }
 };
 
@@ -267,13 +359,19 @@ __global__ void __launch_bounds__(32 * kTokenWarps)
   }
 }
 
+bool moves_by_fours(const Values& angles) {
+  const int64_t first = reinterpret_cast<intptr_t>(angles.data) / (angles.dtype == Dtype::Float32 ? 4 : 2);
+  return angles.stride[3] == 1 && angles.stride[1] <= INT32_MAX && (first | angles.stride[0] | angles.stride[1] | angles.stride[2]) % 4 == 0;
+}
+
 }  // namespace
 
 cudaError_t token_gradients(const Problem& p, const TokenGradients& g, cudaStream_t stream) {
   const bool shared = p.H > 1 && p.Na > 0 && g.angles.stride[2] == 0;
+  const bool by_fours = p.Na > 0 && p.Na % 4 == 0 && moves_by_fours(p.in.angles) && (shared || moves_by_fours(g.angles));
   const auto kernel = pick_dtype(p.in.angles.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
-    if (p.Na > 0 && p.head_units <= 2 && !continues(p)) {
+    if (by_fours && p.head_units <= 2 && !continues(p)) {
       return shared ? token_gradients_kernel<D, true, true> : token_gradients_kernel<D, false, true>;
     }
     return shared ? token_gradients_kernel<D, true, false> : token_gradients_kernel<D, false, false>;

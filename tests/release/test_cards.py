@@ -31,7 +31,7 @@ def test_no_kernel_needs_more_shared_memory_than_its_card_has(recipe, library, m
         pytest.skip("this build has PTX alone")
     assert len(checks.check(compiled_variant())) > len(static)
     assert {name for name in next(iter(static.values())) if "gradients_kernel<mamba3::Config" in name} < set(asked)
-    assert 64 * 1024 < max(asked.values()) <= 99 * 1024
+    assert 64 * 1024 < max(size for name, size in asked.items() if checks.HOPPER_ONLY not in name) <= 99 * 1024
 
     monkeypatch.setattr(checks, "CARD_KIB", dict.fromkeys(checks.CARD_KIB, 64))
     with pytest.raises(checks.Fault, match=r"needs \d+ bytes of shared memory, and a card for sm_\w+ may have 64 KiB"):
@@ -45,6 +45,13 @@ def test_a_kernel_may_have_all_of_its_cards_shared_memory_and_no_more(recipe, ar
     assert "99.0 of 99 KiB" in row
     with pytest.raises(checks.Fault, match="needs 101377 bytes"):
         checks.check_shared_memory({arch: {"kernel": listed + 1}}, asked)
+
+
+def test_hoppers_own_kernels_count_only_there(recipe):
+    checks, asked = recipe.check_binary, {"kernel": 1024, "mamba3::sm90::kernel": 228 * 1024}
+    assert len(checks.check_shared_memory({"80": dict.fromkeys(asked, 0)}, asked)) == 1
+    with pytest.raises(checks.Fault, match="sm90::kernel needs"):
+        checks.check_shared_memory({"90a": dict.fromkeys(asked, 0)}, asked)
 
 
 @pytest.mark.skipif(shutil.which("g++") is None, reason="needs g++")

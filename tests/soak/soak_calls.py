@@ -335,11 +335,15 @@ def decoding(B, S, H, dtype=BF16, layers=3, pooled=False):
 # Each call is a builder, its batch, tokens and heads, and its other arguments. An H100 runs 264 of the scan's sweeps at
 # once: about that many (sequence, head) pairs fill it, and with far fewer each sequence is cut into segments.
 INTERLEAVED = {"rotary": "interleaved"}
+SISO_LAYER = {"R": 1, "mimo": False, **INTERLEAVED}  # the options that Hopper has its own sweeps for
 CALLS = {
     # At these four a missing fence before a bulk copy changes the gradients of one call in ten, or more.
     "scan-model": (scan, (4, 2048, 64), {}),
     "scan-long": (scan, (1, 16384, 32), {}),
     "scan-siso": (scan, (3, 3001, 24), {"R": 1}),
+    "scan-siso-layer": (scan, (8, 1100, 33), SISO_LAYER),
+    "scan-siso-layer-cut": (scan, (1, 8191, 8), {"N": 16, "Na": 4, "P": 32, "sequences": 5, "states": True, **SISO_LAYER}),
+    "scan-r2-layer": (scan, (2, 3001, 10), {"R": 2, "P": 128, "G": 2, "states": True}),
     "scan-few-heads": (scan, (1, 8191, 8), {}),
     "scan-full-r1-norm": (scan, (8, 520, 32), {"R": 1, "N": 64, "norm": True, "states": True, **INTERLEAVED}),
     "scan-full-r2-p128": (scan, (8, 300, 16), {"R": 2, "P": 128, "G": 2, "gate": False}),
@@ -372,6 +376,7 @@ CALLS = {
     "step-small": (step, (2, 1, 24), {"dtype": FP16, "R": 2, "N": 64, **INTERLEAVED}),
     "mamba2-full": (mamba2_scan, (8, 520, 64), {"states": True}),
     "mamba2-full-seq-idx": (mamba2_scan, (4, 1024, 32), {"dtype": FP16, "P": 128, "N": 64, "by_seq_idx": 9}),
+    "mamba2-cut-packed": (mamba2_scan, (1, 9001, 12), {"sequences": 6, "states": True}),
     "mamba2-cut": (mamba2_scan, (3, 3001, 24), {"gate": True}),
     "mamba2-cut-seq-idx": (mamba2_scan, (1, 8191, 8), {"N": 64, "G": 2, "by_seq_idx": 4, "states": True}),
     "mamba2-cut-packed": (mamba2_scan, (1, 8191, 8), {"dtype": FP16, "sequences": 5, "skip": "channel"}),

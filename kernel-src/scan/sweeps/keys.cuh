@@ -33,12 +33,6 @@ MAMBA3_DEVICE uint32_t join_halves(uint32_t upper, uint32_t lower, int e) {
   return __byte_perm(lower, upper, e ? 0x7632 : 0x5410);
 }
 
-// Half e of two 16-bit phases. Under the exponent of 2^23, sixteen bits read as 2^23 + phase. `poison` is 0 or NaN.
-MAMBA3_DEVICE float short_phase_radians(uint32_t two, int e, float poison = 0) {
-  constexpr float kUnit = 2 * kPi * 0x1p-16f;
-  return fmaf(__uint_as_float(__byte_perm(two, 0x4b000000, e ? 0x7632 : 0x7610)), kUnit, poison - 0x1p23f * kUnit);
-}
-
 // The rotation of this thread's pair at each of its tokens.
 template <class C>
 struct Rotations {
@@ -54,8 +48,12 @@ struct Rotations {
       });
     } else {
       const uint32_t start = __byte_perm(base, 0, 0x3232);
-      // A carry between the halves is 2^-16 turns.
-      fill([&](int k, int e) { return short_phase_radians(upper.two[k] + start, e); });
+      fill([&](int k, int e) {
+        // Under the exponent of 2^23, sixteen bits read as 2^23 + phase. A carry between the halves is 2^-16 turns.
+        constexpr float kUnit = 2 * kPi * 0x1p-16f;
+        const float biased = __uint_as_float(__byte_perm(upper.two[k] + start, 0x4b000000, e ? 0x7632 : 0x7610));
+        return fmaf(biased, kUnit, -0x1p23f * kUnit);
+      });
     }
   }
 

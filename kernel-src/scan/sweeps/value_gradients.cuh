@@ -41,16 +41,6 @@ class ValueGradients {
     }
   }
 
-  MAMBA3_DEVICE void add_skip(const PerValue<C>& v, const Accumulator& dY, const Mimo<C>& mimo) {
-    const PerValue<C> gathered = gather<C>(dY, mimo.v);
-#pragma unroll
-    for (int i = 0; i < 4 * C::kTokenGroups; ++i) {
-      const int k = i / 4, h = i / 2 % 2, e = i % 2;
-      float& sum = C::kMamba2 ? mimo_.x[h][0] : D_;
-      sum = fmaf(v.x[k][h][e], gathered.x[k][h][e], sum);
-    }
-  }
-
   // Returns dv.
   MAMBA3_DEVICE PerValue<C> add_spread(const Accumulator& dX, const PerValue<C>& v, const Mimo<C>& mimo) {
     if constexpr (!C::kMamba2) add_products(dX, v);

@@ -70,6 +70,10 @@ struct KeyWarpgroup : BackwardBlock<C> {
       } else if constexpr (C::kPanels > 1 && !C::kMamba2) {
         store<kTransposed>(sK.panel[1], unrotated<C>(loader.load(this->fetched(kK, at), 1), shared.bias[kK].panel[1].get()));
       }
+      if constexpr (C::kVariant & 2) {
+        await_products<0>(rS);
+        if (C::kMamba2 && nth > 0) shared.step_done.arrive(at.step - 1);
+      }
       if (has_panel) store<kTransposed>(sS, pack(rS));
       scale(rS, decay);
       replayed.await_stores();
@@ -78,8 +82,15 @@ struct KeyWarpgroup : BackwardBlock<C> {
       begin_products(rS);
       multiply<kAdd, kTransposed, kPlain>(rS, sK.panel[panel], sX_out);
       end_products();
+      if constexpr (!C::kMamba2) shared.step_done.arrive(at.step);
+      if constexpr (!(C::kVariant & 2)) {
+        await_products<0>(rS);
+        if constexpr (C::kMamba2) shared.step_done.arrive(at.step);
+      }
+    }
+    if constexpr (C::kVariant & 2) {
       await_products<0>(rS);
-      shared.step_done.arrive(at.step);
+      if (C::kMamba2 && stretch.replays > 0) shared.step_done.arrive(at.step - 1);
     }
     if (has_panel && MAMBA3_SELDOM(stretch.replays == stretch.chunks)) {
       own_panel().store(sweep.queries.ssm, leaving_row<false>(p, Chunk{this->await_step(at.step).chunk}), rS);
@@ -156,14 +167,16 @@ struct KeyWarpgroup : BackwardBlock<C> {
     }
     await_products<0>(rdKr[0], rdS);
     shared.multiplied.arrive(at.chunks);
-    if constexpr (C::kMamba2) {
-      shared.step_done.arrive(at.step);
-      dkeys[0] = pack(rdKr[0]);
-    } else {
-      rotate_back(dkeys[0], rdKr[0], own_phases);
-      outputs.add_to_bias(dkeys);
+    if constexpr (C::kMamba2) shared.step_done.arrive(at.step);
+    if (C::kPanels > 1 || 8 * this->own_warp < p.pairs) {
+      if constexpr (C::kMamba2) {
+        dkeys[0] = pack(rdKr[0]);
+      } else {
+        rotate_back(dkeys[0], rdKr[0], own_phases);
+        outputs.add_to_bias(dkeys);
+      }
+      outputs.add_to_slice(dkeys[0], 0);
     }
-    outputs.add_to_slice(dkeys[0], 0);
     shared.added.arrive(at.chunks);
   }
 
@@ -175,7 +188,8 @@ struct KeyWarpgroup : BackwardBlock<C> {
   MAMBA3_DEVICE void stage_operands(Step& here, const Phases& phases, int nth, bool stored) {
     shared.multiplied.await_earlier(at.chunks);  // frees the tiles
     replayed.fetch(nth, stored, entering_state(0), shared.state_fetched.at(at.chunks));
-    const ValueFragment<C> v = shared.values[Block::stage(at.step)][kV].load();
+    ValueFragment<C> v;
+    if constexpr (!(C::kVariant & 1)) v = shared.values[Block::stage(at.step)][kV].load();
     PerToken<C> out = own_tokens<C>(here.weights.out);
     const PerRank<C::R> mimo_v = shared.factors.v.get();
     const float decay = here.weights.decay();
@@ -188,7 +202,7 @@ struct KeyWarpgroup : BackwardBlock<C> {
     if (has_panel) store<kTransposed>(shared.states[kK].panel[panel], pack(rdS));
 #pragma unroll
     for (int i = 0; i < 2 * C::kTokenGroups; ++i) out.x[i / 2][i % 2] = key == kQ ? 1 : out.x[i / 2][i % 2];
-    store<kTransposed>(key == kQ ? shared.X : shared.X_out, pack(spread(scaled(v.numbers(), out), mimo_v)));
+    if constexpr (!(C::kVariant & 1)) store<kTransposed>(key == kQ ? shared.X : shared.X_out, pack(spread(scaled(v.numbers(), out), mimo_v)));
     if constexpr (C::kMamba2) {
       if (has_panel && MAMBA3_SELDOM(sweep.keys.upstream.dssm))
         store<kTransposed>(shared.prepared[0].panel[panel], pack_remainder(rdS));

@@ -69,7 +69,12 @@ struct ValueWarpgroup : BackwardBlock<C> {
     const PerToken<C> in = own_tokens<C>(here.weights.in);
     const PerRank<C::R> mimo_v = shared.factors.v.get();
     ValueFragment<C> v = tiles[kV].load();
-    const Accumulator rdY = upstream(Gate(tiles, shared.factors));
+    const Gate early_gate(tiles, shared.factors);
+    if constexpr (C::kVariant & 1) {
+      store<kTransposed>(shared.X_out, weigh_values(v, shared.factors, here.weights.out));
+      store<kTransposed>(shared.X, spread_values(v, shared.factors));
+    }
+    const Accumulator rdY = upstream(early_gate);
     store<kTransposed>(shared.dY, pack(rdY));
     store<kTransposed>(shared.dY_in, pack(scaled(rdY, in)));
     add_products(sum_ranks<C>(rdY, mimo_v), v.numbers());

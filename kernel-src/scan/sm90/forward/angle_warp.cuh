@@ -34,7 +34,9 @@ struct AngleWarp : ForwardBlock<C, Outputs> {
   }
 
  private:
-  static constexpr int kBatch = 8, kAhead = 32;  // tokens
+  static constexpr int kBatch = 8, kAhead = 48;  // tokens
+  // Batches under way. A trip to L2 takes as long as the work on two. Four ranks' outputs leave time for it.
+  static constexpr int kInFlight = Outputs && C::R == 4 ? 1 : 2;
 
   MAMBA3_DEVICE void fetch_only(const Run<C>& run) {
 #pragma unroll 1
@@ -49,49 +51,51 @@ struct AngleWarp : ForwardBlock<C, Outputs> {
   MAMBA3_DEVICE void add_angles(const Run<C>& run) {
     const int batch = run.first.batch, end = run.end;
     const TrackRow angles(sweep.angles, batch, unit.head, min(lane(), p.Na - 1)), dt(sweep.dt, batch, unit.head);
-    // Past the sequence's end the last angle repeats, and dt is zero.
-    uint32_t ahead[kBatch];
-    const auto load = [&](int start) {
-      // Each lane asks L2 for one sector of a later batch.
-      prefetch_to_l2_if(true, angles.address(min(start + kAhead + lane() % kBatch, end - 1)));
-      if (MAMBA3_SELDOM(start + kBatch > end)) {
+    uint32_t next_angles[kInFlight][kBatch], next_dt[kPasses<C>];
+    const auto load_dt = [&](int start) {
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) ahead[i] = warpgroups::load_bits(angles.address(min(start + i, end - 1)), Wide);
-      } else {
-        const char* address = angles.address(start);
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i, address += static_cast<unsigned>(sweep.angles.token)) ahead[i] = warpgroups::load_bits(address, Wide);
-      }
+      for (int i = 0; i < kPasses<C>; ++i) next_dt[i] = dt.load(min(start + 32 * i + lane(), end - 1));
     };
     auto& own = shared.units[nth];
-    load(run.first.start);
+    load_dt(run.first.start);
+#pragma unroll
+    for (int j = 0; j < kInFlight; ++j) load_batch<Wide>(next_angles[j], angles, run.first.start + kBatch * j, end);
 #pragma unroll 1
     for (int start = run.first.start, last = step + run.chunks; step < last; ++step, start += C::T) {
-      uint32_t loaded[kPasses<C>];
+      // Half of dt, in 2^-32 turns. Past the sequence's end it is zero.
 #pragma unroll
-      for (int i = 0; i < kPasses<C>; ++i) loaded[i] = dt.load(min(start + 32 * i + lane(), end - 1));
-#pragma unroll
-      for (int i = 0; i < kPasses<C>; ++i) {
-        const int t = 32 * i + lane();
-        own.dt[t] = start + t < end ? dt.number(loaded[i]) * 0x1p31f : 0;  // half of it, in 2^-32 turns
-      }
+      for (int i = 0; i < kPasses<C>; ++i)
+        own.dt[32 * i + lane()] = start + 32 * i + lane() < end ? dt.number(next_dt[i]) * 0x1p31f : 0;
+      load_dt(start + C::T);
       __syncwarp();  // publishes dt
 
       shared.keys_read.await_earlier(step);
       if (nth == 0) start_fetch(batch, start, end - start);
       ForwardPhases<C>& phases = own.phases[step % unsigned{Block::Shared::kFetchStages}];
 #pragma unroll 1
-      for (int k = 0; k < C::kTokenGroups; ++k) {
-        float angle[kBatch];
+      for (int k = 0; k < C::kTokenGroups; k += kInFlight) {
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) angle[i] = 2 * kLog2e * __uint_as_float(ahead[i] << (Wide ? 0 : 16));
-        load(start + kBatch * (k + 1));
-        phases.tokens[k][lane()] = add_batch(angle, own.dt + kBatch * k);
+        for (int j = 0; j < kInFlight; ++j) {
+          float exponents[kBatch];
+#pragma unroll
+          for (int i = 0; i < kBatch; ++i)
+            exponents[i] = 2 * kLog2e * __uint_as_float(next_angles[j][i] << (Wide ? 0 : 16));
+          load_batch<Wide>(next_angles[j], angles, start + kBatch * (k + j + kInFlight), end);
+          phases.tokens[k + j][lane()] = add_batch(exponents, own.dt + kBatch * (k + j));
+        }
       }
       phases.poison[lane()] = poison;
       shared.keys_fetched.arrive(step);
       if (nth == 0) finish_fetch(end - start);
     }
+  }
+
+  // Past the sequence's end the last angle repeats. Each lane also asks L2 for one sector of a later batch.
+  template <bool Wide>
+  MAMBA3_DEVICE void load_batch(uint32_t (&bits)[kBatch], const TrackRow& angles, int start, int end) const {
+    prefetch_to_l2_if(true, angles.address(min(start + kAhead + lane() % kBatch, end - 1)));
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) bits[i] = warpgroups::load_bits(angles.address(min(start + i, end - 1)), Wide);
   }
 
   // The steps have the bits of the tables': precise_tanh from its exponent on, and then to_phase, since a conversion to

@@ -35,15 +35,27 @@ struct ValueWarp : ForwardBlock<C, Outputs> {
     TrackRow adt, dt, trap;
   };
 
+  // A lane's tokens of one chunk.
+  struct Loaded {
+    struct {
+      uint32_t adt, dt, trap, next_dt, next_trap;
+    } pass[kPasses<C>];
+  };
+
   MAMBA3_DEVICE void serve(const Run<C>& run) {
     const int batch = run.first.batch, head = unit.head, end = run.end;
     const Scalars scalars{{sweep.adt, batch, head}, {sweep.dt, batch, head}, {sweep.trap, batch, head}};
     const int begin = enters_sequence<false>(run.first) ? run.first.start : -1;
+    Loaded loaded;  // a carry's steps are too short to wait for these, so it loads them a step ahead
+    if constexpr (!Outputs) loaded = load(scalars, run.first.start, end);
 #pragma unroll 1
     for (int start = run.first.start, last = step + run.chunks; step < last; ++step, start += C::T) {
       const Chunk chunk = describe_chunk(p, batch, 0, begin, end, start);
       ForwardStep<C>& record = own.steps[step % unsigned{Block::Shared::kSteps}];
-      weigh(scalars, start, end, record.weights);
+      const Loaded here = Outputs ? load(scalars, start, end) : loaded;
+      weigh(scalars, here, end - start, record.weights, [&] {
+        if constexpr (!Outputs) loaded = load(scalars, start + C::T, end);
+      });
       if (lane() == 0) record.bits = chunk.bits;
       __syncwarp();  // the elected lane hands over what all lanes wrote
       own.v_read.await_earlier(step);
@@ -83,35 +95,41 @@ struct ValueWarp : ForwardBlock<C, Outputs> {
     ValueTile<C>::await_writes();
   }
 
-  // As TokenWeights and write_tables. Past the sequence's end a token has no weight and does not decay.
-  MAMBA3_DEVICE void weigh(const Scalars& scalars, int start, int end, Weights<C>& weights) {
-    constexpr int kPasses = sm90::kPasses<C>, kLanes = C::T / kPasses;
-    struct {
-      uint32_t adt, dt, trap, next_dt, next_trap;
-    } loaded[kPasses];
+  MAMBA3_DEVICE Loaded load(const Scalars& scalars, int start, int end) const {
+    Loaded loaded;
 #pragma unroll
-    for (int i = 0; i < kPasses; ++i) {
+    for (int i = 0; i < kPasses<C>; ++i) {
       const int position = start + lane() + 32 * i, at = min(position, end - 1), next = min(position + 1, end - 1);
-      loaded[i].adt = scalars.adt.load(at), loaded[i].dt = scalars.dt.load(at);
+      auto& own = loaded.pass[i];
+      own.adt = scalars.adt.load(at), own.dt = scalars.dt.load(at);
       if constexpr (C::kMamba2) continue;
-      loaded[i].trap = scalars.trap.load(at);
-      loaded[i].next_dt = scalars.dt.load(next), loaded[i].next_trap = scalars.trap.load(next);
-    }
-    float level[kPasses], self[kPasses], later[kPasses];
-#pragma unroll
-    for (int i = 0; i < kPasses; ++i) {
-      const int remaining = end - (start + lane() + 32 * i);
-      const float fall = kLog2e * scalars.adt.number(remaining > 0 ? loaded[i].adt : 0);
-      level[i] = fall < kLowestStep ? kLowestStep : fall;  // not fmaxf, which would drop a NaN
-      later[i] = self[i] = scalars.dt.number(remaining > 0 ? loaded[i].dt : 0);
-      if constexpr (C::kMamba2) continue;
-      self[i] *= sigmoid(scalars.trap.number(loaded[i].trap));
-      const float next_dt = scalars.dt.number(remaining > 1 ? loaded[i].next_dt : 0);
-      later[i] = self[i] + sigmoid(-scalars.trap.number(loaded[i].next_trap)) * next_dt;
+      own.trap = scalars.trap.load(at), own.next_dt = scalars.dt.load(next), own.next_trap = scalars.trap.load(next);
     }
     const int ahead = min(start + 2 * C::T + 2 * lane(), end - 1);
     prefetch_to_l2_if(true, scalars.adt.address(ahead)), prefetch_to_l2_if(true, scalars.dt.address(ahead));
     if constexpr (!C::kMamba2) prefetch_to_l2_if(true, scalars.trap.address(ahead));
+    return loaded;
+  }
+
+  // As TokenWeights and write_tables. Past the sequence's end, after `tokens`, a token has no weight and does not
+  // decay. `reload` is called once `loaded` has been read.
+  template <class Reload>
+  MAMBA3_DEVICE void weigh(const Scalars& scalars, const Loaded& loaded, int tokens, Weights<C>& weights, Reload reload) {
+    constexpr int kPasses = sm90::kPasses<C>, kLanes = C::T / kPasses;
+    float level[kPasses], self[kPasses], later[kPasses];
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      const auto& own = loaded.pass[i];
+      const int remaining = tokens - (lane() + 32 * i);
+      const float fall = kLog2e * scalars.adt.number(remaining > 0 ? own.adt : 0);
+      level[i] = fall < kLowestStep ? kLowestStep : fall;  // not fmaxf, which would drop a NaN
+      later[i] = self[i] = scalars.dt.number(remaining > 0 ? own.dt : 0);
+      if constexpr (C::kMamba2) continue;
+      self[i] *= sigmoid(scalars.trap.number(own.trap));
+      const float next_dt = scalars.dt.number(remaining > 1 ? own.next_dt : 0);
+      later[i] = self[i] + sigmoid(-scalars.trap.number(own.next_trap)) * next_dt;
+    }
+    reload();
 
     float total = 0;
 #pragma unroll
