@@ -49,7 +49,6 @@ struct KeyWarpgroup : BackwardBlock<C> {
  private:
   MAMBA3_DEVICE TransposedPanel<C> own_panel() const { return {p, this->unit(), panel}; }
 
-  // The value warpgroup rotates K. Of these two, one weighs X and the other adds K's bias where it is not rotated.
   MAMBA3_DEVICE void replay(const Stretch& stretch) {
     Accumulator rS{};
     if (has_panel && has_checkpoint(stretch.first)) {
@@ -58,39 +57,23 @@ struct KeyWarpgroup : BackwardBlock<C> {
       rS = own_panel().open(stretch.first);
     }
     shared.multiplied.await_earlier(at.chunks);  // frees the tiles
+    float decay = (C::kVariant & 2) && stretch.replays > 0 ? stage_replay(at) : 0;
 #pragma unroll 1
     for (int nth = 0; nth < stretch.replays; ++nth, ++at.step) {
-      const Step& here = this->await_step(at.step);
-      Keys<C>& sK = this->replayed_keys(at);
-      Tile& sX_out = shared.dA[at.step & 1];
+      if constexpr (!(C::kVariant & 2)) decay = stage_replay(at);
       Tile& sS = entering_state(stretch.chunks - 1 - nth);
-      const float decay = here.weights.decay();
-      if (key == kQ) {
-        store<kTransposed>(sX_out, weigh_values(shared.values[Block::stage(at.step)][kV].load(), shared.factors, here.weights.out));
-      } else if constexpr (C::kPanels > 1 && !C::kMamba2) {
-        store<kTransposed>(sK.panel[1], unrotated<C>(loader.load(this->fetched(kK, at), 1), shared.bias[kK].panel[1].get()));
-      }
-      if constexpr (C::kVariant & 2) {
-        await_products<0>(rS);
-        if (C::kMamba2 && nth > 0) shared.step_done.arrive(at.step - 1);
-      }
       if (has_panel) store<kTransposed>(sS, pack(rS));
       scale(rS, decay);
       replayed.await_stores();
       Block::publish_operands();  // also frees the other turn's tiles, and Mamba-3's k
-      if (nth + 1 < stretch.chunks) replayed.store(nth, sS);
       begin_products(rS);
-      multiply<kAdd, kTransposed, kPlain>(rS, sK.panel[panel], sX_out);
+      multiply<kAdd, kTransposed, kPlain>(rS, this->replayed_keys(at).panel[panel], shared.dA[at.step & 1]);
       end_products();
+      if (nth + 1 < stretch.chunks) replayed.store(nth, sS);
       if constexpr (!C::kMamba2) shared.step_done.arrive(at.step);
-      if constexpr (!(C::kVariant & 2)) {
-        await_products<0>(rS);
-        if constexpr (C::kMamba2) shared.step_done.arrive(at.step);
-      }
-    }
-    if constexpr (C::kVariant & 2) {
+      if ((C::kVariant & 2) && nth + 1 < stretch.replays) decay = stage_replay({at.step + 1, at.chunks});
       await_products<0>(rS);
-      if (C::kMamba2 && stretch.replays > 0) shared.step_done.arrive(at.step - 1);
+      if constexpr (C::kMamba2) shared.step_done.arrive(at.step);
     }
     if (has_panel && MAMBA3_SELDOM(stretch.replays == stretch.chunks)) {
       own_panel().store(sweep.queries.ssm, leaving_row<false>(p, Chunk{this->await_step(at.step).chunk}), rS);
@@ -99,6 +82,21 @@ struct KeyWarpgroup : BackwardBlock<C> {
     }
     replayed.await_stores();
     warpgroups::sync(3, 2);  // frees the tiles of K and of dS
+  }
+
+  // The value warpgroup rotates K. Of these two, one weighs X and the other adds K's bias where it is not rotated.
+  // Returns the chunk's decay.
+  MAMBA3_DEVICE float stage_replay(const Progress& when) const {
+    const Step& here = this->await_step(when.step);
+    const float decay = here.weights.decay();
+    if (key == kQ) {
+      const ValueFragment<C> v = shared.values[Block::stage(when.step)][kV].load();
+      store<kTransposed>(shared.dA[when.step & 1], weigh_values(v, shared.factors, here.weights.out));
+    } else if constexpr (C::kPanels > 1 && !C::kMamba2) {
+      const Fragment raw = loader.load(this->fetched(kK, when), 1);
+      store<kTransposed>(this->replayed_keys(when).panel[1], unrotated<C>(raw, shared.bias[kK].panel[1].get()));
+    }
+    return decay;
   }
 
   // The replay takes the tiles of S and of dS by turns, so that the last chunk's state ends where it is needed.
