@@ -24,7 +24,7 @@ struct DelayedPool {
   Rows pages, marks;  // (slots, H), as batch and head; 16-byte aligned
 };
 
-// A contiguous tensor, which may be absent.
+// A contiguous tensor, 8-byte aligned, which may be absent.
 struct Parameter {
   const void* data;
   Dtype dtype;
@@ -47,9 +47,9 @@ struct DelayedStep {
   float norm_eps, A_floor, dt_lowest, dt_highest;
 
   Rows q, k, v, z;                   // (B, S, R, G, N) and (B, S, H, P), in the pool's dtype; z may be absent
-  Values scalars[4];                 // (B, H, S): dt, the decay's, trap and dt's bias. The last two may be absent
+  Values scalars[5];                 // (B, H, S): dt, the decay's, trap, dt's bias and D. The last three may be absent
   Values angles;                     // (B, S, H, Na)
-  Values D;                          // (H, P), or absent
+  Values D;                          // (H, P), in place of that scalar; or absent
   Parameter biases[2];               // (H, R, N), of q and of k; absent means zeros
   Parameter key_weights[2];          // (N). With them q and k get their RMS norm
   Parameter mimo_v, mimo_o, mimo_z;  // (H, R, P); absent means ones

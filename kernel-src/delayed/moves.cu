@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kRingThreads)
     ring.fetch_upper();
     start_copy(shared_at<float>(layout.mimo_v), ring.stored_mimo_v(), ring.ranks * ring.P * 4, threadIdx.x,
                kRingThreads);
-    ring.fold(mark.count - 1, false, ring.fetch_entries(mark), [&](int tile, int column, const StateFragment& S) {
+    ring.fold(mark, mark.count - 1, false, [&](int tile, int column, const StateFragment& S) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) element_pair(m, tile, column, i) = {S.x[2 * i], S.x[2 * i + 1]};
     });

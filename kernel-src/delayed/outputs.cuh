@@ -22,19 +22,15 @@ struct Outputs {
   const int P = ring.P, N = ring.N, g = ring.g, c = ring.c, shift = ring.rank_shift, ranks = ring.ranks;
   const int columns = tokens.columns, entries = count + tokens.T, rows = entries << shift;
 
-  // Where one D serves a whole head, a token's score for itself carries it.
-  MAMBA3_DEVICE LoadedNumber load_skip() const {
-    return {F::kUsual && s.D.data, s.D.data, F::kParameters, tokens.head * s.D.stride[0]};
-  }
-
   // Later tokens, and what pads the entries, keep these zeros.
   MAMBA3_DEVICE void clear_scores() const {
 #pragma unroll 1
     for (int i = ring_thread(); i < layout.score_bytes / 16; i += kRingThreads) shared_at<uint4>(layout.scores)[i] = {};
   }
 
-  // The warps take the tiles in turn.
-  MAMBA3_DEVICE void find_scores(float skip) const {
+  // The warps take the tiles in turn. A token's score for itself carries a D that serves the whole head.
+  MAMBA3_DEVICE void find_scores() const {
+    const float skip = tokens.skip();
 #pragma unroll 1
     for (int left = 0; left < columns; left += 8) {
 #pragma unroll 1

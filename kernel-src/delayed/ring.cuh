@@ -146,16 +146,16 @@ struct Ring {
 
   MAMBA3_DEVICE void fetch_upper() const { start_copy(upper(), page, 2 * P * N, ring_thread(), kRingThreads); }
 
-  // Starts the copies of the keys and values, and returns this lane's scalars.
-  MAMBA3_DEVICE Scalars fetch_entries(const Mark& mark) const {
-    // Not as one vector: the compiler would reuse its fourth register, and so wait for the load.
-    const Scalars& stored = stored_scalars(position(mark, lane() < mark.count ? lane() : 0));
-    const uint2 first = load_if(lane() < mark.count, reinterpret_cast<const uint2*>(&stored));
-    const Scalars own{__uint_as_float(first.x), __uint_as_float(first.y), load_if(lane() < mark.count, &stored.late)};
+  // This lane's.
+  MAMBA3_DEVICE Scalars load_scalars(const Mark& mark) const {
+    return lane() < mark.count ? stored_scalars(position(mark, lane())) : Scalars{};
+  }
+
+  // Starts the copies of the keys and values.
+  MAMBA3_DEVICE void fetch_entries(const Mark& mark) const {
     const int entries = layout.page.entries;
     fetch_rows(key(0), layout.page.keys, mark.start * ranks, mark.count * ranks, entries * ranks, N, sizeof(Key));
     fetch_rows(values(0), layout.page.values, mark.start, mark.count, entries, P, bytes_of(dtype));
-    return own;
   }
 
   // X^T for one tile of the state and 16 rows from `first`, times factor(entry). Past `rows` the last entry repeats.
@@ -186,15 +186,16 @@ struct Ring {
     return load_if(pool.lossless && tile < P / 16 && column < N, stored_lower() + fragment(tile, column));
   }
 
-  // Waits for the block's copies. Then it calls use(tile, column, fragment) on the state that has taken in the entries
-  // up to `last`, with `closed` as in Weights.
+  // Calls use(tile, column, fragment) on the state that has taken in the entries up to `last`, with `closed` as in
+  // Weights. The copies of the upper plane and of mimo_v must have started.
   template <class Use>
-  MAMBA3_DEVICE void fold(int last, bool closed, Scalars own, Use use) const {
+  MAMBA3_DEVICE void fold(const Mark& mark, int last, bool closed, Use use) const {
     constexpr int kGroup = F::kNarrow ? 4 : 2;  // fragments whose sums are in registers at once
-    uint4 lower[kGroup];                        // each is loaded a group ahead
+    fetch_entries(mark);
+    uint4 lower[kGroup];  // each is loaded a group ahead
 #pragma unroll
     for (int i = 0; i < kGroup; ++i) lower[i] = load_lower(ring_warp(), 16 * i);
-    const Weights weights(last, closed, own);
+    const Weights weights(last, closed, load_scalars(mark));
     await_copies();
     __syncthreads();  // publishes the upper plane, mimo_v and the entries
     const int rows = (last + 1) << rank_shift;

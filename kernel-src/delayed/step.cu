@@ -62,9 +62,8 @@ MAMBA3_DEVICE void prefetch(const void* first, int bytes) {
 template <class F>
 MAMBA3_DEVICE void write_state(const Ring<F>& ring, int head, Mark& mark) {
   const uint32_t key = scramble(scramble(scramble(ring.pool.seed) + mark.writes) + head);
-  const Scalars own = ring.fetch_entries(mark);
   if (ring.pool.lossless && F::kNarrow) prefetch(ring.stored_lower(), 2 * ring.P * ring.N);
-  ring.fold(mark.count - 2, true, own, [&](int tile, int column, const StateFragment& S) {
+  ring.fold(mark, mark.count - 2, true, [&](int tile, int column, const StateFragment& S) {
     const int i = ring.fragment(tile, column);
     if (ring.pool.lossless) {
       ring.upper()[i] = ring.stored_upper()[i] = S.nearest_upper(), store_if(true, ring.stored_lower() + i, S.lower());
@@ -142,22 +141,21 @@ __global__ void __launch_bounds__(kRingThreads, F::kUsual ? (F::kMimo ? 6 : 7) :
     span = find_span(s, opaque(sequence), end);  // again, since the fold leaves it no registers
   }
   const Tokens<F> tokens{s, layout, ring, head, span};
-  const Scalars earlier = ring.fetch_entries(mark);
-  const float angle = tokens.load_last_angle(mark);
-  typename Tokens<F>::KeyParameters parameters;
-  if (F::kUsual) parameters = tokens.load_key_parameters(ring_warp());
+  // Nothing waits for a load from here until the tokens' are under way too.
+  ring.fetch_entries(mark);
+  tokens.fetch_earlier(mark);
+  const auto parameters = tokens.load_key_parameters(ring_warp() & (ring.ranks - 1));
   const Outputs<F> outputs{tokens, mark.count};
-  const LoadedNumber skip = outputs.load_skip();
   outputs.clear_scores();
 
   await_primary();
   tokens.fetch_vectors(mark);
-  tokens.prepare_scalars(mark, earlier, angle);
+  tokens.prepare_scalars(mark);
   await_copies();
   __syncthreads();  // publishes all that was fetched, the weights and the rotations, and ends the reads of the mark
   tokens.prepare_vectors(mark, parameters);
   __syncthreads();  // publishes the queries and the new keys
-  outputs.find_scores(F::kUsual && s.D.data ? skip.get(F::kParameters) : 0);
+  outputs.find_scores();
   __syncthreads();  // publishes the scores
   outputs.write();
   if (ring_warp() == 0) store_marks(s, sequence, head, mark, span.T);
@@ -182,7 +180,7 @@ bool is_usual(const DelayedStep& s, Dtype parameters) {
   const auto in_rows = [&](auto... t) { return (aligned(t.data, t.batch, t.head, t.token, t.rank) && ...); };
   const int mimo = !!s.mimo_v.data + !!s.mimo_o.data + !!s.mimo_z.data;
   return s.pool.P == 64 && s.pool.N == 128 && ((s.pool.R == 1 && mimo == 0) || (s.pool.R == 4 && mimo == 3)) &&
-         in_rows(s.q, s.k, s.v, s.z) && (!s.D.data || (s.D.dtype == parameters && s.D.stride[1] == 0)) &&
+         in_rows(s.q, s.k, s.v, s.z) && !s.D.data &&
          fits(parameters, s.biases[0], s.biases[1], s.mimo_v, s.mimo_o, s.mimo_z) &&
          fits(Dtype::Bfloat16, s.key_weights[0], s.key_weights[1]);
 }

@@ -25,7 +25,7 @@ struct Divider {
 struct StepLayout : RingLayout {
   Divider by_heads, by_group_size;
   int sequences_ahead, score_stride, score_bytes;
-  int queries, gates, mimo_o, mimo_z, rotations, weights, scores, squares;
+  int queries, gates, mimo_o, mimo_z, earlier, last_angles, rotations, weights, scores, squares;
 
   explicit StepLayout(const DelayedStep& s) : RingLayout(s.pool), by_heads(s.pool.H), by_group_size(s.pool.H / s.G) {
     const int P = s.pool.P, N = s.pool.N, ranks = 1 << page.rank_shift, columns = s.longest * ranks;
@@ -35,6 +35,7 @@ struct StepLayout : RingLayout {
     queries = take(columns * (N + kRowPadding) * page.key_bytes);
     gates = take(s.longest * P * bytes_of(s.pool.dtype));
     mimo_o = take(ranks * P * 4), mimo_z = take(ranks * P * 4);
+    earlier = take(page.entries * sizeof(Scalars)), last_angles = take(page.angle_count * 4);
     rotations = take(s.longest * page.angle_count * sizeof(Rotation));
     weights = take(s.longest * 32 * 4);
     scores = take(score_bytes), squares = take(kRingWarps * round_up(columns, 8) * 4);
@@ -42,16 +43,13 @@ struct StepLayout : RingLayout {
 };
 
 constexpr int kStateLane = 31;  // where a token's weights have the state's, past any entry's
+constexpr int kSkipLane = 30;   // where they have D
 constexpr int kWeightWarp = 1, kKeyWarp = 2, kValueWarp = 3;
 
 // The tokens are `first` to `first + T` of one batch row.
 struct Span {
   int batch, first, T;
 };
-
-MAMBA3_DEVICE float read_or(float absent, const Parameter& t, int64_t at) {
-  return t.data ? read_at(t.data, t.dtype, at) : absent;
-}
 
 // An element of any dtype, or zero if it is not wanted. Unlike `read`, this waits for nothing until `get`.
 struct LoadedNumber {
@@ -69,14 +67,31 @@ struct LoadedNumber {
   }
 };
 
-// Four adjacent elements, as they were loaded.
+// Four adjacent elements, as they were loaded. Those of an absent parameter are zeros.
 template <Dtype D>
 struct Four {
   typename Piece<D>::Bits bits;
 
   MAMBA3_DEVICE Four() {}
   MAMBA3_DEVICE explicit Four(const void* at) : bits(*static_cast<const decltype(bits)*>(at)) {}
-  MAMBA3_DEVICE void get(float (&x)[4]) const { Piece<D>::get(bits, x); }
+  MAMBA3_DEVICE Four(const Parameter& t, int64_t at)
+      : bits(load_if(t.data, reinterpret_cast<const decltype(bits)*>(static_cast<const Element<D>*>(t.data) + at))) {}
+  MAMBA3_DEVICE void get(float (&x)[4], Dtype = D) const { Piece<D>::get(bits, x); }
+};
+
+// The same, of a dtype that is known only at run time.
+struct AnyFour {
+  uint4 bits;
+
+  MAMBA3_DEVICE AnyFour() {}
+  MAMBA3_DEVICE AnyFour(const Parameter& t, int64_t at)
+      : bits(load_vector_if(t.data, t.dtype == Dtype::Float32,
+                            static_cast<const char*>(t.data) + at * bytes_of(t.dtype))) {}
+  MAMBA3_DEVICE void get(float (&x)[4], Dtype dtype) const {
+    if (dtype == Dtype::Float32) return from_bits(bits, x);
+    if (dtype == Dtype::Float16) return Piece<Dtype::Float16>::get({bits.x, bits.y}, x);
+    Piece<Dtype::Bfloat16>::get({bits.x, bits.y}, x);
+  }
 };
 
 template <class F>
@@ -97,27 +112,30 @@ struct Tokens {
   MAMBA3_DEVICE Key* query(int column) const { return shared_at<Key>(layout.queries) + column * (N + kRowPadding); }
   MAMBA3_DEVICE char* gates(int t) const { return shared_at<char>(layout.gates) + t * P * bytes_of(ring.dtype); }
   MAMBA3_DEVICE float* weights(int t) const { return shared_at<float>(layout.weights) + 32 * t; }
+  MAMBA3_DEVICE float& skip() const { return weights(0)[kSkipLane]; }
   MAMBA3_DEVICE Rotation* rotations(int t) const {
     return shared_at<Rotation>(layout.rotations) + t * layout.page.angle_count;
   }
 
   // ---- What does not depend on the tokens
 
-  // dt's bias is loaded with the tokens' scalars, and so waits in L2.
+  // dt's bias and D are loaded with the tokens' scalars, and so wait in L2.
   MAMBA3_DEVICE void fetch_parameters() const {
-    if (F::kMimo) {
-      fetch_ranks(layout.mimo_v, s.mimo_v, 1), fetch_ranks(layout.mimo_o, s.mimo_o, 2),
-          fetch_ranks(layout.mimo_z, s.mimo_z, 3);
+    if constexpr (!F::kUsual) {
+      load_mimo();
+    } else if (F::kMimo) {
+      fetch_mimo(layout.mimo_v, s.mimo_v, 1), fetch_mimo(layout.mimo_o, s.mimo_o, 2),
+          fetch_mimo(layout.mimo_z, s.mimo_z, 3);
     }
     if (ring_warp() != 0) return;
-    const Values& bias = s.scalars[3];
-    prefetch_to_l2_if(bias.data, static_cast<const char*>(bias.data) + head * bias.stride[1] * bytes_of(bias.dtype));
+    const Values& t = s.scalars[3 + lane() % 2];
+    prefetch_to_l2_if(t.data, static_cast<const char*>(t.data) + head * t.stride[1] * bytes_of(t.dtype));
   }
 
   // This lane's share of one rank's bias, and of the norm's weight.
   struct KeyParameters {
-    Four<F::kParameters> bias[kOctets][2];
-    Four<F::kUsual ? Dtype::Bfloat16 : Dtype::Float32> weight[kOctets][2];
+    std::conditional_t<F::kUsual, Four<F::kParameters>, AnyFour> bias[kOctets][2];
+    std::conditional_t<F::kUsual, Four<Dtype::Bfloat16>, AnyFour> weight[kOctets][2];
   };
 
   MAMBA3_DEVICE KeyParameters load_key_parameters(int r) const {
@@ -125,14 +143,16 @@ struct Tokens {
     const int64_t first = (int64_t{head} * ring.R + min(r, ring.R - 1)) * N;
     KeyParameters loaded;
     each_side([&](int i, int side, int n) {
-      load_four(loaded.bias[i][side], bias, first + n), load_four(loaded.weight[i][side], weight, n);
+      loaded.bias[i][side] = {bias, first + n}, loaded.weight[i][side] = {weight, n};
     });
     return loaded;
   }
 
-  MAMBA3_DEVICE float load_last_angle(const Mark& mark) const {
-    const bool turned = mark.count > 0 && ring_thread() < s.pool.Na;
-    return load_if(turned, ring.stored_angles(ring.position(mark, mark.count - 1)) + ring_thread());
+  MAMBA3_DEVICE void fetch_earlier(const Mark& mark) const {
+    const float* const angles = ring.stored_angles(ring.position(mark, mark.count - 1));
+    copy_async_4_if(has_angle(mark), shared_address(&last_angle()), angles + ring_thread());
+    if (ring_warp() != kWeightWarp || lane() >= mark.count) return;
+    copy_async_16(shared_address(&earlier()), &ring.stored_scalars(ring.position(mark, lane())), true);
   }
 
   // ---- The tokens, which follow `mark.count` entries
@@ -159,49 +179,52 @@ struct Tokens {
     }
   }
 
-  // `earlier` is this lane's entry, and `angle` this thread's pair before the tokens.
-  MAMBA3_DEVICE void prepare_scalars(const Mark& mark, Scalars earlier, float angle) const {
+  MAMBA3_DEVICE void prepare_scalars(const Mark& mark) const {
     const bool turns = 32 * ring_warp() < s.pool.Na;
     if (!turns && ring_warp() != kWeightWarp) return;
     // One load for all: a quarter of the warp takes each scalar, and a lane a token.
-    const Values& source = s.scalars[lane() / 8];
+    const Values& source = own_scalar();
     const int64_t at = offset(source, span.batch, head, span.first + min(lane() % 8, T - 1));
     const LoadedNumber number(source.data, source.data, source.dtype, at);
     const Rates rates = load_rates(0);
+    await_copies();
     const float loaded =
         source.data || lane() / 8 != 2 ? number.get(source.dtype) : INFINITY;  // no trap is a whole step
     const auto scalar = [&](int which) {
       return __shfl_sync(kAllLanes, loaded, 8 * which + ((lane() - mark.count) & 7));
     };
-    float dt = scalar(0) + scalar(3);
+    float dt = scalar(0) + __shfl_sync(kAllLanes, loaded, 24);
     if (s.dt_softplus) dt = softplus(dt);
     dt = dt < s.dt_lowest ? s.dt_lowest : dt > s.dt_highest ? s.dt_highest : dt;
-    if (turns) find_rotations(mark, dt, angle, rates);
+    if (turns) find_rotations(mark, dt, has_angle(mark) ? last_angle() : 0, rates);
     if (ring_warp() != kWeightWarp) return;
     const float decay = scalar(1), trap = scalar(2);
+    Scalars entry{};
+    if (lane() < mark.count) entry = earlier();
     if (lane() >= mark.count && lane() < mark.count + T) {
-      earlier = {log_decay(decay, dt), dt * sigmoid(trap), dt * sigmoid(-trap), 0};
-      ring.stored_scalars(ring.position(mark, lane())) = earlier;
+      entry = {log_decay(decay, dt), dt * sigmoid(trap), dt * sigmoid(-trap), 0};
+      ring.stored_scalars(ring.position(mark, lane())) = entry;
     }
-    find_weights(mark.count, earlier);
+    find_weights(mark.count, entry);
+    if (lane() == kSkipLane) skip() = loaded;
   }
 
-  // Gives q and k their norm, bias and rotation in place, and stores the keys and values in the page. In a usual form a
-  // warp keeps its rank, whose `parameters` it has.
+  // Gives q and k their norm, bias and rotation in place, and stores the keys and values in the page. `parameters` are
+  // those of the rank of the warp's first column.
   MAMBA3_DEVICE void prepare_vectors(const Mark& mark, KeyParameters parameters) const {
 #pragma unroll 1
     for (int column = ring_warp(); column < columns; column += kRingWarps) {
       const int t = column >> ring.rank_shift, r = column & (ranks - 1);
       Key *const shared = vector(mark.count, column), *const stored =
                                                           ring.stored_key(ring.position(mark, mark.count + t), r);
-      if (!F::kUsual) parameters = load_key_parameters(r);
+      if (ranks > kRingWarps && column >= kRingWarps) parameters = load_key_parameters(r);
       float x[kOctets][2][4] = {};
       each_side([&](int i, int side, int n) { load_raw(x[i][side], shared, n); });
       if (s.key_weights[0].data) normalize(x, parameters);
       if (!F::kNarrow) __syncwarp();  // a float16 vector grows over what other lanes have read
       each_side([&](int i, int side, int) {
         float bias[4];
-        parameters.bias[i][side].get(bias);
+        parameters.bias[i][side].get(bias, s.biases[half].dtype);
 #pragma unroll
         for (int e = 0; e < 4; ++e) x[i][side][e] = r < ring.R ? x[i][side][e] + bias[e] : 0;
         if (side == 1 && 4 * (own + 16 * i) < s.pool.Na) rotate(x[i], rotations(t) + 4 * (own + 16 * i));
@@ -226,6 +249,13 @@ struct Tokens {
     LoadedNumber x[kBatch];
   };
 
+  // Each thread copies these for itself: the scalars of its lane's entry, and its pair's angle before the tokens.
+  MAMBA3_DEVICE Scalars& earlier() const { return shared_at<Scalars>(layout.earlier)[lane()]; }
+  MAMBA3_DEVICE float& last_angle() const { return shared_at<float>(layout.last_angles)[ring_thread()]; }
+  MAMBA3_DEVICE bool has_angle(const Mark& mark) const { return mark.count > 0 && ring_thread() < s.pool.Na; }
+
+  MAMBA3_DEVICE const Values& own_scalar() const { return s.scalars[lane() / 8 + (lane() == kSkipLane)]; }
+
   MAMBA3_DEVICE Key* vector(int count, int column) const {
     return half ? ring.key((count << ring.rank_shift) + column) : query(column);
   }
@@ -237,20 +267,6 @@ struct Tokens {
     for (int i = 0; i < kOctets; ++i) {
       const int octet = own + 16 * i, first = s.interleaved ? 8 * octet : 4 * octet;
       if (F::kN == 128 || 8 * octet < N) body(i, 0, first), body(i, 1, first + (s.interleaved ? 4 : N / 2));
-    }
-  }
-
-  // Zeros if it is absent.
-  template <Dtype D>
-  MAMBA3_DEVICE void load_four(Four<D>& four, const Parameter& t, int64_t at) const {
-    if constexpr (F::kUsual) {
-      four.bits =
-          load_if(t.data, reinterpret_cast<const decltype(four.bits)*>(static_cast<const Element<D>*>(t.data) + at));
-    } else {
-      float x[4] = {};
-#pragma unroll
-      for (int e = 0; t.data && e < 4; ++e) x[e] = read_at(t.data, t.dtype, at + e);
-      four.bits = to_bits(x);
     }
   }
 
@@ -269,7 +285,7 @@ struct Tokens {
     const float factor = fast_rsqrt(sum_lanes(squares, 16) * (1.0f / N) + s.norm_eps);
     each_side([&](int i, int side, int) {
       float weight[4];
-      parameters.weight[i][side].get(weight);
+      parameters.weight[i][side].get(weight, s.key_weights[half].dtype);
 #pragma unroll
       for (int e = 0; e < 4; ++e) x[i][side][e] *= factor * weight[e];
     });
@@ -339,19 +355,27 @@ struct Tokens {
     }
   }
 
-  // The ranks that pad R get zeros.
-  MAMBA3_DEVICE void fetch_ranks(int target, const Parameter& t, int fetching_warp) const {
-    using Mimo = typename Ring<F>::Mimo;
+  MAMBA3_DEVICE void fetch_mimo(int target, const Parameter& t, int fetching_warp) const {
+    constexpr int kBytes = F::kR * F::kP * bytes_of(F::kParameters);
+    const char* const source = static_cast<const char*>(t.data) + int64_t{head} * kBytes;
+    if (ring_warp() == fetching_warp) start_copy(shared_at<char>(target), source, kBytes, lane(), 32);
+  }
+
+  // As float32. An absent tensor gives ones, and the ranks that pad R get zeros.
+  MAMBA3_DEVICE void load_mimo() const {
     const int size = ring.R * P;
-    if constexpr (F::kUsual) {
-      if (ring_warp() != fetching_warp) return;
-      start_copy(shared_at<Mimo>(target), static_cast<const Mimo*>(t.data) + int64_t{head} * size, size * sizeof(Mimo),
-                 lane(), 32);
-    } else {
 #pragma unroll 1
-      for (int i = ring_thread(); i < ranks * P; i += kRingThreads) {
-        shared_at<float>(target)[i] = i < size ? read_or(1, t, int64_t{head} * size + i) : 0;
-      }
+    for (int i = 4 * ring_thread(); i < ranks * P; i += 4 * kRingThreads) {
+      const int64_t at = int64_t{head} * size + min(i, size - 4);
+      const AnyFour v(s.mimo_v, at), o(s.mimo_o, at), z(s.mimo_z, at);
+      const auto store = [&](int target, const AnyFour& loaded, const Parameter& t) {
+        float x[4];
+        loaded.get(x, t.dtype);
+#pragma unroll
+        for (int e = 0; e < 4; ++e) x[e] = i >= size ? 0 : t.data ? x[e] : 1;
+        shared_at<uint4>(target)[i / 4] = to_bits(x);
+      };
+      store(layout.mimo_v, v, s.mimo_v), store(layout.mimo_o, o, s.mimo_o), store(layout.mimo_z, z, s.mimo_z);
     }
   }
 

@@ -51,7 +51,8 @@ inline int32_t code_of(Dtype dtype) {
 // The next argument, as a contiguous copy if need be.
 inline Parameter take_parameter(BoxedCall& call) {
   const Tensor* t = call.maybe_tensor();
-  if (t && !t->is_contiguous()) return {call.floats(t), Dtype::Float32};
+  if (t && (!t->is_contiguous() || reinterpret_cast<uintptr_t>(t->data_ptr()) % 8))
+    return {call.floats(t), Dtype::Float32};
   const Values values = call.values(t);
   return {values.data, values.dtype};
 }
@@ -60,6 +61,13 @@ inline Parameter take_parameter(BoxedCall& call) {
 inline Values take_heads(BoxedCall& call) {
   const Values t = call.values(call.maybe_tensor());
   return {t.data, {0, t.stride[0]}, t.dtype};
+}
+
+// The next argument, D, which is (H) or (H, P).
+inline void take_skip(BoxedCall& call, DelayedStep& s) {
+  const Values D = call.values(call.maybe_tensor());
+  if (D.stride[1] == 0) s.scalars[4] = {D.data, {0, D.stride[0]}, D.dtype};
+  if (D.stride[1] != 0) s.D = D;
 }
 
 inline void launch_step(BoxedCall& call, const Tensor& y, DelayedStep& s) {
@@ -79,12 +87,12 @@ inline void run_delayed_step(BoxedCall& call) {
   const Tensor *y = take_step(call, s), *q = call.tensor();
   const auto vectors = [&](const Tensor* t) { return call.rows(t, code_of(s.pool.dtype), 2); };
   const auto parameters = [&](auto&... t) { ((t = take_parameter(call)), ...); };
-  auto& [dt, decay, trap, dt_bias] = s.scalars;
+  Values &dt = s.scalars[0], &decay = s.scalars[1], &trap = s.scalars[2], &dt_bias = s.scalars[3];
   s.G = narrow(q->size(3)), s.q = vectors(q), s.k = vectors(call.tensor()), s.v = vectors(call.tensor());
   parameters(s.biases[0], s.biases[1], s.mimo_v, s.mimo_o);
   s.angles = call.values(call.maybe_tensor()), decay = call.values(call.maybe_tensor());
   dt = call.values(call.tensor()), trap = call.values(call.maybe_tensor()), s.z = vectors(call.maybe_tensor());
-  parameters(s.mimo_z), s.D = call.values(call.maybe_tensor()), parameters(s.norm_weight);
+  parameters(s.mimo_z), take_skip(call, s), parameters(s.norm_weight);
   s.interleaved = call.scalar<bool>(), s.norm_eps = static_cast<float>(call.scalar<double>());
   if (const Values A = take_heads(call); A.data) decay = A, s.decay = Decay::A;
   dt_bias = take_heads(call), s.dt_softplus = call.scalar<bool>();
@@ -107,7 +115,7 @@ inline void run_delayed_projection(BoxedCall& call) {
   const auto parameters = [&](auto&... t) { ((t = take_parameter(call)), ...); };
   parameters(s.key_weights[1], s.key_weights[0]), s.scalars[3] = take_heads(call);
   parameters(s.biases[0], s.biases[1], s.mimo_v, s.mimo_o, s.mimo_z);
-  s.D = call.values(call.maybe_tensor()), parameters(s.norm_weight);
+  take_skip(call, s), parameters(s.norm_weight);
   s.G = narrow(call.scalar<int64_t>());
   s.norm_eps = static_cast<float>(call.scalar<double>()), s.A_floor = static_cast<float>(call.scalar<double>());
   s.interleaved = call.scalar<bool>(), s.dt_softplus = true, s.dt_highest = INFINITY, s.decay = Decay::RawRate;

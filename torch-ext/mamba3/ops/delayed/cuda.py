@@ -43,6 +43,7 @@ def _shared_bytes(layout: Layout, tokens: int) -> int:
     keys = (entries * ranks + columns) * (N + 8) + columns * ranks * (round_up(entries, 16) + 8)
     values = entries * (P + 8) + tokens * P
     floats = 3 * ranks * P + tokens * (2 * round_up(Na, 4) + 32) + 4 * round_up(columns, 8)
+    floats += 4 * entries + round_up(Na, 4)
     return 2 * P * N + keys * layout.key_dtype.itemsize + values * dtype.itemsize + 4 * floats
 
 
