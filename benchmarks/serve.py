@@ -104,14 +104,14 @@ def main() -> None:
     prompts, documents = (
         torch.randint(config.vocab_size, size, device=DEVICE) for size in ((batch, PROMPT), (6, long))
     )
-    plain_rate = [generate_rate(model, prompts, tokens) for _ in range(2)][-1]
-    plain_ms = median_ms(lambda prompt: model.generate(prompt, 1), documents)
-
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder, safe_serialization=True)
         exact_model = mamba3.Mamba3LM.from_pretrained(folder, DEVICE, torch.float32, backend="portable")
         limits = {"max_num_seqs": batch, "max_model_len": 2 * long, "gpu_memory_utilization": 0.5}
         llm = vllm.LLM(folder, skip_tokenizer_init=True, dtype="bfloat16", **limits | args.engine)
+
+    plain_rate = [generate_rate(model, prompts, tokens) for _ in range(2)][-1]
+    plain_ms = median_ms(lambda prompt: model.generate(prompt, 1), documents)
     rate = [vllm_rate(llm, prompts, tokens) for _ in range(2)][-1]
     ms = median_ms(lambda prompt: llm.generate(requests(prompt), greedy(1), use_tqdm=False), documents)
     error, plain_error = errors(llm, model, exact_model, prompts, tokens)

@@ -1,8 +1,12 @@
 """The engine on a GPU, on the CUDA kernels and with its CUDA graphs. The model beside it runs on the CPU."""
 
-import pytest
+from contextlib import closing
 
-from engines import BLOCK, BUDGET, DRAFTS, HYBRID, MAMBA2, SISO, VOCABULARY, random_checkpoint, running
+import pytest
+import torch
+from vllm import SamplingParams
+
+from engines import BLOCK, BUDGET, DRAFTS, HYBRID, MAMBA2, SISO, VOCABULARY, Engine, random_checkpoint, running
 
 MIMO = {"ssm_cfg": {"d_state": 32, "headdim": 16, "is_mimo": True}}
 OPTIONS = {"worker_cls": "auto", "gpu_memory_utilization": 0.1, "enable_prefix_caching": True}
@@ -30,3 +34,36 @@ def test_decoding_replays_graphs(entries, drafts, tmp_path, monkeypatch):
         assert len(engine.steps) < 6, "a step that only decodes runs no Python"
         (second,) = engine.check([[*prompt, *first.outputs[0].token_ids, 1, 2]], 4, TOLERANCE)
         assert second.num_cached_tokens >= BLOCK
+
+
+def test_prompts_replay_graphs_in_pieces(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
+    path = random_checkpoint(tmp_path, vocab_size=VOCABULARY, tie_embeddings=False, **MIMO)
+    sizes = {"cudagraph_capture_sizes": [1, 4, 16, BUDGET]}
+    with closing(Engine(path, **OPTIONS, compilation_config=sizes)) as engine:
+        eager_steps = []
+        engine.llm.apply_model(lambda model: model.backbone.register_forward_pre_hook(lambda *_: eager_steps.append(1)))
+        engine.check(engine.prompts(1, BLOCK - 6, BUDGET + 12, 12, BLOCK - 2, seed=0), TOKENS, TOLERANCE)
+        assert not eager_steps
+
+
+def test_bfloat16_is_as_accurate_as_the_model(tmp_path):
+    """A hybrid with heads of the usual sizes, on vLLM's default attention."""
+    attention = HYBRID["attn_cfg"] | {"head_dim": 64}
+    entries = HYBRID | {"d_model": 128, "d_intermediate": 256, "ssm_cfg": {"is_mimo": True}, "attn_cfg": attention}
+    path = random_checkpoint(tmp_path, vocab_size=256, tie_embeddings=False, **entries)
+    with running(path, **OPTIONS, dtype="bfloat16") as engine:
+        prompts = engine.prompts(1, BLOCK - 6, BUDGET + 12, 12, 3 * BLOCK, seed=0)
+        sampling = SamplingParams(temperature=0, max_tokens=TOKENS, logprobs=0, detokenize=False)
+        results = engine.llm.generate([{"prompt_token_ids": p} for p in prompts], sampling, use_tqdm=False)
+        outputs, model = [result.outputs[0] for result in results], engine.model
+
+    def scores():
+        for prompt, output in zip(prompts, outputs, strict=True):
+            logits = model(torch.tensor([[*prompt, *output.token_ids]])).logits[0, len(prompt) - 1 : -1]
+            yield logits.float().log_softmax(-1)[range(TOKENS), output.token_ids].tolist()
+
+    served = [[top[token].logprob for top, token in zip(x.logprobs, x.token_ids, strict=True)] for x in outputs]
+    exact = torch.tensor(list(scores()))
+    model.bfloat16()
+    assert (torch.tensor(served) - exact).norm() < 2 * (torch.tensor(list(scores())) - exact).norm()
