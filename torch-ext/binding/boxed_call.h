@@ -1,6 +1,10 @@
 // The arguments of one operator call, as the kernels see tensors. Only torch's stable interface is used.
 #pragma once
 
+#ifdef Py_LIMITED_API  // the tests' emulator is no Python module
+#include <Python.h>
+#endif
+
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
@@ -50,6 +54,15 @@ constexpr int64_t kMaxStride = 1 << 25;  // so that offsets within a chunk, or a
 class BoxedCall {
  public:
   BoxedCall(StableIValue* stack, size_t count) : next_(stack), held_(reserved(count)), workspace(maybe_tensor()) {}
+
+#ifdef Py_LIMITED_API
+  // torch takes the GIL for each tensor that it hands back to Python's sole ownership. Here it is taken once for all.
+  ~BoxedCall() {
+    const PyGILState_STATE before = PyGILState_Ensure();
+    held_.clear();
+    PyGILState_Release(before);
+  }
+#endif
 
   template <class Scalar>
   Scalar scalar() {

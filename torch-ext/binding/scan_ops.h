@@ -63,11 +63,11 @@ class ScanCall {
 
   Queue queue() {
     const auto allocate = [](void* context, size_t bytes) {
-      Workspace& workspace = *static_cast<Workspace*>(context);
-      void* piece = workspace.take(bytes);
-      return workspace.suffices() ? piece : nullptr;
+      const ScanCall& scan = *static_cast<ScanCall*>(context);
+      void* piece = scan.call.workspace.take_last(bytes, *scan.inputs.v);
+      return scan.call.workspace.suffices() ? piece : nullptr;
     };
-    return {device_.index, device_.stream(), allocate, &call.workspace};
+    return {device_.index, device_.stream(), allocate, this};
   }
 
   bool taken() const { return shape.B > 0; }
@@ -110,8 +110,11 @@ inline void boxed_checkpoint_layout(StableIValue* stack, uint64_t, uint64_t) {
   stack[0] = torch::stable::detail::from(int64_t{interval}), stack[1] = torch::stable::detail::from(int64_t{bytes});
 }
 
+// A default costs the host less than a None that is passed.
 constexpr char kScanForward[] =
-    MAMBA3_SCHEMA("scan_forward", MAMBA3_CALL "Tensor! y, " MAMBA3_STATE("Tensor!", "final_") ", Tensor!? checkpoints");
+    MAMBA3_SCHEMA("scan_forward", MAMBA3_CALL
+                  "Tensor! y, Tensor!? final_angle=None, Tensor!? final_ssm=None, Tensor!? final_k=None, "
+                  "Tensor!? final_v=None, Tensor!? checkpoints=None");
 
 inline bool run_forward(BoxedCall& call) {
   ScanCall scan(call);

@@ -1,4 +1,4 @@
-"""The compiled operators' workspace, which Python allocates."""
+"""The compiled operators' workspace, which Python allocates unless it is a small scan's."""
 
 import pytest
 import torch
@@ -32,6 +32,7 @@ def test_the_allocators_error_reaches_the_caller(backend, monkeypatch):
         return allocate(self, *size, dtype=dtype)
 
     arguments = keywords(draw(Case(), torch.bfloat16))
+    arguments["v"] = reversed_axes(arguments["v"])  # without a copy, so small a call allocates for itself
     monkeypatch.setattr(torch.Tensor, "new_empty", without_bytes)
     with pytest.raises(torch.OutOfMemoryError, match="no workspace"):
         mamba3.forward(**arguments, backend="cuda")
@@ -56,3 +57,33 @@ def test_a_full_card_raises_torchs_own_error(wanted, capfd):
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert capfd.readouterr().err == ""
     assert mamba3.forward(**arguments, backend="cuda").isfinite().all()
+
+
+@on_the_kernels
+def test_a_small_scan_needs_no_workspace_from_python(backend, monkeypatch):
+    arguments = keywords(draw(Case(S=3, H=1), torch.bfloat16))
+    monkeypatch.setitem(mamba3._runtime.compiled._offers, "cuda_scan_forward", 2**20)  # as after a larger call
+    want = mamba3.forward(**arguments, backend="cuda")
+    monkeypatch.setattr(torch.Tensor, "new_empty", None)
+    assert torch.equal(mamba3.forward(**arguments, backend="cuda"), want)
+
+
+@needs_gpu
+def test_a_small_scan_on_a_full_card_raises_torchs_own_error():
+    """y fits in a cached large block, and the workspace would need a new segment of small ones."""
+    arguments = keywords(draw(Case(B=1024, S=4, H=1, R=1, P=256, N=16, Na=4), torch.bfloat16, "cuda"))
+    want = mamba3.forward(**arguments, backend="cuda")
+    assert mamba3._runtime.compiled._offers.get("cuda_scan_forward", 0) == 0, "the workspace is not small"
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        pinned = torch.empty_like(want)  # its segment has room for y too
+        total = torch.cuda.get_device_properties("cuda").total_memory
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**20) / total)
+        try:
+            torch.empty_like(pinned)
+            with pytest.raises(torch.OutOfMemoryError):
+                mamba3.forward(**arguments, backend="cuda")
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+    assert torch.equal(mamba3.forward(**arguments, backend="cuda"), want)

@@ -2,12 +2,13 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 
 import torch
 
 from .._ops import add_op_namespace_prefix, ops
 from . import build
-from .torch_compat import constant_to_dynamo
+from .torch_compat import constant_to_dynamo, dispatching
 
 KERNELS = (
     *("scan_forward", "scan_summary", "scan_backward", "step", "update_state", "move_states", "clear_padding"),
@@ -31,6 +32,8 @@ REFUSED = -1  # what an operator returns in place of its workspace's size, if it
 # one is not worth a guess: the GPU then takes far longer than the host.
 _LARGEST_OFFER = 16 * 2**20
 _offers: dict[str, int] = {}
+# By the operator's id, because its own hash runs in Python. torch keeps every operator alive.
+_callers: dict[int, Callable[..., int]] = {}
 
 
 @constant_to_dynamo
@@ -67,7 +70,8 @@ def launch(name: str, beside: torch.Tensor, *arguments: object) -> bool:
 
     An operator that is given too little workspace does nothing but say how much it needs.
     """
-    operator, offered = getattr(ops, name).default, _offers.get(name, 0)
+    packet, offered = getattr(ops, name), _offers.get(name, 0)
+    operator = _callers.get(id(packet)) or _callers.setdefault(id(packet), dispatching(packet))
     needed = operator(beside.new_empty(offered, dtype=torch.uint8) if offered else None, *arguments)
     if needed > offered:
         operator(beside.new_empty(needed, dtype=torch.uint8), *arguments)

@@ -57,7 +57,7 @@ def needs_gradient(values: Sequence[Any]) -> bool:
 
 def is_direct(tensors: Sequence[Any]) -> bool:
     """Whether a kernel may read and write these with no operator around it."""
-    return is_plain(tensors) and not needs_gradient(tensors)
+    return is_plain(tensors) and not (torch.is_grad_enabled() and needs_gradient(tensors))
 
 
 def refuse_tangents(user: str, values: Sequence[Any], hint: str = "") -> None:

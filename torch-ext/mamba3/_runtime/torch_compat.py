@@ -27,6 +27,8 @@ _PRIVATE = {
     "in_functorch": ("_C._are_functorch_transforms_active", _SHORTCUT),
     "in_jit_trace": ("_C._is_tracing", _SHORTCUT),
     "dual_level": ("autograd.forward_ad._current_level", _SHORTCUT),  # a variable, which `is_intercepted` reads anew
+    "call_boxed": ("_C._dispatch_call_boxed", "a quick launch"),
+    "find_schema": ("_C._dispatch_find_schema_or_throw", "a quick launch"),
     "any_global_hook": ("nn.modules.module._has_any_global_hook", "a layer's fused kernels"),
     "lazy_disable": ("_disable_dynamo", "a quick import"),
     "unsafe_view": ("ops.aten._unsafe_view.default", "training with mamba3.mhc"),
@@ -93,6 +95,17 @@ def overrides_functions() -> bool:
 def has_global_hooks() -> bool:
     """Whether a hook is registered for all modules. True if torch cannot say."""
     return (probe := _global_hook_probe()) is None or bool(probe())
+
+
+def dispatching(operator: Any) -> Callable[..., Any]:
+    """An operator's only overload, called without a search of its arguments for `__torch_function__`.
+
+    That search takes a fifth of the call where there are dozens of arguments. Dispatch modes still see the call.
+    """
+    if reason := missing("call_boxed") or missing("find_schema"):
+        warn_slower(reason)
+        return cast("Callable[..., Any]", operator.default)
+    return functools.partial(_find("call_boxed"), _find("find_schema")(operator.default.name(), ""))
 
 
 def constant_to_dynamo(function: F) -> F:

@@ -41,7 +41,9 @@ def record(
     batch_invariant: bool = False,
 ) -> ScanArgs:
     """A call's record, with all but its tensors checked. `tensors` are ScanArgs' fields up to the state."""
-    interleaved, eps = is_interleaved(rotary), check_number("norm_eps", norm_eps, 0)
+    # A small call feels each function, so the usual values pass without one.
+    interleaved = rotary != "half" and is_interleaved(rotary)
+    eps = norm_eps if type(norm_eps) is float and norm_eps >= 0 else check_number("norm_eps", norm_eps, 0)
     hint = 0 if chunk_size is None else chunk_hint(chunk_size)
     state = NO_STATE if initial_state is None else state_fields("initial_state", initial_state)
     return ScanArgs._make((*tensors, *state, cu_seqlens, None, interleaved, eps, False, bool(batch_invariant), hint))

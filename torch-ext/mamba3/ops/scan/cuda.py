@@ -68,10 +68,10 @@ def attempt(args: ScanArgs) -> Tensor | None:
     v = args.v
     if v is None or args.k is None or args.adt is None or args.dt is None:  # the dispatcher would raise for these
         return None
-    if v.dtype not in _DTYPES or args.by_rank or args.is_mamba2 or compiled.unavailable(v.device):
+    if args.q_bias is None or args.by_rank or v.dtype not in _DTYPES or compiled.unavailable(v.device):
         return None
-    y = torch.empty_like(v, memory_format=torch.contiguous_format)
-    return y if compiled.launch("cuda_scan_forward", v, *args[:_CALL], y, *NO_STATE, None) else None
+    y = torch.empty_like(v) if v.is_contiguous() else v.new_empty(v.shape)  # the first costs the host least
+    return y if compiled.launch("cuda_scan_forward", v, *args[:_CALL], y) else None
 
 
 def forward(args: ScanArgs, return_state: bool, save: bool) -> tuple[Tensor, State | None, Tensor | None]:
