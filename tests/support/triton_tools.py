@@ -64,6 +64,8 @@ def interpreted():
 
     # The overflow checks report only in debug mode, but always take their time.
     unchecked = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+    # It multiplies in float32 whatever the precision, but knows fewer of their names than the compilers do.
+    unchecked = replace(unchecked, allowed_dot_input_precisions=(*unchecked.allowed_dot_input_precisions, "bf16x6"))
     with ExitStack() as stack:
         stack.enter_context(patch.object(interpreter.interpreter_builder, "options", unchecked))
         stack.enter_context(_on_the_cpu())

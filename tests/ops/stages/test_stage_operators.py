@@ -15,16 +15,19 @@ from recording import Recorder, opcheck, replayed
 from ssd_recurrence import draw_scan, with_gradients
 from stage_chains import draw_packed, draw_stages, packing, scan, serve, ssd
 
-KERNELS = {"_cumsum", "_chunk_states", "_final_states", "_forward", "_backward", "_mix", "_state_forms", "_pairs"}
+KERNELS = {"_cumsum", "_chunk_states", "_final_states", "_forward", "_backward", "_mix"}
+KERNELS |= {"_scores", "_reads", "_pairs", "_add_parts", "_key_gradient"}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(GPU, reason="a GPU's time is better spent running them")
 @pytest.mark.parametrize(
     ("gpu", "dtype"),
     [
         *((gpu, torch.bfloat16) for gpu in ("sm_80", "sm_90", "gfx942")),
         ("gfx942", torch.float16),  # the widest operands in the least shared memory
-        ("sm_90", torch.float32),
+        ("gfx942", torch.float32),
+        ("sm_80", torch.float32),
     ],
     ids=str,
 )
@@ -117,6 +120,7 @@ def test_training_compiles_whole_for_any_length(fresh_compiler):
             assert_close(with_gradients(compiled, inputs), with_gradients(scan, inputs), torch.float32, limit=1e-5)
 
 
+@pytest.mark.slow
 def test_serving_compiles_whole_for_any_packing(fresh_compiler):
     compiled = torch.compile(serve, fullgraph=True, dynamic=True)
     for lengths in ([5, 70, 130, 1, 1], [100, 0, 1, 200, 9, 8, 7]):

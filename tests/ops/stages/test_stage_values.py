@@ -66,6 +66,20 @@ def test_widths(form, sizes):
     check_stage("chunk_scan", draw_stages(torch.bfloat16, L=256 if GPU else 32, S=300 if GPU else 20, **sizes))
 
 
+@pytest.mark.parametrize("name", ["chunk_state", "chunk_scan"])
+def test_groups_of_more_heads_than_one_program_sums(form, name):
+    """17 heads make a team of 9 and one of 8."""
+    sizes = {"batch": 2, "S": 300, "L": 128} if GPU else {"S": 20, "L": 16}
+    check_stage(name, draw_stages(torch.bfloat16, H=34, G=2, P=16, N=16, **sizes))
+
+
+def test_the_pairs_of_a_chunk_cancel_in_the_gradient_of_its_sums(form):
+    """Without an entering state, adding a constant to dA_cumsum changes nothing, however the products are rounded."""
+    arguments = draw_stages(torch.bfloat16, S=128, L=128)
+    grad = differentiate(ssd.chunk_scan, arguments | {"prev_states": 0 * arguments["prev_states"]})["grad.dA_cumsum"]
+    assert (grad.double().sum(-1).abs() < 1e-5 * grad.norm(dim=-1)).all()
+
+
 @interpreter_only
 def test_chunks_of_one_token_and_one_channel(form):
     check_scan(draw_scan(torch.float32, batch=1, S=3, H=2, G=1, P=1, N=1), L=1)

@@ -59,8 +59,11 @@ def state_passing(a: Passing) -> tuple[Tensor, Tensor]:
 
 
 @operator(**_options("state_passing_backward"), backward_of=state_passing)
-def _state_passing_backward(entering: Tensor, dA_chunk_cumsum: Tensor, dentering: Tensor, dfinal: Tensor) -> Gradients:
-    return empty_gradients(states=dentering, dA_chunk_cumsum=dA_chunk_cumsum, initial_states=dfinal)
+def _state_passing_backward(
+    entering: Tensor, dA_chunk_cumsum: Tensor, dentering: Tensor, dfinal: Tensor, initial_states: Tensor | None
+) -> Gradients:
+    initial = None if initial_states is None else dfinal
+    return empty_gradients(states=dentering, dA_chunk_cumsum=dA_chunk_cumsum, initial_states=initial)
 
 
 @operator(**_options("chunk_state_varlen"))
@@ -94,8 +97,7 @@ def _passing_gradients(a: Passing, entering: Tensor | None, dentering: Tensor, d
     _refuse_packing(a.seq_idx)
     if entering is None:
         entering, _ = state_passing(a._replace(dtype=dfinal.dtype))
-    grads = _state_passing_backward(entering, a.dA_chunk_cumsum, dentering, dfinal)
-    return grads | {"initial_states": None} if a.initial_states is None else grads
+    return _state_passing_backward(entering, a.dA_chunk_cumsum, dentering, dfinal, a.initial_states)
 
 
 def _refuse_packing(seq_idx: Tensor | None) -> None:

@@ -72,7 +72,9 @@ def state_passing(a: Passing, entering: Tensor, final: Tensor) -> None:
     final.copy_(state)
 
 
-def state_passing_backward(entering: Tensor, sums: Tensor, dentering: Tensor, dfinal: Tensor, *grads: Tensor) -> None:
+def state_passing_backward(
+    entering: Tensor, sums: Tensor, dentering: Tensor, dfinal: Tensor, initial: Tensor | None, *grads: Tensor
+) -> None:
     dstates, dsums, dinitial = grads
     decays, dstate = sums.to(dfinal.dtype).exp(), dfinal
     for c in reversed(range(entering.shape[1])):
@@ -80,7 +82,8 @@ def state_passing_backward(entering: Tensor, sums: Tensor, dentering: Tensor, df
         dstate = decays[:, :, c, None] * dstate
         dsums[:, :, c] = (dstate * entering[:, c]).sum(-1)
         dstate += dentering[:, c]
-    dinitial.copy_(dstate)
+    if initial is not None:
+        dinitial.copy_(dstate)
 
 
 def chunk_state_varlen(a: Tokens, cu_seqlens: Tensor, entering: Tensor, finals: Tensor) -> None:

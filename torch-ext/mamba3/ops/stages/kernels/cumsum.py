@@ -8,14 +8,23 @@ from ...._runtime.jit import cdiv, launch
 from ..args import Cumsum
 from .tiles import load_scalars, load_tile, tokens_in, unravel
 
-HEADS, TOKENS = 16, 64  # a tile reads whole 32-byte sectors along the heads, and writes them along the tokens
+TILE, TOKENS = (
+    2048,
+    256,
+)  # elements of a tile, and its most tokens. The time is latency, so as a rule it is a whole chunk
+WARPS = 4
 
 
 def chunk_cumsum(a: Cumsum, dA_cumsum: Tensor, steps: Tensor) -> None:
     (batch, H, chunks, L), S = steps.shape, a.dt.shape[1]
     tensors = (a.dt, a.A.contiguous(), None if a.dt_bias is None else a.dt_bias.contiguous(), dA_cumsum, steps)
-    options = (a.dt_min, a.dt_max, a.softplus, HEADS, TOKENS)
-    launch(_cumsum, batch * chunks * cdiv(H, HEADS), *tensors, *a.dt.stride(), S, H, chunks, L, *options)
+    tokens = 128 if L <= 128 else TOKENS
+    heads = TILE // tokens
+    options = (a.dt_min, a.dt_max, a.softplus, cdiv(L, tokens), heads, tokens)
+    kernel = _aligned if ALIGNED else _cumsum
+    launch(
+        kernel, batch * chunks * cdiv(H, heads), *tensors, *a.dt.stride(), S, H, chunks, L, *options, num_warps=WARPS
+    )
 
 
 @triton.jit
@@ -43,6 +52,7 @@ def _cumsum(
     low: tl.tensor,
     high: tl.tensor,
     SOFTPLUS: tl.constexpr,
+    t_tiles: tl.tensor,
     BLOCK_H: tl.constexpr,
     BLOCK_T: tl.constexpr,
 ) -> None:
@@ -55,7 +65,8 @@ def _cumsum(
     rates = load_scalars(A, h, h < H)
 
     before = tl.zeros((BLOCK_H,), tl.float32)
-    for start in range(0, L, BLOCK_T):
+    for t_tile in range(t_tiles):
+        start = t_tile * BLOCK_T
         t = start + tl.arange(0, BLOCK_T)
         step = load_tile(dt, h, h < H, head_stride, t, tokens, token_stride).to(tl.float32)
         if dt_bias is not None:
@@ -71,3 +82,7 @@ def _cumsum(
         offsets, inside = rows[:, None] + t[None, :], (h < H)[:, None] & (t < L)[None, :]
         tl.store(steps + offsets, step, mask=inside)
         tl.store(dA_cumsum + offsets, sums, mask=inside)
+
+
+ALIGNED = False
+_aligned = triton.jit(do_not_specialize=["S", "chunks"])(_cumsum.fn)

@@ -20,14 +20,19 @@ def state_passing(a: Passing, entering: Tensor, final: Tensor) -> None:
     launch(_forward, batch * H * cdiv(dim, BLOCK), *inputs, entering, final, S, a.chunk_size, chunks, H, dim, BLOCK)
 
 
-def state_passing_backward(entering: Tensor, sums: Tensor, dentering: Tensor, dfinal: Tensor, *grads: Tensor) -> None:
+def state_passing_backward(
+    entering: Tensor, sums: Tensor, dentering: Tensor, dfinal: Tensor, initial: Tensor | None, *grads: Tensor
+) -> None:
     dstates, dsums, dinitial = grads
     batch, chunks, H, dim = entering.shape
     blocks = cdiv(dim, BLOCK)
     parts = sums.new_empty(batch, H, blocks, chunks, dtype=torch.float32)
     inputs = (x.contiguous() for x in (entering, sums, dentering, dfinal))
     launch(_backward, batch * H * blocks, *inputs, dstates, parts, dinitial, chunks, H, dim, BLOCK)
-    dsums.copy_(parts.sum(2))
+    if dsums.dtype == parts.dtype:
+        torch.sum(parts, 2, out=dsums)
+    else:
+        dsums.copy_(parts.sum(2))
 
 
 @triton.jit(do_not_specialize=["sums", "batch_stride", "head_stride", "chunk_stride", "S", "L", "chunks", "H"])
@@ -97,10 +102,14 @@ def _backward(
     for done in tl.range(chunks, num_stages=3):
         c = chunks - 1 - done
         offsets = ((b * chunks + c) * H + h) * dim + i
-        state = tl.load(entering + offsets, mask=i < dim, other=0.0)
-        direct = tl.load(dentering + offsets, mask=i < dim, other=0.0)
+        read = i < dim
+        if dinitial is None:  # the first state is then 0, and its gradient unwanted
+            read = i < tl.where(c > 0, dim, 0)
+        state = tl.load(entering + offsets, mask=read, other=0.0)
+        direct = tl.load(dentering + offsets, mask=read, other=0.0)
         tl.store(dstates + offsets, dstate, mask=i < dim)
         dstate *= tl.exp(tl.load(sums + (b * H + h) * chunks + c).to(tl.float32))
         tl.store(parts + c, tl.sum(dstate * state))
         dstate += direct.to(tl.float32)
-    tl.store(dinitial + (b * H + h) * dim + i, dstate, mask=i < dim)
+    if dinitial is not None:
+        tl.store(dinitial + (b * H + h) * dim + i, dstate, mask=i < dim)

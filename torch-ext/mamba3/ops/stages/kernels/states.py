@@ -70,10 +70,14 @@ def _add_tokens(
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
     """Nothing of a token that is not `own` is read, so a NaN there stays there."""
-    values = (
-        load_tile(x, t, own, x_strides[1], p, P, x_strides[3]).to(tl.float32) * tl.where(own, weights, 0.0)[:, None]
-    )
-    return dot(tl.trans(values), load_tile(B, t, own, B_strides[1], n, N, B_strides[3]), state, PRECISION)
+    values = load_tile(x, t, own, x_strides[1], p, P, x_strides[3])
+    keys = load_tile(B, t, own, B_strides[1], n, N, B_strides[3])
+    weights = tl.where(own, weights, 0.0)[:, None]
+    if n.shape[0] < p.shape[0]:  # the narrower tile takes the weights
+        state = dot(tl.trans(values), keys.to(tl.float32) * weights, state, PRECISION)
+    else:
+        state = dot(tl.trans(values.to(tl.float32) * weights), keys, state, PRECISION)
+    return state
 
 
 @triton.jit

@@ -7,23 +7,37 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...._runtime.jit import cdiv
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
 
 class Tiling(NamedTuple):
-    """Sized so that two stages of loads fit the 64 KiB of shared memory of gfx942, and no tuning is needed."""
+    """Sized so that the loads in flight fit the 64 KiB of shared memory of gfx942, and no tuning is needed."""
 
     precision: str
     tokens: int
     depth: int  # the most channels that one product sums over
+    stages: int  # of the loads in a long loop
     width: int = 64  # channels of a result
+    team: int = 16  # the most heads of a group that one program sums over
 
     def depth_for(self, channels: int) -> int:
         return self.depth if channels > 64 else min(self.depth, 64)
 
+    def side(self, L: int) -> int:
+        """Of a chunk's scores."""
+        return cdiv(L, self.tokens) * self.tokens
+
+    def teams(self, group_size: int) -> int:
+        """It does not depend on the batch, so neither do a row's bits."""
+        return cdiv(group_size, self.team)
+
 
 _TILINGS = {
-    torch.bfloat16: Tiling("bfloat16", 64, 128),
-    torch.float16: Tiling("tf32", 64, 64),  # float16's precision with float32's range, which states need
-    torch.float32: Tiling("ieee", 32, 32),  # no tensor cores: each multiply-add is an instruction to compile
+    torch.bfloat16: Tiling("bfloat16", 64, 128, 3),
+    torch.float16: Tiling("tf32", 64, 64, 2),  # float16's precision with float32's range, which states need
+    torch.float32: Tiling("bf16x6", 64, 64, 2),  # three bfloat16 terms for each operand, which hold all of its bits
 }
 
 
@@ -42,6 +56,13 @@ def unravel(index: tl.tensor, count: tl.tensor) -> tl.tuple:
 @triton.jit
 def tokens_in(c: tl.tensor, S: tl.tensor, L: tl.tensor) -> tl.tensor:
     return tl.maximum(tl.minimum(S - c * L, L), 0).to(tl.int32)
+
+
+@triton.jit
+def team_of(g: tl.tensor, team: tl.tensor, teams: tl.tensor, group_size: tl.tensor) -> tl.tuple:
+    """A team's first head, and how many it has."""
+    size = tl.cdiv(group_size, teams)
+    return g * group_size + team * size, tl.minimum(size, group_size - team.to(tl.int32) * size)
 
 
 @triton.jit
@@ -67,8 +88,8 @@ def load_tile(
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if PRECISION == "ieee":
-        total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
+    if PRECISION == "bf16x6":
+        total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="bf16x6")
     elif PRECISION == "bfloat16":
         total = tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16), total)
     elif a.dtype == tl.float16 and b.dtype == tl.float16:
@@ -108,8 +129,8 @@ def inner_products(
 
 @triton.jit
 def decay(span: tl.tensor) -> tl.tensor:
-    """Rounding can lift a difference of running sums above 0. Unlike a minimum, the selection keeps a NaN."""
-    return tl.exp(tl.where(span > 0, 0.0, span))
+    """Rounding can lift a difference of running sums above 0. `tl.exp` would spend three instructions on denormals."""
+    return tl.exp2(tl.minimum(span, 0.0, propagate_nan=tl.PropagateNan.ALL) * _LOG2_E)
 
 
 @triton.jit
