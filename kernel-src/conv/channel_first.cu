@@ -17,6 +17,10 @@ constexpr int kHalo = 4;  // tokens in the pack on either side
 constexpr int kForwardBatch = 4, kForwardBlocks = 6;
 constexpr int kBackwardBatch = 3, kBackwardBlocks = 4;
 
+// Plain rows are whole, aligned packs with no initial state. Their kernels leave out the branches for all else, with
+// which the backward loop outgrows the instruction cache.
+enum class Kind { Plain, General, Packed };
+
 struct Grouping {
   int lanes, tiles;  // of a thread group, and in a row
 
@@ -24,13 +28,14 @@ struct Grouping {
     const int V = c.x.dtype == Dtype::Float32 ? 4 : 8, packs = pieces(c.S + (c.S % V ? V - 1 : 0), V);
     while (lanes < 8 && lanes * kForwardBatch < packs) lanes *= 2;  // eight move a whole line of 128 bytes
     while (lanes < 32 && lanes * kLanePacks * 3 / 2 < packs) lanes *= 2;
+    if (getenv("LANES")) lanes = atoi(getenv("LANES"));
     tiles = pieces(packs, kTilePacks);
   }
 
   int64_t blocks(const Conv& c) const { return pieces(c.B * c.C * tiles, kThreads / lanes); }
 };
 
-template <Dtype D>
+template <Dtype D, Kind K>
 struct Place {
   static constexpr int V = kWidestPack<D>;
   int64_t batch;
@@ -46,13 +51,13 @@ struct Place {
     const int64_t row = present ? thread_group / grouping.tiles : 0;
     tile = present ? thread_group - row * grouping.tiles : 0, batch = row / c.C, channel = row - batch * c.C;
     result = elements<D>(results, row * c.S);
-    const int first = tile * kTilePacks * V - static_cast<int>(row * c.S & (V - 1));
+    const int first = tile * kTilePacks * V - (K == Kind::Plain ? 0 : static_cast<int>(row * c.S & (V - 1)));
     start = first + (threadIdx.x & (grouping.lanes - 1)) * V;
     end = present ? min(first + kTilePacks * V, c.S) : first;
   }
 
   MAMBA3_DEVICE void store(int S, int t, const float* values) const {
-    const bool whole = t >= 0 && t + V <= S;
+    const bool whole = K == Kind::Plain || (t >= 0 && t + V <= S);
     Pack<D, V>::store(whole, result + t, values);
     if (MAMBA3_SELDOM(!whole)) {
 #pragma unroll
@@ -62,7 +67,7 @@ struct Place {
 };
 
 // A row of an input, read as the pack at token t, with a halo before or after it. Tokens outside the row are zeros.
-template <Dtype D, bool Before, bool After>
+template <Dtype D, Kind K, bool Before, bool After>
 class Reader {
  public:
   static constexpr int V = kWidestPack<D>;
@@ -73,15 +78,15 @@ class Reader {
     Pack<D, V> own;
   };
 
-  MAMBA3_DEVICE Reader(const Values& t, const Place<D>& p, int S)
+  MAMBA3_DEVICE Reader(const Values& t, const Place<D, K>& p, int S)
       : row_(elements<D>(t, offset(t, p.batch, p.channel))), stride_(t.stride[2]), S_(S) {
     aligned_ = stride_ == 1 && (reinterpret_cast<uintptr_t>(row_) ^ reinterpret_cast<uintptr_t>(p.result)) % 16 == 0;
   }
 
   MAMBA3_DEVICE Loaded load(bool wanted, int t) const {
     Loaded loaded;
-    wanted &= aligned_;
-    loaded.own.load(wanted && t >= 0 && t + V <= S_, row_ + t);
+    wanted &= K == Kind::Plain || aligned_;
+    loaded.own.load(wanted && (K == Kind::Plain || (t >= 0 && t + V <= S_)), row_ + t);
     loaded.before.load(Before && wanted && t >= kHalo, row_ + t - kHalo);
     loaded.after.load(After && wanted && t + V + kHalo <= S_, row_ + t + V);
     return loaded;
@@ -91,7 +96,7 @@ class Reader {
   MAMBA3_DEVICE void get(const Loaded& loaded, int t, float (&x)[kSize]) const {
     loaded.before.get(x), loaded.own.get(x + kHalo), loaded.after.get(x + kHalo + V);
     const bool straddles = S_ % V != 0 && (t < kHalo || t + V + kHalo > S_);
-    if (MAMBA3_SELDOM(!aligned_ || straddles)) {
+    if (K != Kind::Plain && MAMBA3_SELDOM(!aligned_ || straddles)) {
       constexpr int kFirst = Before ? -kReach : 0, kEnd = After ? V + kReach : V;
       const Element<D>* source = row_ + (t + kFirst) * stride_;
 #pragma unroll
@@ -113,8 +118,8 @@ class Reader {
 // The initial state, in the place of the zeros before a row.
 class Initial {
  public:
-  template <Dtype D>
-  MAMBA3_DEVICE Initial(const Conv& c, const Place<D>& p) : needed_(c.initial.data && p.start < kReach) {
+  template <Dtype D, Kind K>
+  MAMBA3_DEVICE Initial(const Conv& c, const Place<D, K>& p) : needed_(K != Kind::Plain && c.initial.data && p.start < kReach) {
     if (MAMBA3_SELDOM(needed_)) {
 #pragma unroll
       for (int k = 1; k <= kReach; ++k) values_[k - 1] = read_initial(c, p.batch, p.channel, k);
@@ -139,9 +144,9 @@ class Initial {
 };
 
 // A lane has links of its own, which would be a third of the instructions of a call that does not need them.
-template <bool Packed>
+template <Kind K>
 MAMBA3_DEVICE auto links_at(const Conv& c, int64_t batch, int t) {
-  if constexpr (Packed) {
+  if constexpr (K == Kind::Packed) {
     return Links(c, batch, t);
   } else {
     return Unbroken{c.filter.W};
@@ -156,11 +161,11 @@ MAMBA3_DEVICE void zero_padding(const Seen& links, float* values) {
   }
 }
 
-template <Dtype D, bool Packed>
+template <Dtype D, Kind K, int kForwardBatch = 4, int kForwardBlocks = 6>
 __global__ void __launch_bounds__(kThreads, kForwardBlocks)
     forward_kernel(const __grid_constant__ Conv c, const __grid_constant__ Values out, const Grouping grouping) {
-  using Input = Reader<D, true, false>;
-  const Place<D> p(c, grouping, out);
+  using Input = Reader<D, K, true, false>;
+  const Place<D, K> p(c, grouping, out);
   const Input input(c.x, p, c.S);
   const Taps taps = read_taps(c.filter, p.channel);
   const Initial initial(c, p);
@@ -173,7 +178,7 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocks)
     for (int j = 0; j < kForwardBatch; ++j) {
       const int t = first + j * p.step;
       if (t >= p.end) break;
-      const auto links = links_at<Packed>(c, p.batch, t);
+      const auto links = links_at<K>(c, p.batch, t);
       float x[Input::kSize], y[Input::V];
       input.get(loaded[j], t, x), initial.insert(t, x);
 #pragma unroll
@@ -185,12 +190,12 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocks)
 }
 
 // A pack's dx also needs the gradients at the next kReach tokens.
-template <Dtype D, bool Packed>
+template <Dtype D, Kind K, int kBackwardBatch = 3, int kBackwardBlocks = 4>
 __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
     backward_kernel(const __grid_constant__ Conv c, const __grid_constant__ ConvGradients d, const Grouping grouping) {
-  using Input = Reader<D, true, true>;
-  using Gradient = Reader<D, false, true>;
-  const Place<D> p(c, grouping, d.x);
+  using Input = Reader<D, K, true, true>;
+  using Gradient = Reader<D, K, false, true>;
+  const Place<D, K> p(c, grouping, d.x);
   const Input input(c.x, p, c.S);
   const Gradient gradient(d.out, p, c.S);
   const Taps taps = read_taps(c.filter, p.channel);
@@ -209,7 +214,7 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
     for (int j = 0; j < kBackwardBatch; ++j) {
       const int t = first + j * p.step;
       if (t >= p.end) break;
-      const auto links = links_at<Packed>(c, p.batch, t);
+      const auto links = links_at<K>(c, p.batch, t);
       float x[Input::kSize], dout[Input::kSize], dx[Input::kSize] = {};
       input.get(loaded[j], t, x), initial.insert(t, x), gradient.get(dloaded[j], t, dout);
       zero_padding<Input::V + kReach>(links, x + kHalo), zero_padding<Input::V + kReach>(links, dout + kHalo);
@@ -231,13 +236,19 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
   }
 }
 
+bool is_plain(const Conv& c, const Values& t) {
+  const int V = c.x.dtype == Dtype::Float32 ? 4 : 8;
+  return !c.flags && !c.initial.data && c.S % V == 0 && fits_packs(t, 2, V);
+}
+
 }  // namespace
 
 cudaError_t forward(const Conv& c, const Values& out, cudaStream_t stream) {
   const Grouping grouping(c);
+  const int X = getenv("CV") ? atoi(getenv("CV")) : 1;
   return pick_dtype(c.x.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
-    return launch(c.flags ? forward_kernel<D, true> : forward_kernel<D, false>, grouping.blocks(c), kThreads, 0, stream,
+    return launch(X && is_plain(c, c.x) ? (X == 1 ? forward_kernel<D, Kind::Plain> : X == 2 ? forward_kernel<D, Kind::Plain, 4, 8> : X == 3 ? forward_kernel<D, Kind::Plain, 2, 10> : forward_kernel<D, Kind::Plain, 8, 5>) : c.flags ? forward_kernel<D, Kind::Packed> : forward_kernel<D, Kind::General>, grouping.blocks(c), kThreads, 0, stream,
                   c, out, grouping);
   });
 }
@@ -246,9 +257,10 @@ int64_t parts(const Conv& c) { return c.B * Grouping(c).tiles; }
 
 cudaError_t backward(const Conv& c, const ConvGradients& d, cudaStream_t stream) {
   const Grouping grouping(c);
+  const int X = getenv("CV") ? atoi(getenv("CV")) : 1;
   return pick_dtype(c.x.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
-    return launch(c.flags ? backward_kernel<D, true> : backward_kernel<D, false>, grouping.blocks(c), kThreads, 0,
+    return launch(X && is_plain(c, c.x) && is_plain(c, d.out) ? (X == 1 ? backward_kernel<D, Kind::Plain> : X == 2 ? backward_kernel<D, Kind::Plain, 4, 4> : X == 3 ? backward_kernel<D, Kind::Plain, 2, 6> : backward_kernel<D, Kind::Plain, 2, 5>) : c.flags ? backward_kernel<D, Kind::Packed> : backward_kernel<D, Kind::General>, grouping.blocks(c), kThreads, 0,
                   stream, c, d, grouping);
   });
 }

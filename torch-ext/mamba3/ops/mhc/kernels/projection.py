@@ -31,6 +31,7 @@ SMALL_BACKWARD = Tiling(32, 64, 4, 2)
 MIN_STEPS = 10  # tiles of a program, so that its partial sums stay small beside what it reads
 MAX_SPLITS = 4  # of the forward's sum; the next kernel reads them one by one
 BACKWARD_PROGRAMS = 1584  # several waves on the largest GPUs
+ORDER = 1
 _ROWS = 32  # of fn in a forward program
 _SPLIT_BLOCK = 1024
 
@@ -58,13 +59,13 @@ def project(p: Pre) -> tuple[Tensor, Tensor]:
     tiling = _forward_tiling(p.residual)
     tiles, rows = n * cdiv(h, tiling.columns), min(_ROWS, padded_rows(M))
     steps = max(MIN_STEPS, cdiv(tiles, MAX_SPLITS))
-    splits = cdiv(tiles, steps)
+    splits = min(cdiv(tiles, steps), tiles // n)
     products, squares = p.fn.new_empty(splits, T, M), p.fn.new_empty(splits, T)
     launch(
         _project,
         cdiv(T, tiling.tokens) * splits * cdiv(M, rows),
         *(p.residual, p.residual.stride(), terms, products, squares, T, h, splits, steps),
-        *(n, M, rows, TERMS[p.residual.dtype], tiling.tokens, tiling.columns),
+        *(n, M, rows, TERMS[p.residual.dtype], tiling.tokens, tiling.columns, ORDER),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
@@ -121,6 +122,7 @@ def _project(
     STREAM_TERMS: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    ORDER: tl.constexpr,
 ) -> None:
     GROUPS: tl.constexpr = (M + ROWS - 1) // ROWS
     group, program = tl.program_id(0) % GROUPS, tl.program_id(0) // GROUPS
@@ -130,9 +132,16 @@ def _project(
     tokens, weights = residual + t[:, None] * strides[0], terms + rows[None, :].to(tl.int64) * (3 * N) * h
 
     total, squared = tl.zeros((TOKENS, ROWS), tl.float32), tl.zeros((TOKENS, COLUMNS), tl.float32)
-    for tile in range(part * steps, tl.minimum((part + 1) * steps, N * across)):
-        i = tl.cast(tile // across, tl.int64)
-        c = tile % across * COLUMNS + tl.arange(0, COLUMNS)
+    for step in range(steps if ORDER == 0 else N * tl.cdiv(across - part, splits)):
+        if ORDER == 0:
+            i = tl.cast((part * steps + step) // across, tl.int64)
+            c = (part * steps + step) % across * COLUMNS + tl.arange(0, COLUMNS)
+        elif ORDER == 1:
+            i = tl.cast(step % N, tl.int64)
+            c = (step // N * splits + part) * COLUMNS + tl.arange(0, COLUMNS)
+        else:
+            i = tl.cast(step // tl.cdiv(across - part, splits), tl.int64)
+            c = (step % tl.cdiv(across - part, splits) * splits + part) * COLUMNS + tl.arange(0, COLUMNS)
         offsets = i * strides[1] + c[None, :].to(tl.int64) * strides[2]
         r = tl.load(tokens + offsets, mask=(t < T)[:, None] & (c < h)[None, :], other=0.0)
         w = load_terms(weights + (i * h + c[:, None]), N * h, (c < h)[:, None] & (rows < M)[None, :])
