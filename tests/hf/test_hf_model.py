@@ -35,6 +35,14 @@ def test_it_computes_what_mamba3lm_does(kind, training, side):
     torch.testing.assert_close(gradients(model, got.loss), gradients(plain, want.loss))
 
 
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_attn_implementation_changes_no_result(attention, tmp_path):
+    model, tokens = tiny("hybrid"), ids(2, 8)
+    model.save_pretrained(tmp_path)
+    opened = hf.Mamba3ForCausalLM.from_pretrained(tmp_path, attn_implementation=attention).to(DEVICE)
+    assert torch.equal(opened(tokens).logits, model(tokens).logits)
+
+
 def flattened(pieces, **options):
     batch = transformers.DataCollatorWithFlattening(**options)([{"input_ids": piece} for piece in pieces])
     return {name: x.to(DEVICE) if isinstance(x, torch.Tensor) else x for name, x in batch.items()}

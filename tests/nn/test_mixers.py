@@ -296,6 +296,20 @@ def test_a_hook_counts_while_mamba2_trains(part):
     assert error(layer(x), want) < 1e-4 and error(unhooked, want) > 0.1
 
 
+@pytest.mark.usefixtures("unwarned")
+def test_a_hooked_mamba2_warns_only_while_it_trains_on_a_gpu(recwarn):
+    layer, x = make("mamba2", FLOAT32), draw(2, 8)
+
+    def warned():
+        layer(x)
+        return any("slower path: a Mamba2" in str(warning.message) for warning in recwarn)
+
+    assert not warned()
+    layer.norm.register_forward_hook(lambda *_: None)
+    assert not torch.no_grad()(warned)()
+    assert warned() == x.is_cuda
+
+
 def test_a_quantised_weight_gives_attentions_cache_no_dtype():
     layer = mamba3.MHA(WIDTH, 4)
     layer.out_proj.weight = torch.nn.Parameter(layer.out_proj.weight.to(torch.uint8), requires_grad=False)

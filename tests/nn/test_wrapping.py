@@ -123,3 +123,33 @@ def test_peft_can_tell_that_the_head_is_tied(tied, recwarn, tmp_path):
     assert "tie_word_embeddings" not in json.loads((tmp_path / "config.json").read_text())
     torch.save(model.config.to_dict(), tmp_path / "entries.pt")
     assert mamba3.Mamba3Config.from_dict(torch.load(tmp_path / "entries.pt", weights_only=True)) == model.config
+
+
+def adapted(model):
+    peft = pytest.importorskip("peft")
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize("copied", [False, True])
+@torch.no_grad()
+def test_merging_an_adapter_into_a_tied_head_keeps_the_loss(copied, tmp_path):
+    config, tokens = small().config, ids(2, 7)
+    original = adapted(mamba3.Mamba3LM(config, device=DEVICE))
+    model = copy.deepcopy(original) if copied else original
+    want, embedding = model(tokens, tokens), model.backbone.embedding.weight.clone()
+    logits = want.logits
+    merged = model.merge_and_unload()
+    assert torch.equal(merged.backbone.embedding.weight, embedding)
+    assert config.tie_embeddings and not merged.config.tie_embeddings
+    assert (original.lm_head.weight is original.backbone.embedding.weight) == copied
+    merged.save_pretrained(tmp_path)
+    for each in (merged, mamba3.Mamba3LM.from_pretrained(tmp_path, device=DEVICE)):
+        got = each(tokens, tokens)
+        assert error(got.logits, logits) < 1e-4 and error(got.loss, want.loss) < 1e-4
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+def test_an_adapter_that_is_not_merged_leaves_the_head_tied():
+    model = adapted(small()).unload()
+    assert model.config.tie_embeddings and model.lm_head.weight is model.backbone.embedding.weight

@@ -32,6 +32,7 @@ class Mamba3PreTrainedModel(PreTrainedModel):
     config_class = Mamba3Config
     base_model_prefix = "backbone"
     supports_gradient_checkpointing = True
+    _supports_sdpa = True  # a hybrid's attention is torch's, whether "sdpa" or "eager" is asked for
     _input_embed_layer = "embedding"
     _no_split_modules = ["Block", "HyperBlock"]
     _skip_keys_device_placement = ["cache"]

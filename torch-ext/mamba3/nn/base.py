@@ -1,6 +1,7 @@
 """What generation, checkpoints and context parallelism know of a language model."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -8,6 +9,7 @@ from torch import nn
 from .backbone import Backbone
 from .cache import Cache
 from .config import Mamba3Config
+from .peft import is_adapter, untie_at_merge
 from .wrappers import unwrapped
 
 
@@ -23,6 +25,17 @@ class LanguageModel(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.register_load_state_dict_post_hook(_tie_again)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """PEFT replaces the head to put an adapter on it, and again to take that off."""
+        was_adapted = name == "lm_head" and is_adapter(self._modules.get(name))
+        super().__setattr__(name, value)
+        if name != "lm_head" or not self.config.tie_embeddings:
+            return
+        if is_adapter(value) and not is_adapter(self.backbone.embedding):
+            untie_at_merge(value, self.backbone.embedding)
+        elif was_adapted and not self._tied():
+            self.config = replace(self.config, tie_embeddings=False)
 
     def _tied(self) -> bool:
         return getattr(self.lm_head, "weight", None) is self.backbone.embedding.weight

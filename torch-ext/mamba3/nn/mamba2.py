@@ -13,6 +13,7 @@ from .._runtime.checks import Shapes, check_count, check_tensor
 from .._runtime.op import needs_gradient
 from .._runtime.precision import autocast_dtype, wide_dtype
 from .._runtime.weight_decay import PartlyUndecayed, mark_undecayed
+from .._runtime.warnings import warn_slower
 from ..ops.delayed.api import DelayedPool, check_pool, selective_state_draft
 from ..ops.mamba2_mixer.api import mamba_split_conv1d_scan_combined
 from ..ops.mamba2_scan import mamba_chunk_scan_combined
@@ -240,9 +241,13 @@ class Mamba2(PartlyUndecayed):
 
     def _may_fuse(self) -> bool:
         """Fusing saves memory for backward only, and reads the submodules' weights, past any wrapper or hook."""
+        if not (self.use_mem_eff_path and torch.is_grad_enabled()):
+            return False
         plain = type(self.conv1d) is CausalConv1d and (not self.rmsnorm or type(self.norm) is RMSNorm)
         plain = plain and not (is_hooked(self.conv1d) or (self.rmsnorm and is_hooked(self.norm)))
-        return self.use_mem_eff_path and torch.is_grad_enabled() and plain and not self.conv1d.weight.is_meta
+        if not plain and self.D.is_cuda and not torch.compiler.is_compiling():
+            warn_slower("a Mamba2 layer trains unfused, as its conv1d or norm has hooks or was replaced")
+        return plain and not self.conv1d.weight.is_meta
 
     def _fused(self, projected: Tensor, A: Tensor, D: Tensor, seq_idx: Tensor | None) -> Tensor:
         norm: dict[str, Any] = {}
