@@ -32,8 +32,8 @@ def test_greedy_tokens_with_padding_on_either_side(kind, side):
 
 
 def test_decoding_takes_the_step(monkeypatch):
-    step, steps = mamba3.nn.functional.step_scan, []
-    monkeypatch.setattr(mamba3.nn.functional, "step_scan", lambda *args: steps.append(1) or step(*args))
+    step, steps = mamba3.nn.functional.stepped, []
+    monkeypatch.setattr(mamba3.nn.functional, "stepped", lambda *args: steps.append(1) or step(*args))
     tiny().generate(ids(2, 6), attention_mask=ids(2, 6) > 9, max_new_tokens=4)
     assert len(steps) == 2 * 3
 

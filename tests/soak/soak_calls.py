@@ -232,6 +232,7 @@ def loss(B, S, H):
 
 def stages(B, S, H, P=64, N=64, L=64):
     """The three stages that have gradients."""
+    L = min(L, S)
     dA_cumsum, dt = ssd._chunk_cumsum_fwd(normal(B, S, H) - 2, -normal(H).abs(), L, dt_softplus=True)
 
     def function(x, z, keys, queries, dt, dA_cumsum, D, initial):
@@ -400,7 +401,7 @@ CALLS = {
     "loss": (loss, (2, 128, 1002), {}),
     # The sizes of a Triton family are alike modulo 16, so that its kernels compile once.
     "stages-full": (stages, (2, 1024, 32), {}),
-    "stages-long": (stages, (1, 4096, 32), {}),
+    "stages-long": (stages, (1, 4096, 32), {"L": 256}),
     "stages-packed": (packed_stages, (1, 4096, 32), {"sequences": 12}),
     "mhc-full": (hyper_connections, (2, 1024, 20), {}),
     "mhc-few": (hyper_connections, (1, 48, 20), {}),

@@ -56,7 +56,7 @@ def uses_kernel(args: InputArgs, warn: bool = True) -> bool:
 
 
 def _matrices(args: InputArgs, k: Tensor, q: Tensor, dt: Tensor, adt: Tensor) -> tuple[Any, ...]:
-    return rows(args.x), *args[1:], rows(k.flatten(-2)), rows(q.flatten(-2)), rows(dt), rows(adt)
+    return *args._replace(x=rows(args.x)), rows(k.flatten(-2)), rows(q.flatten(-2)), rows(dt), rows(adt)
 
 
 def _fill_forward(args: InputArgs, *results: Tensor) -> None:
