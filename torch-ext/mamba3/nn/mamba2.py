@@ -12,8 +12,8 @@ from .._runtime.backends import check_backend
 from .._runtime.checks import Shapes, check_count, check_tensor
 from .._runtime.op import needs_gradient
 from .._runtime.precision import autocast_dtype, wide_dtype
-from .._runtime.weight_decay import PartlyUndecayed, mark_undecayed
 from .._runtime.warnings import warn_slower
+from .._runtime.weight_decay import PartlyUndecayed, mark_undecayed
 from ..ops.delayed.api import DelayedPool, check_pool, selective_state_draft
 from ..ops.mamba2_mixer.api import mamba_split_conv1d_scan_combined
 from ..ops.mamba2_scan import mamba_chunk_scan_combined

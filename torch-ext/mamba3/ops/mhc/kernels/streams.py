@@ -109,7 +109,13 @@ def _place(program: tl.tensor, h: tl.tensor, TOKENS: tl.constexpr, COLUMNS: tl.c
 
 @triton.jit
 def load_copies(
-    stream: tl.tensor, strides: tl.tuple, t: tl.tensor, c: tl.tensor, inside: tl.tensor, N: tl.constexpr, EVICT: tl.constexpr = ""
+    stream: tl.tensor,
+    strides: tl.tuple,
+    t: tl.tensor,
+    c: tl.tensor,
+    inside: tl.tensor,
+    N: tl.constexpr,
+    EVICT: tl.constexpr = "",
 ) -> tl.tuple:
     copies = ()  # type: tl.tuple
     pointers = stream + t * strides[0] + c * strides[2]
