@@ -6,6 +6,7 @@
 #include "device/launch.cuh"
 #include "device/values.cuh"
 #include "device/warp.cuh"
+#include "scan/angle_quads.cuh"
 #include "scan/checkpoints.h"
 #include "scan/chunks.cuh"
 #include "scan/rotary.cuh"
@@ -16,43 +17,21 @@ namespace {
 
 constexpr int kTokenWarps = 4;
 constexpr int kTokenBlocksPerSm = 4;  // limited by registers
-constexpr int kLaneTokens = 4;
 constexpr int kLongestPiece = (1 << interval_shift(1)) + kChunkRows;
 
 constexpr int head_groups(const Problem& p) { return (p.H + kTokenWarps - 1) / kTokenWarps; }
-
-// A number for each of four adjacent pairs.
-struct alignas(16) Quad {
-  float x[4];
-
-  MAMBA3_DEVICE void add(const Quad& other) {
-#pragma unroll
-    for (int j = 0; j < 4; ++j) x[j] += other.x[j];
-  }
-};
-
-// How a warp covers a batch of angles. A lane takes four pairs of four tokens, so fewer angles make a longer batch.
-struct Spread {
-  int width = 1;  // the lanes that share their tokens
-  int pair, token, batch;
-
-  MAMBA3_DEVICE explicit Spread(int Na) {
-    while (4 * width < Na) width *= 2;
-    pair = 4 * (lane() & (width - 1)), token = kLaneTokens * (lane() / width), batch = kLaneTokens * 32 / width;
-  }
-};
 
 // Adds up one batch over the heads of a block. All of its warps must make the same calls.
 class HeadSum {
  public:
   static_assert(kLaneTokens == kTokenWarps);
 
-  MAMBA3_DEVICE void put(int i, const Quad& x) { shares()[warp()][i][lane()] = x; }
+  MAMBA3_DEVICE void put(int i, const Quad<float>& x) { shares()[warp()][i][lane()] = x; }
 
   // Warp i gets the sum for each lane's token i.
-  MAMBA3_DEVICE Quad take() {
+  MAMBA3_DEVICE Quad<float> take() {
     __syncthreads();  // publishes the shares, frees the other turn's, and follows every read of the batch's dtheta
-    Quad sum{};
+    Quad<float> sum{};
 #pragma unroll
     for (int w = 0; w < kTokenWarps; ++w) sum.add(shares()[w][warp()][lane()]);
     turn_ ^= 1;
@@ -60,7 +39,7 @@ class HeadSum {
   }
 
  private:
-  using Shares = Quad[kTokenWarps][kLaneTokens][32];
+  using Shares = Quad<float>[kTokenWarps][kLaneTokens][32];
 
   MAMBA3_DEVICE Shares& shares() const {
     __shared__ Shares both[2];
@@ -71,7 +50,7 @@ class HeadSum {
 };
 
 // The tokens that one sequence has in one interval, for one head. The `Usual` call has up to two units a head, no
-// earlier key block, and angles that move four at a time, so that no branch lies between its loads.
+// earlier key block, and angles that move by quads, so that no branch lies between its loads.
 template <Dtype D, bool SharedAngles, bool Usual>
 struct Piece {
   const Problem& p;
@@ -99,9 +78,7 @@ struct Piece {
   }
 
  private:
-  struct alignas(4 * sizeof(Element<D>)) Angles {
-    Element<D> x[4];
-  };
+  using Angles = Quad<Element<D>>;
 
   // Each token's dt, and then in its place what the angles add to dt's gradient.
   static MAMBA3_DEVICE float* of_token() {
@@ -159,25 +136,25 @@ struct Piece {
     if (!(fabsf(correction) < INFINITY)) correction = 0;
   }
 
-  // A lane's four pairs, from the piece's first token on. A lane that has none repeats the last lane's.
+  // A lane's quad, from the piece's first token on.
   struct Columns {
     int pair;
     const Element<D>* angles;
     Element<D>* gradients;
-    Quad* dtheta;  // of the head's first unit
+    Quad<float>* dtheta;  // of the head's first unit
   };
 
-  MAMBA3_DEVICE Columns find_columns(const Spread& spread) const {
-    const int pair = min(spread.pair, (p.Na - 1) & -4);
+  MAMBA3_DEVICE Columns find_columns(const QuadPlace& place) const {
+    const int pair = place.read_pair(p.Na);
     const auto of = [&](const Values& t) {
       return static_cast<Element<D>*>(t.data) + offset(t, first.batch, first.start, head, pair);
     };
     const int64_t row = pairs_offset(p, head * p.head_units, pair / kPanelPairs, first_token(p, first));
-    return {pair, of(p.in.angles), of(g.angles), reinterpret_cast<Quad*>(g.sums.dtheta + row + pair % kPanelPairs)};
+    return {pair, of(p.in.angles), of(g.angles), reinterpret_cast<Quad<float>*>(g.sums.dtheta + row + pair % kPanelPairs)};
   }
 
   // Units are counted from the head's first.
-  MAMBA3_DEVICE Quad& dtheta(const Columns& columns, int unit, int t) const {
+  MAMBA3_DEVICE Quad<float>& dtheta(const Columns& columns, int unit, int t) const {
     return (columns.dtheta + pairs_offset(p, unit, 0, 0) / 4)[t * (kPanelPairs / 4u)];
   }
 
@@ -187,48 +164,40 @@ struct Piece {
     return first + (Usual ? static_cast<int>(tensor.stride[1]) * int64_t{t} : tensor.stride[1] * t);
   }
 
-  // Past Na the last angle repeats.
   MAMBA3_DEVICE Angles load_angles(const Columns& columns, int t) const {
     const Element<D>* const row = at_token(columns.angles, p.in.angles, t);
-    Angles four;
-    if constexpr (Usual) {
-      four = *reinterpret_cast<const Angles*>(row);
-    } else {
-#pragma unroll
-      for (int j = 0; j < 4; ++j) four.x[j] = row[min(j, p.Na - 1 - columns.pair) * p.in.angles.stride[3]];
-    }
-    return four;
+    return Usual ? *reinterpret_cast<const Angles*>(row) : gather_quad(row, p.in.angles.stride[3], p.Na - columns.pair);
   }
 
-  MAMBA3_DEVICE void store_gradients(const Quad& gradients, const Columns& columns, int t) const {
+  MAMBA3_DEVICE void store_gradients(const Quad<float>& gradients, const Columns& columns, int t) const {
     Element<D>* const row = at_token(columns.gradients, g.angles, t);
-    Angles four;
+    Angles quad;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      four.x[j].set(gradients.x[j]);
-      if (!Usual && columns.pair + j < p.Na) row[j * g.angles.stride[3]] = four.x[j];
+      quad.x[j].set(gradients.x[j]);
+      if (!Usual && columns.pair + j < p.Na) row[j * g.angles.stride[3]] = quad.x[j];
     }
-    if constexpr (Usual) *reinterpret_cast<Angles*>(row) = four;
+    if constexpr (Usual) *reinterpret_cast<Angles*>(row) = quad;
   }
 
   MAMBA3_DEVICE void sweep_angles() const {
-    const Spread spread(p.Na);
-    Quad behind;  // dtheta's sum over the tokens behind the batch
+    const QuadPlace place(p.Na);
+    Quad<float> behind;  // dtheta's sum over the tokens behind the batch
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const int pair = min(spread.pair + j, p.Na - 1);
+      const int pair = min(place.pair + j, p.Na - 1);
       behind.x[j] = !end ? 0 : closes ? end->dtheta_at_end[pair] : end->dtheta_inside[pair];
       if (!closes) behind.x[j] -= boundary(interval + 1, [&](const BoundaryProducts& share) { return share.dtheta[pair]; });
     }
-    const Columns columns = find_columns(spread);
-    for (int base = (tokens - 1) & -spread.batch; base >= 0; base -= spread.batch) step_angles(spread, columns, base + spread.token, behind);
+    const Columns columns = find_columns(place);
+    for (int base = (tokens - 1) & -place.batch; base >= 0; base -= place.batch) step_angles(place, columns, base + place.token, behind);
   }
 
   // This lane's tokens start at `own`.
-  MAMBA3_DEVICE void step_angles(const Spread& spread, const Columns& columns, int own, Quad& behind) const {
-    const int live = spread.pair < p.Na ? tokens - own : 0;
+  MAMBA3_DEVICE void step_angles(const QuadPlace& place, const Columns& columns, int own, Quad<float>& behind) const {
+    const int live = place.pair < p.Na ? tokens - own : 0;
     Angles raw[kLaneTokens];
-    Quad sums[kLaneTokens];
+    Quad<float> sums[kLaneTokens];
 #pragma unroll
     for (int i = 0; i < kLaneTokens; ++i) {
       const int t = min(own + i, tokens - 1);
@@ -239,65 +208,43 @@ struct Piece {
 #pragma unroll
       for (int i = 0; i < kLaneTokens; ++i) sums[i].add(dtheta(columns, unit, min(own + i, tokens - 1)));
     }
-    add_later_tokens(sums, live, spread.width, behind);
+#pragma unroll
+    for (int i = 0; i < kLaneTokens; ++i) sums[i] = i < live ? sums[i] : Quad<float>{};
+    place.accumulate<true>(sums, behind);
 
     float ddt[kLaneTokens] = {};
 #pragma unroll
     for (int i = 0; i < kLaneTokens; ++i) {
       const float dt = 4 * kPi * of_token()[min(own + i, tokens - 1)];
-      Quad gradients;
+      Quad<float> gradients;
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         // |tanh| = above - below and 1 - tanh^2 = 4 above below, which keeps its accuracy where tanh saturates.
         const float angle = raw[i].x[j].get(), small = fast_exp2(-2 * kLog2e * fabsf(angle));
         const float above = fast_reciprocal(1 + small), below = small * above;
-        if (spread.pair + (Usual ? 0 : j) < p.Na) ddt[i] += sums[i].x[j] * copysignf(above - below, angle);
+        if (place.pair + (Usual ? 0 : j) < p.Na) ddt[i] += sums[i].x[j] * copysignf(above - below, angle);
         gradients.x[j] = sums[i].x[j] * dt * above * below;
       }
       if constexpr (SharedAngles) {
-        head_sum.put(i, present ? gradients : Quad{});
+        head_sum.put(i, present ? gradients : Quad<float>{});
       } else {
         if (i < live) store_gradients(gradients, columns, own + i);
       }
     }
     if constexpr (SharedAngles) {
-      const Quad sum = head_sum.take();
+      const Quad<float> sum = head_sum.take();
       if (warp() < live) dtheta(columns, -(head % kTokenWarps) * p.head_units, own + warp()) = sum;
     }
 #pragma unroll 1
-    for (int apart = 1; apart < spread.width; apart *= 2) {
+    for (int apart = 1; apart < place.width; apart *= 2) {
 #pragma unroll
       for (float& sum : ddt) sum += __shfl_xor_sync(kAllLanes, sum, apart);
     }
     __syncwarp();  // ends the reads of dt
 #pragma unroll
     for (int i = 0; i < kLaneTokens; ++i) {
-      if (spread.pair == 0 && i < live) of_token()[own + i] = kPi * ddt[i];
+      if (place.pair == 0 && i < live) of_token()[own + i] = kPi * ddt[i];
     }
-  }
-
-  // Replaces each of a lane's terms, of which the first `live` exist, by the sum from its token on.
-  static MAMBA3_DEVICE void add_later_tokens(Quad (&terms)[kLaneTokens], int live, int width, Quad& behind) {
-    Quad total{};
-#pragma unroll
-    for (int i = kLaneTokens - 1; i >= 0; --i) {
-      if (i < live) total.add(terms[i]);
-      terms[i] = total;
-    }
-    Quad later = behind;
-    // `total` is that of an aligned group of lanes, which doubles.
-#pragma unroll 1
-    for (int apart = width; apart < 32; apart *= 2) {
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const float other = __shfl_xor_sync(kAllLanes, total.x[j], apart);
-        if (!(lane() & apart)) later.x[j] += other;
-        total.x[j] += other;
-      }
-    }
-    behind.add(total);
-#pragma unroll
-    for (Quad& term : terms) term.add(later);
   }
 
   // A lane takes a token.
@@ -359,19 +306,14 @@ __global__ void __launch_bounds__(32 * kTokenWarps)
   }
 }
 
-bool moves_by_fours(const Values& angles) {
-  const int64_t first = reinterpret_cast<intptr_t>(angles.data) / (angles.dtype == Dtype::Float32 ? 4 : 2);
-  return angles.stride[3] == 1 && angles.stride[1] <= INT32_MAX && (first | angles.stride[0] | angles.stride[1] | angles.stride[2]) % 4 == 0;
-}
-
 }  // namespace
 
 cudaError_t token_gradients(const Problem& p, const TokenGradients& g, cudaStream_t stream) {
   const bool shared = p.H > 1 && p.Na > 0 && g.angles.stride[2] == 0;
-  const bool by_fours = p.Na > 0 && p.Na % 4 == 0 && moves_by_fours(p.in.angles) && (shared || moves_by_fours(g.angles));
+  const bool by_quads = p.Na > 0 && moves_by_quads(p.in.angles, p.Na) && (shared || moves_by_quads(g.angles, p.Na));
   const auto kernel = pick_dtype(p.in.angles.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
-    if (by_fours && p.head_units <= 2 && !continues(p)) {
+    if (by_quads && p.head_units <= 2 && !continues(p)) {
       return shared ? token_gradients_kernel<D, true, true> : token_gradients_kernel<D, false, true>;
     }
     return shared ? token_gradients_kernel<D, true, false> : token_gradients_kernel<D, false, false>;
