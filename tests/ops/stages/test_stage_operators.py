@@ -31,10 +31,11 @@ KERNELS |= {"_scores", "_reads", "_pairs", "_add_parts", "_key_gradient"}
     ],
     ids=str,
 )
-def test_the_kernels_compile(gpu, dtype):
+def test_the_kernels_compile(gpu, dtype, monkeypatch):
     pytest.importorskip("triton")
     from triton_tools import assert_shared_memory_fits, compiled_for
 
+    monkeypatch.setattr(torch.version, "hip", "7.0" if gpu == "gfx942" else None)
     with compiled_for(gpu) as kernels:
         with_gradients(partial(scan, L=256), draw_scan(dtype, S=300, P=64, N=128))
         serve(**draw_packed(dtype, [5, 70], P=64, N=128))

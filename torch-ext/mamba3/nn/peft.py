@@ -32,7 +32,7 @@ def untie_at_merge(adapter: Any, embedding: nn.Module) -> None:
     adapter.merge = partial(_merge_untied, adapter, embedding)
 
 
-def _merge_untied(adapter: Any, embedding: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _merge_untied(adapter: Any, embedding: Any, *args: Any, **kwargs: Any) -> Any:
     head = adapter.get_base_layer()
     if head.weight is embedding.weight:
         head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)

@@ -34,11 +34,10 @@ def pair_gradients(
     tensors = (a.x, a.x.stride(), dy, dy.stride(), dt, a.dA_cumsum.contiguous(), scores, dscores, parts)
     sizes = (teams, batch, S, chunks, H, G, L, tiles.side(L), P, cdiv(P, block_p))
     programs = batch * chunks * G * teams * t_tiles * (t_tiles + 1) // 2
-    launch(
-        _pairs, programs, *tensors, *sizes, tiles.precision, tiles.tokens, block_p, tiles.team, num_stages=tiles.stages
-    )
-    sizes = (batch * H * chunks, L, len(forms))
-    launch(_add_parts, cdiv(dt.numel(), _TOKENS), parts, forms, ddt, ddA_cumsum, *sizes, tiles.tokens, _TOKENS)
+    constants = (tiles.precision, tiles.tokens, block_p, tiles.team)
+    launch(_pairs, programs, *tensors, *sizes, *constants, num_stages=tiles.stages)
+    counts = (batch * H * chunks, L, len(forms))
+    launch(_add_parts, cdiv(dt.numel(), _TOKENS), parts, forms, ddt, ddA_cumsum, *counts, tiles.tokens, _TOKENS)
     return dscores
 
 

@@ -43,18 +43,8 @@ def sum_key_gradient(
     programs = batch * chunks * G * cdiv(L, tiles.tokens) * cdiv(N, tiles.width)
     sizes = (tiles.teams(H // G), batch, S, chunks, G, L, tiles.side(L), N)
     constants = (reverse, tiles.precision, tiles.tokens, tiles.width)
-    launch(
-        _key_gradient,
-        programs,
-        out,
-        parts,
-        dscores,
-        k,
-        None if k is None else k.stride(),
-        *sizes,
-        *constants,
-        num_stages=tiles.stages,
-    )
+    tensors = (out, parts, dscores, k, None if k is None else k.stride())
+    launch(_key_gradient, programs, *tensors, *sizes, *constants, num_stages=tiles.stages)
 
 
 @triton.jit(do_not_specialize=["S", "chunks", "G", "reverse"])

@@ -13,7 +13,7 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 class Tiling(NamedTuple):
-    """Sized so that the loads in flight fit the 64 KiB of shared memory of gfx942, and no tuning is needed."""
+    """Sized so that the loads in flight fit sm_86's 99 KiB of shared memory, and with two stages gfx942's 64 KiB."""
 
     precision: str
     tokens: int
@@ -44,7 +44,8 @@ _TILINGS = {
 def tiling(*tokens: Tensor) -> Tiling:
     """Products are as precise as the inputs. Those of mixed dtypes count as float32."""
     dtypes = {x.dtype for x in tokens}
-    return _TILINGS[dtypes.pop() if len(dtypes) == 1 else torch.float32]
+    tiles = _TILINGS[dtypes.pop() if len(dtypes) == 1 else torch.float32]
+    return tiles._replace(stages=2) if torch.version.hip else tiles
 
 
 @triton.jit
