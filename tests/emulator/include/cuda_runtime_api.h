@@ -9,6 +9,8 @@
 #include <functional>
 
 #define __global__
+#define __host__
+#define __device__
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __shared__ static
