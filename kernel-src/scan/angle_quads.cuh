@@ -1,5 +1,5 @@
-// How a warp covers the angles of one head. A lane takes a quad, four adjacent pairs, of four tokens. So fewer angles
-// make a longer batch of tokens.
+// How a warp covers the angles of one head for their gradient. A lane takes a quad, four adjacent pairs, of four
+// tokens. So fewer angles make a longer batch of tokens.
 #pragma once
 
 #include "device/values.cuh"
@@ -20,7 +20,7 @@ struct alignas(4 * sizeof(Number)) Quad {
 };
 
 // Whether one load or store moves a quad of (B, S, H, Na), and a token's stride has 32 bits.
-__host__ __device__ inline bool moves_by_quads(const Values& angles, int Na) {
+inline bool moves_by_quads(const Values& angles, int Na) {
   const int64_t first = reinterpret_cast<intptr_t>(angles.data) >> (angles.dtype == Dtype::Float32 ? 2 : 1);
   const int64_t* const stride = angles.stride;
   return stride[3] == 1 && stride[1] <= INT32_MAX && ((Na | first | stride[0] | stride[1] | stride[2]) & 3) == 0;
@@ -28,7 +28,7 @@ __host__ __device__ inline bool moves_by_quads(const Values& angles, int Na) {
 
 class QuadPlace {
  public:
-  int width = 1;  // the lanes that share their tokens
+  int width = 1;    // the lanes that share their tokens
   int pair, token;  // this lane's first, in a batch
   int batch;        // its tokens
 
@@ -41,23 +41,19 @@ class QuadPlace {
   // A lane that has no angles reads those of the last one that has.
   MAMBA3_DEVICE int read_pair(int Na) const { return min(pair, (Na - 1) & -4); }
 
-  // Replaces each of a lane's terms by the sum through its token, or in reverse from its token on. `carried` is the sum
-  // over the batches so far.
-  template <bool Reverse, class Number>
-  MAMBA3_DEVICE void accumulate(Quad<Number> (&terms)[kLaneTokens], Quad<Number>& carried) const {
+  // Replaces each of a lane's terms by the sum from its token on. `carried` is the sum over the later batches.
+  template <class Number>
+  MAMBA3_DEVICE void add_later(Quad<Number> (&terms)[kLaneTokens], Quad<Number>& carried) const {
     Quad<Number> total{};  // of an aligned group of lanes, which doubles
 #pragma unroll
-    for (int i = 0; i < kLaneTokens; ++i) {
-      Quad<Number>& term = terms[Reverse ? kLaneTokens - 1 - i : i];
-      total.add(term), term = total;
-    }
+    for (int i = kLaneTokens - 1; i >= 0; --i) total.add(terms[i]), terms[i] = total;
     Quad<Number> others = carried;
 #pragma unroll 1
     for (int apart = width; apart < 32; apart *= 2) {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const Number other = __shfl_xor_sync(kAllLanes, total.x[j], apart);
-        if (!(lane() & apart) == Reverse) others.x[j] += other;
+        if (!(lane() & apart)) others.x[j] += other;
         total.x[j] += other;
       }
     }

@@ -53,7 +53,9 @@ struct Choice {
 
 // The first row that serves is taken. The last serves everything.
 constexpr Choice kChoices[] = {
-    {[](const Call& call) { return call.job.kind == Job::kForward && suits_hopper(call) && sm90::serves_forward(call.p); },
+    {[](const Call& call) {
+       return call.job.kind == Job::kForward && suits_hopper(call) && sm90::serves_forward(call.p);
+     },
      hopper_forward},
     {[](const Call& call) { return call.job.kind == Job::kBackward && suits_hopper(call); }, hopper_backward},
     {[](const Call&) { return true; }, tile_kernels},

@@ -188,8 +188,13 @@ class Backward : Pass {
     each_block({}, [&](int block) {
       run_sweeps(block);
       if (states.ends) run_states(block);
-      const TokenGradients tokens{sweep.sums, states.ends, from_pair(grad.angles, 3, p.first_pair),
-                                  grad.adt,   grad.dt,     grad.trap, kernels.fused != nullptr};
+      const TokenGradients tokens{sweep.sums,
+                                  states.ends,
+                                  from_pair(grad.angles, 3, p.first_pair),
+                                  grad.adt,
+                                  grad.dt,
+                                  grad.trap,
+                                  kernels.fused != nullptr};
       check(p.mamba2 ? decay_gradients(p, tokens, stream) : token_gradients(p, tokens, stream));
       sweep.checkpoints += block_checkpoint_pieces(p);
     });
@@ -274,8 +279,7 @@ class Backward : Pass {
   void run_states(int block) {
     StateGradients own = states;
     own.dfinal = from_pair(own.dfinal, p.first_pair), own.dinitial = from_pair(own.dinitial, p.first_pair);
-    if (grad.initial.ssm && mimo_v.data)
-      own.mimo_v = block_parts(mimo_v, block) + int64_t{cut.segments} * mimo_v.size;
+    if (grad.initial.ssm && mimo_v.data) own.mimo_v = block_parts(mimo_v, block) + int64_t{cut.segments} * mimo_v.size;
     check(state_gradients(p, own, stream));
   }
 
@@ -304,7 +308,8 @@ void scan_forward(const Shape& shape, const Operands& in, const Rows& y, const S
   Problem& p = pass.p;
   const Capacity& capacity = pass.kernels.capacity;
   const bool tables = pass.kernels.needs_tables;
-  OutputSweep sweep{{cut_forward(p, capacity)}, y, pass.normed || p.by_rank, final.ssm, static_cast<uint4*>(checkpoints)};
+  OutputSweep sweep{
+      {cut_forward(p, capacity)}, y, pass.normed || p.by_rank, final.ssm, static_cast<uint4*>(checkpoints)};
   sweep.block_floats = pass.normed && p.dtype == Dtype::Float16, sweep.angle = final.angle;
   const bool allocated = Arena::allocate(queue, [&](Arena& arena) {
     tables ? take_tables(arena, p) : take_chunks(arena, p);

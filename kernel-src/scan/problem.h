@@ -105,7 +105,7 @@ struct Cut {
   int segments;
   int length;  // 0 divides the chunks evenly on the device
   By by;
-  bool whole;  // no sequence crosses a segment's end
+  bool whole;     // no sequence crosses a segment's end
   int parts = 1;  // for a carry in reverse whose sweep has longer segments: each `length` intervals make this many
 };
 

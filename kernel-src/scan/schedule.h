@@ -63,8 +63,8 @@ inline void select_block(Problem& p, const Shape& shape, const Operands& in, int
 
 // What a set of sweeps makes of a card.
 struct Capacity {
-  int slots;                              // the thread blocks that run at once
-  int width;                              // those of one segment
+  int slots;                             // the thread blocks that run at once
+  int width;                             // those of one segment
   double forward_carry, backward_carry;  // a carry's time for a chunk, over that of the pass's sweeps
 };
 

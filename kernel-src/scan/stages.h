@@ -132,8 +132,8 @@ struct GradientSweep {
   float* D;  // (segments * head_units * 4 warps, H), or for Mamba-2 (segments, H, P)
 };
 
-// Both of those as one sweep in reverse. Each of its thread blocks finds the states of one interval at a time again, and
-// keeps them in a slot that it holds while it runs.
+// Both of those as one sweep in reverse. Each of its thread blocks finds the states of one interval at a time again,
+// and keeps them in a slot that it holds while it runs.
 struct FusedSweep {
   GradientSweep queries, keys;  // they share the turns of the first
   Cut cut;                      // the carry's may have several parts for each of these segments

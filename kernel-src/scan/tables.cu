@@ -47,7 +47,8 @@ MAMBA3_DEVICE uint32_t accumulate_phases(const Problem& p, int row, int head, in
 
 // A final state's k and v, from the last token of this chunk.
 template <class Radians>
-MAMBA3_DEVICE void write_last_token(const Problem& p, const State& final, int to, int head, const Chunk& chunk, Radians radians) {
+MAMBA3_DEVICE void write_last_token(const Problem& p, const State& final, int to, int head, const Chunk& chunk,
+                                    Radians radians) {
   for (int i = threadIdx.x; i < p.R * p.pairs; i += blockDim.x) {
     const int r = i / p.pairs, pair = i % p.pairs;
     const float2 biased = last_key(p, chunk, head, r, pair);
@@ -84,13 +85,13 @@ MAMBA3_DEVICE void clear_counters(const Problem& p) {
   for (int i = threadIdx.x; blockIdx.x == 0 && i < p.counter_count; i += blockDim.x) p.counters[i] = 0;
 }
 
-constexpr int kChunkWarps = 4, kChunkBlocksPerSm = 6;  // the second is limited by registers
+constexpr int kChunkWarps = 4;
 
 // The chunks that have blocks of their own. Where seq_idx makes more chunks, those take turns.
 constexpr int chunk_blocks(const Problem& p) { return p.likely_chunks + (p.seq_idx.data ? p.likely_chunks / 2 : 0); }
 
 template <Dtype D, bool Wide>
-__global__ void __launch_bounds__(32 * kChunkWarps, kChunkBlocksPerSm)
+__global__ void __launch_bounds__(32 * kChunkWarps, kMaxWarps / kChunkWarps)
     chunks_kernel(const __grid_constant__ Problem p) {
   clear_counters(p);
   const unsigned head_groups = (p.H + kChunkWarps - 1) / kChunkWarps;
@@ -117,11 +118,9 @@ __global__ void __launch_bounds__(32 * kMaxWarps)
   }
 }
 
-constexpr int kShortRow = 16;  // chunks
-
 // Both in one, for dense rows so short that a block has a warp for each chunk. There a launch costs more than the work.
 template <Dtype D, bool Wide>
-__global__ void __launch_bounds__(32 * kShortRow)
+__global__ void __launch_bounds__(32 * kMaxWarps)
     short_rows_kernel(const __grid_constant__ Problem p, const __grid_constant__ State final) {
   clear_counters(p);
   const int batch = blockIdx.x / p.H, head = blockIdx.x % p.H, chunks = dense_chunks(p), first = batch * chunks;
@@ -151,6 +150,7 @@ cudaError_t finish_states(const Problem& p, const State& final, cudaStream_t str
 }
 
 cudaError_t build_tables(const Problem& p, const State& final, cudaStream_t stream) {
+  constexpr int kShortRow = 16;     // chunks, at most kMaxWarps
   constexpr int kBlocksPerRow = 8;  // with seq_idx, where they take turns
   const int chunks = p.likely_chunks / p.sequences;
   const int64_t sequences = int64_t{p.sequences} * p.H * (p.seq_idx.data ? kBlocksPerRow : 1),

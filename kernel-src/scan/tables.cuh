@@ -3,13 +3,13 @@
 
 #include "device/values.cuh"
 #include "device/warp.cuh"
-#include "scan/angle_quads.cuh"
 #include "scan/chunks.cuh"
 #include "scan/rotary.cuh"
 
 namespace mamba3 {
 
 constexpr uint32_t kHalfStep = 0x8000;  // rounds a phase to 16 bits
+constexpr int kTokenBatch = 16;         // tokens whose angles are in flight at once
 
 // A step of this level decays to exactly zero. Limiting steps to it keeps differences of levels accurate.
 constexpr float kLowestStep = -128;
@@ -18,16 +18,17 @@ constexpr float kLowestStep = -128;
 struct TokenWeights {
   float dt, step, self, later;
 
-  // No branch lies between the reads: Mamba-2 reads dt in place of trap.
-  MAMBA3_DEVICE TokenWeights(const Problem& p, const Chunk& chunk, int head, int t) {
-    const bool followed = t + 1 < count(chunk) || !leaves_sequence<false>(chunk);
-    const auto at = [&](const Values& tensor, int ahead) { return read(tensor, chunk.batch, head, chunk.start + t + ahead); };
-    const Values& trap = p.mamba2 ? p.in.dt : p.in.trap;
-    dt = at(p.in.dt, 0), step = kLog2e * at(p.in.adt, 0);
-    const float now = sigmoid(at(trap, 0)), owed = sigmoid(-at(trap, followed)) * at(p.in.dt, followed);
+  MAMBA3_DEVICE TokenWeights(const Problem& p, bool mamba2, const Chunk& chunk, int head, int t) {
+    const int at = chunk.start + t;
+    self = later = dt = read(p.in.dt, chunk.batch, head, at);
+    step = kLog2e * read(p.in.adt, chunk.batch, head, at);
     step = step < kLowestStep ? kLowestStep : step;  // not fmaxf, which would drop a NaN
-    self = p.mamba2 ? dt : now * dt;
-    later = self + (followed && !p.mamba2 ? owed : 0);
+    if (mamba2) return;
+    const bool followed = t + 1 < count(chunk) || !leaves_sequence<false>(chunk);
+    const float owed =
+        sigmoid(-read(p.in.trap, chunk.batch, head, at + followed)) * read(p.in.dt, chunk.batch, head, at + followed);
+    self = sigmoid(read(p.in.trap, chunk.batch, head, at)) * dt;
+    later = self + (followed ? owed : 0);
   }
 };
 
@@ -37,97 +38,19 @@ MAMBA3_DEVICE uint32_t initial_phase(const Problem& p, int row, int head, int pa
   return to_phase(static_cast<float>(turns - rint(turns)));
 }
 
-// One chunk's phases and its own angle.
-template <Dtype D, bool Wide>
-class ChunkPhases {
- public:
-  // Starts to load the first batch of angles.
-  MAMBA3_DEVICE ChunkPhases(const Problem& p, const Chunk& chunk, int head) : p_(p), chunk_(chunk), head_(head), place_(p.Na) {
-    if (p.Na > 0) load(0);
+// kTokenBatch tokens of one angle. Past the chunk's end, or past Na, a value that exists is repeated.
+template <Dtype D>
+struct AngleBatch {
+  Element<D> raw[kTokenBatch] = {};
+
+  MAMBA3_DEVICE AngleBatch(const Problem& p, const Chunk& chunk, int head, int panel, int base) {
+    if (p.Na == 0) return;
+    const Values& angles = p.in.angles;
+    const int pair = min(kPanelPairs * panel + lane(), p.Na - 1);
+    load_tokens(
+        raw, static_cast<const Element<D>*>(angles.data) + offset(angles, chunk.batch, chunk.start + base, head, pair),
+        angles.stride[1], count(chunk) - base);
   }
-
-  // Lane l has dt of tokens l and l + 32. Returns NaN in some lane if an angle is not finite, which an integer phase
-  // cannot express, and else 0.
-  MAMBA3_DEVICE float write(int index, const float (&dt)[2]) {
-    uint32_t* const bases = chunk_bases(p_, head_, index);
-    if (p_.rotated_panels > 0 && 4 * place_.width < kPanelPairs) clear(bases);
-    if (p_.Na == 0) return 0;
-
-    constexpr uint32_t kStart = Wide ? 0 : kHalfStep;
-    Quad<uint32_t> phase{{kStart, kStart, kStart, kStart}};
-    float poison = 0;
-    for (int base = 0; base < count(chunk_); base += place_.batch) {
-      Quad<uint32_t> steps[kLaneTokens];
-#pragma unroll
-      for (int i = 0; i < kLaneTokens; ++i) {
-        const int t = base + place_.token + i;
-        const float early = __shfl_sync(kAllLanes, dt[0], t % 32), late = __shfl_sync(kAllLanes, dt[1], t % 32);
-        const float half = t < 32 ? 0.5f * early : t < 64 ? 0.5f * late : 0;
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          const float raw = raw_[i].x[j].get(), turns = (Wide ? tanhf(raw) : precise_tanh(raw)) * (place_.pair + j < p_.Na ? half : 0);
-          poison += 0 * turns;
-          steps[i].x[j] = to_phase(turns);
-        }
-      }
-      place_.accumulate<false>(steps, phase);
-      store(steps, base + place_.token);
-      if (base + place_.batch < count(chunk_)) load(base + place_.batch);
-    }
-    phase.add({{-kStart, -kStart, -kStart, -kStart}});
-    if (place_.token == 0) *reinterpret_cast<Quad<uint32_t>*>(bases + place_.pair) = phase;
-
-    const int row = enters_sequence<false>(chunk_) ? entering_row<false>(p_, chunk_) : kNoRow;
-    for (int pair = lane(); pair < p_.Na && row != kNoRow; pair += 32) poison += 0 * read_or(0, p_.in.initial.angle, row, head_, pair);
-    return poison;
-  }
-
- private:
-  // Past the chunk's end the last token repeats.
-  MAMBA3_DEVICE void load(int base) {
-    const Values& angles = p_.in.angles;
-    const int pair = opaque(place_.read_pair(p_.Na));
-    const auto* const first = static_cast<const Element<D>*>(angles.data) + offset(angles, chunk_.batch, chunk_.start, head_, pair);
-    const auto token = [&](int i) { return min(base + place_.token + i, count(chunk_) - 1); };
-    if (moves_by_quads(angles, p_.Na)) {
-#pragma unroll
-      for (int i = 0; i < kLaneTokens; ++i)
-        raw_[i] = *reinterpret_cast<const Quad<Element<D>>*>(first + static_cast<int>(angles.stride[1]) * int64_t{token(i)});
-    } else {
-#pragma unroll
-      for (int i = 0; i < kLaneTokens; ++i) raw_[i] = gather_quad(first + angles.stride[1] * token(i), angles.stride[3], p_.Na - pair);
-    }
-  }
-
-  // For the pairs that no lane takes.
-  MAMBA3_DEVICE void clear(uint32_t* bases) const {
-    for (int plane = 0; plane < p_.phase_planes; ++plane) {
-      uint4* const rows = reinterpret_cast<uint4*>(token_phases(p_, head_, plane, first_token(p_, chunk_)));
-      for (int i = lane(); i < count(chunk_) * kPanelPairs / 8; i += 32) rows[i] = {};
-    }
-    bases[lane()] = 0;
-    __syncwarp();  // orders the zeros before the phases
-  }
-
-  // float32 has one panel, and a second plane for the lower halves.
-  MAMBA3_DEVICE void store(const Quad<uint32_t> (&phases)[kLaneTokens], int first) const {
-    uint16_t* const target = token_phases(p_, head_, place_.pair / kPanelPairs, first_token(p_, chunk_) + first) + place_.pair % kPanelPairs;
-#pragma unroll
-    for (int i = 0; i < kLaneTokens; ++i) {
-      const auto put = [&](int64_t row, uint32_t halves) {
-        const uint32_t* const x = phases[i].x;
-        store_if(first + i < count(chunk_), reinterpret_cast<uint2*>(target + row * kPanelPairs), {__byte_perm(x[0], x[1], halves), __byte_perm(x[2], x[3], halves)});
-      };
-      put(i, 0x7632);
-      if constexpr (Wide) put(int64_t{p_.tokens} + i, 0x5410);
-    }
-  }
-
-  const Problem& p_;
-  const Chunk& chunk_;
-  const int head_;
-  const QuadPlace place_;
-  Quad<Element<D>> raw_[kLaneTokens] = {};
 };
 
 // 2^level. A state that decays slowly meets this factor in many chunks, so float32 needs it rounded well.
@@ -139,7 +62,7 @@ MAMBA3_DEVICE float decay_of(float level) {
 template <Dtype D, bool Wide>
 MAMBA3_DEVICE void write_tables(const Problem& p, const Chunk& chunk, int index, int head) {
   const int last = count(chunk) - 1;
-  ChunkPhases<D, Wide> phases(p, chunk, head);
+  AngleBatch<D> angles(p, chunk, head, 0, 0);
 
   // Lane l takes tokens l and l + 32.
   float dt[2] = {}, level[2] = {}, self[2] = {}, later[2] = {};
@@ -147,11 +70,35 @@ MAMBA3_DEVICE void write_tables(const Problem& p, const Chunk& chunk, int index,
   for (int i = 0; i < 2; ++i) {
     const int t = lane() + 32 * i;
     if (t > last) continue;
-    const TokenWeights token(p, chunk, head, t);
+    const TokenWeights token(p, p.mamba2, chunk, head, t);
     dt[i] = token.dt, level[i] = token.step, self[i] = token.self, later[i] = token.later;
   }
 
-  const float poison = sum_lanes(phases.write(index, dt));
+  float poison = 0;  // NaN once an angle is not finite, which an integer phase cannot express
+  for (int panel = 0; panel < p.rotated_panels; ++panel) {
+    const int pair = kPanelPairs * panel + lane();
+    const float half = pair < p.Na ? 0.5f : 0.0f;
+    const int row = enters_sequence<false>(chunk) ? entering_row<false>(p, chunk) : kNoRow;
+    if (pair < p.Na && row != kNoRow) poison += 0 * read_or(0, p.in.initial.angle, row, head, pair);
+    constexpr uint32_t kStart = Wide ? 0 : kHalfStep;
+    uint32_t phase = kStart;
+    for (int base = 0; base <= last; base += kTokenBatch) {
+      if (panel > 0 || base > 0) angles = AngleBatch<D>(p, chunk, head, panel, base);
+      uint16_t* target = token_phases(p, head, panel, first_token(p, chunk) + base) + lane();
+      const float own_dt = base < 32 ? dt[0] : dt[1];
+#pragma unroll
+      for (int i = 0; i < kTokenBatch; ++i) {
+        const float raw = angles.raw[i].get();
+        const float step = (Wide ? tanhf(raw) : precise_tanh(raw)) * half * __shfl_sync(kAllLanes, own_dt, base + i);
+        poison += 0 * step;
+        phase += to_phase(step);
+        if (i <= last - base) target[i * kPanelPairs] = static_cast<uint16_t>(phase >> 16);
+        if (Wide && i <= last - base) target[(int64_t{p.tokens} + i) * kPanelPairs] = static_cast<uint16_t>(phase);
+      }
+    }
+    chunk_bases(p, head, index)[pair] = phase - kStart;
+  }
+  poison = sum_lanes(poison);
 
   // The sums through each token, and through the last.
   const auto add_up = [&](float (&x)[2]) {

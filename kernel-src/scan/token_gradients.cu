@@ -150,7 +150,8 @@ struct Piece {
       return static_cast<Element<D>*>(t.data) + offset(t, first.batch, first.start, head, pair);
     };
     const int64_t row = pairs_offset(p, head * p.head_units, pair / kPanelPairs, first_token(p, first));
-    return {pair, of(p.in.angles), of(g.angles), reinterpret_cast<Quad<float>*>(g.sums.dtheta + row + pair % kPanelPairs)};
+    return {pair, of(p.in.angles), of(g.angles),
+            reinterpret_cast<Quad<float>*>(g.sums.dtheta + row + pair % kPanelPairs)};
   }
 
   // Units are counted from the head's first.
@@ -187,10 +188,12 @@ struct Piece {
     for (int j = 0; j < 4; ++j) {
       const int pair = min(place.pair + j, p.Na - 1);
       behind.x[j] = !end ? 0 : closes ? end->dtheta_at_end[pair] : end->dtheta_inside[pair];
-      if (!closes) behind.x[j] -= boundary(interval + 1, [&](const BoundaryProducts& share) { return share.dtheta[pair]; });
+      if (!closes)
+        behind.x[j] -= boundary(interval + 1, [&](const BoundaryProducts& share) { return share.dtheta[pair]; });
     }
     const Columns columns = find_columns(place);
-    for (int base = (tokens - 1) & -place.batch; base >= 0; base -= place.batch) step_angles(place, columns, base + place.token, behind);
+    for (int base = (tokens - 1) & -place.batch; base >= 0; base -= place.batch)
+      step_angles(place, columns, base + place.token, behind);
   }
 
   // This lane's tokens start at `own`.
@@ -210,7 +213,7 @@ struct Piece {
     }
 #pragma unroll
     for (int i = 0; i < kLaneTokens; ++i) sums[i] = i < live ? sums[i] : Quad<float>{};
-    place.accumulate<true>(sums, behind);
+    place.add_later(sums, behind);
 
     float ddt[kLaneTokens] = {};
 #pragma unroll

@@ -13,11 +13,11 @@ struct HalfAccumulator {
 
 #define MAMBA3_FOUR(mode, i) mode(d.x[i]), mode(d.x[i + 1]), mode(d.x[i + 2]), mode(d.x[i + 3])
 #define MAMBA3_SUMS(mode) MAMBA3_FOUR(mode, 0), MAMBA3_FOUR(mode, 4), MAMBA3_FOUR(mode, 8), MAMBA3_FOUR(mode, 12)
-#define MAMBA3_WGMMA(add, mode)                                                                                      \
-  asm volatile(                                                                                                      \
+#define MAMBA3_WGMMA(add, mode)                                                                                       \
+  asm volatile(                                                                                                       \
       "wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, " \
-      "%13, %14, %15}, %16, %17, " add ", 1, 1, 0, 0;"                                                               \
-      : MAMBA3_SUMS(mode)                                                                                            \
+      "%13, %14, %15}, %16, %17, " add ", 1, 1, 0, 0;"                                                                \
+      : MAMBA3_SUMS(mode)                                                                                             \
       : "l"(wgmma::descriptor(left + k * kStepAlongRows)), "l"(wgmma::descriptor(right + k * kStepAlongRows)))
 
 MAMBA3_DEVICE void pin(HalfAccumulator& d) { asm volatile("" : MAMBA3_SUMS("+f")::"memory"); }

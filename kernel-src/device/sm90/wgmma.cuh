@@ -23,9 +23,7 @@ MAMBA3_DEVICE void* shared_start() {
 enum Side : uint32_t { kLeft = 2 * kGroup, kRight = kGroup };
 
 // The low half of an operand's descriptor, a constant. Adding to it moves the operand.
-MAMBA3_DEVICE uint32_t locate(const void* operand, Side side) {
-  return (side << 16) + (shared_address(operand) >> 4);
-}
+MAMBA3_DEVICE uint32_t locate(const void* operand, Side side) { return (side << 16) + (shared_address(operand) >> 4); }
 
 MAMBA3_DEVICE uint64_t descriptor(uint32_t low) {
   constexpr uint32_t kSwizzle128 = 1u << 30;

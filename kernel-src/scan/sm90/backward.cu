@@ -3,11 +3,6 @@
 
 namespace mamba3::sm90 {
 
-template <class C, int V>
-struct Tuned : C {
-  static constexpr int kVariant = V;
-};
-
 cudaError_t gradients(const Problem& p, const FusedSweep& record, cudaStream_t stream) {
   BackwardSweep sweep{record};
   const cudaError_t error = encode_value_maps(p, {{sweep.value_maps[kV], p.in.v},
@@ -17,17 +12,8 @@ cudaError_t gradients(const Problem& p, const FusedSweep& record, cudaStream_t s
                                                   {sweep.gradient_maps[1], sweep.queries.dvalue}});
   if (error != cudaSuccess) return error;
   return with_sizes(p, [&](auto config) {
-    using B = decltype(config);
-    const auto go = [&](auto variant) {
-      using C = Tuned<B, decltype(variant)::value>;
-      return launch_sweep<backward_kernel<C>, BackwardShared<C>>(int64_t{sweep.cut.segments} * p.units, p, sweep, stream);
-    };
-    const int variant = getenv("VARIANT") ? atoi(getenv("VARIANT")) : 3;
-    if constexpr (B::R != 2 && B::kPanels == 2) {
-      if (variant == 0) return go(std::integral_constant<int, 0>{});
-      if (variant == 1) return go(std::integral_constant<int, 1>{});
-    }
-    return go(std::integral_constant<int, 3>{});
+    using C = decltype(config);
+    return launch_sweep<backward_kernel<C>, BackwardShared<C>>(int64_t{sweep.cut.segments} * p.units, p, sweep, stream);
   });
 }
 

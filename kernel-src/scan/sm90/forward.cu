@@ -7,12 +7,14 @@ namespace {
 Track track(const Values& t, int head_axis, int token_axis) {
   const int wide = t.dtype == Dtype::Float32, size = 2 << wide;
   const auto bytes = [&](int axis) { return size * t.stride[axis]; };
-  return {static_cast<const char*>(t.data), bytes(0), bytes(head_axis), bytes(3), static_cast<int>(bytes(token_axis)), wide};
+  return {static_cast<const char*>(t.data),    bytes(0), bytes(head_axis), bytes(3),
+          static_cast<int>(bytes(token_axis)), wide};
 }
 
 template <bool Outputs>
 cudaError_t run(const Problem& p, const OutputSweep& record, int segments, cudaStream_t stream) {
-  ForwardSweep sweep{record, track(p.in.adt, 1, 2), track(p.in.dt, 1, 2), track(p.in.trap, 1, 2), track(p.in.angles, 2, 1)};
+  ForwardSweep sweep{record, track(p.in.adt, 1, 2), track(p.in.dt, 1, 2), track(p.in.trap, 1, 2),
+                     track(p.in.angles, 2, 1)};
   const Rows z = Outputs ? p.in.z : Rows{};
   const cudaError_t error = encode_value_maps(p, {{sweep.v_map, p.in.v}, {sweep.z_map, z}, {sweep.y_map, sweep.y}});
   if (error != cudaSuccess) return error;

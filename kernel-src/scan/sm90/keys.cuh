@@ -16,8 +16,7 @@ constexpr int slab_of(int rank, int block) {
 }
 
 template <class C>
-MAMBA3_DEVICE void fetch_keys(const TensorMap& map, const Chunk& chunk, int group, Keys<C>& target,
-                              uint32_t barrier) {
+MAMBA3_DEVICE void fetch_keys(const TensorMap& map, const Chunk& chunk, int group, Keys<C>& target, uint32_t barrier) {
 #pragma unroll
   for (int m = 0; m < C::kPanels; ++m)
     bulk::copy_box(target.panel[m].address(), map, kTile * m, chunk.start, group, chunk.batch, barrier);
@@ -43,7 +42,8 @@ class PanelLoader {
       raw = load_interleaved(fetched.panel[panel]);
     } else {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) load_matrices<true>(raw.x + 4 * i, fetched.panel[0].address() + offsets_[panel] + 2048 * i);
+      for (int i = 0; i < 4; ++i)
+        load_matrices<true>(raw.x + 4 * i, fetched.panel[0].address() + offsets_[panel] + 2048 * i);
     }
     return raw;
   }

@@ -1,6 +1,6 @@
-// Past the end of a partial chunk a bulk copy brings the next sequence's tokens, which may be NaN. The warp that fetches
-// such a chunk lets it land on a signal of its own, clears those rows, and only then hands it over. So the warpgroups
-// have no code for partial chunks.
+// Past the end of a partial chunk a bulk copy brings the next sequence's tokens, which may be NaN. The warp that
+// fetches such a chunk lets it land on a signal of its own, clears those rows, and only then hands it over. So the
+// warpgroups have no code for partial chunks.
 #pragma once
 
 #include "device/sm90/signal.cuh"

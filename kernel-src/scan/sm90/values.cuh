@@ -52,7 +52,8 @@ struct alignas(1024) ValueTile {
   MAMBA3_DEVICE void write(const Problem& p, const TensorMap& map, const Rows& rows, const Chunk& chunk,
                            const Unit& unit) const {
     if (!MAMBA3_SELDOM(count(chunk) < C::T)) {
-      if (bulk::elect()) bulk::store_box(shared_address(this), map, unit.first_column, chunk.start, unit.head, chunk.batch);
+      if (bulk::elect())
+        bulk::store_box(shared_address(this), map, unit.first_column, chunk.start, unit.head, chunk.batch);
       return;
     }
     const int own = opaque(lane()), column = unit.first_column + own % 8 * 8;

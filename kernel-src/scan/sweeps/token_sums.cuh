@@ -109,8 +109,8 @@ struct TokenShares {
 
 // What all tokens from a checkpoint on add to the sums of those before it: this warp's share.
 template <class C>
-MAMBA3_DEVICE void store_boundary_products(const Problem& p, const Unit& unit, Carried<C>& gradient, const uint4* checkpoint,
-                                           BoundaryProducts& boundary) {
+MAMBA3_DEVICE void store_boundary_products(const Problem& p, const Unit& unit, Carried<C>& gradient,
+                                           const uint4* checkpoint, BoundaryProducts& boundary) {
   Checkpoint<C> kept[C::kPanels];
   gradient.each([&](int m, const Accumulator&) { kept[m] = Checkpoint<C>(checkpoint, m, unit); });
   float level = 0;

@@ -9,8 +9,6 @@
 #include <functional>
 
 #define __global__
-#define __host__
-#define __device__
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __shared__ static
@@ -28,7 +26,8 @@ inline const char* cudaGetErrorString(cudaError_t) { return "none"; }
 // The number of multiprocessors decides how a call is cut into segments, so tests choose it. With
 // EMULATED_HOPPER set, the sweeps of scan/sm90 serve the calls that they would on that card.
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-  const int values[] = {std::atoi(std::getenv("EMULATED_PROCESSORS")), 228 * 1024, std::getenv("EMULATED_HOPPER") ? 9 : 8};
+  const int values[] = {std::atoi(std::getenv("EMULATED_PROCESSORS")), 228 * 1024,
+                        std::getenv("EMULATED_HOPPER") ? 9 : 8};
   *value = values[attribute];
   return cudaSuccess;
 }

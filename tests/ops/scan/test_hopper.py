@@ -48,6 +48,7 @@ LONG = [
     replace(MIMO, S=700),
     replace(MIMO, lengths=(500, 0, 3, 128, 260), H=9, R=2, P=32, N=32, Na=16),
     replace(SISO, S=1100),
+    replace(SISO, S=1100, N=32, Na=7),
     Case(B=2, S=256, H=3, P=128, N=32, decay=0.1),
 ]
 

@@ -34,13 +34,23 @@ __global__ void __launch_bounds__(warpgroups::kSize* warpgroups::kCount, 1)
   const int ticket = __shfl_sync(kAllLanes, shared.ticket, 0), segment = ticket / p.units;
   const Unit unit = unit_in_order(p, ticket % p.units);
   const SlicePlace place(p, sweep.keys.slicing, unit);
-  const BackwardBlock<C> block{p, sweep, shared, segment, unit.index, place.slice, place.turn, segment_span(p, sweep.cut, segment), __shfl_sync(kAllLanes, warp(), 0), __shfl_sync(kAllLanes, shared.slot, 0)};
+  const BackwardBlock<C> block{p,
+                               sweep,
+                               shared,
+                               segment,
+                               unit.index,
+                               place.slice,
+                               place.turn,
+                               segment_span(p, sweep.cut, segment),
+                               __shfl_sync(kAllLanes, warp(), 0),
+                               __shfl_sync(kAllLanes, shared.slot, 0)};
   if (role == 3) {
     warpgroups::take_registers<kSingle>();
     return block.own_warp < kSupplies ? Supplier<C>{block}.run() : take_turns(block, place.last);
   }
 
   if (role < 2) shared.bias[role].fill(p, static_cast<Key>(role), unit.head);
+  if (role < 2 && !C::kMamba2 && !block.has_pairs()) store<kTransposed>(block.keys(role, {}).panel[0], Fragment{});
   if (role == 2) shared.factors.fill(p, unit);
   block.publish_operands();  // publishes the parameters
   if (role < 2) {

@@ -1,5 +1,5 @@
-// Where a key warpgroup's results go: dq or dk to its slice's sum and to its bias's gradient, and the angles' gradient to
-// the token sums. An addition under a predicate would become a branch, so a partial chunk makes them all too.
+// Where a key warpgroup's results go: dq or dk to its slice's sum and to its bias's gradient, and the angles' gradient
+// to the token sums. An addition under a predicate would become a branch, so a partial chunk makes them all too.
 #pragma once
 
 #include "scan/slices.cuh"
@@ -16,7 +16,8 @@ class KeyOutputs {
     const int64_t plane = (int64_t{block.slice} * kWarps + block.own_warp) * plane_size(p);
     plane_ = (key == kQ ? sweep.queries : sweep.keys).dkeys + plane;
     const int64_t last_state = int64_t{block.slot + 1} * replayed_states(p) - 1;
-    spare_ = reinterpret_cast<uint2*>(sweep.states + last_state * checkpoint_pieces(C::kPanels)) + block.own_warp * kSlot * C::T / 2;
+    spare_ = reinterpret_cast<uint2*>(sweep.states + last_state * checkpoint_pieces(C::kPanels)) +
+             block.own_warp * kSlot * C::T / 2;
     angles_ = sweep.keys.sums.dtheta + int64_t{block.unit_index} * p.tokens * kPanelPairs;
   }
 
@@ -44,12 +45,14 @@ class KeyOutputs {
     }
   }
 
-  // In the layout of SliceSum. Past the chunk's end the words go to the last state of the block's slot, which is never replayed.
+  // In the layout of SliceSum. Past the chunk's end the words go to the last state of the block's slot, which is never
+  // replayed.
   MAMBA3_DEVICE void add_to_slice(const Fragment& dkeys, int m) const {
     uint2* slots[C::kTokenGroups];
 #pragma unroll
     for (int k = 0; k < C::kTokenGroups; ++k)
-      slots[k] = (8 * k < tokens_ - 2 * lane_column() ? plane_ + int64_t{slot_} * kSlot : spare_) + (lane_column() * kSlot + kRanks * lane_row());
+      slots[k] = (8 * k < tokens_ - 2 * lane_column() ? plane_ + int64_t{slot_} * kSlot : spare_) +
+                 (lane_column() * kSlot + kRanks * lane_row());
     const auto each = [&](auto put) {
 #pragma unroll
       for (int i = 0; i < 8 / kRanks; ++i) {
@@ -85,8 +88,8 @@ class KeyOutputs {
   MAMBA3_DEVICE void store_bias(const BackwardBlock<C>& block, int key) const {
     const Problem& p = block.p;
     const Unit unit = block.unit();
-    float* const target =
-        (key == kQ ? block.sweep.queries : block.sweep.keys).bias + (unit.part(p, block.segment) * p.H + unit.head) * p.R * p.N;
+    float* const target = (key == kQ ? block.sweep.queries : block.sweep.keys).bias +
+                          (unit.part(p, block.segment) * p.H + unit.head) * p.R * p.N;
 #pragma unroll
     for (int i = 0; i < 4 * C::kPanels; ++i) {
       const int r = 2 * lane_column() + i % 2, pair = i / 4 * kPanelPairs + threadIdx.x / 4;

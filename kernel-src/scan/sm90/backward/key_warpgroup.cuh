@@ -39,7 +39,8 @@ struct KeyWarpgroup : BackwardBlock<C> {
       const Chunk last = this->await_step(at.step).chunk;
       if (has_panel) enter(last);
 #pragma unroll 1
-      for (int nth = stretch.chunks - 1; nth >= 0; --nth, ++at.step, ++at.chunks) reverse_step(nth, nth + 1 < stretch.chunks);
+      for (int nth = stretch.chunks - 1; nth >= 0; --nth, ++at.step, ++at.chunks)
+        reverse_step(nth, nth + 1 < stretch.chunks);
       if (has_panel) leave(Chunk{first});
       __syncwarp();  // frees `first`
     }
@@ -57,10 +58,12 @@ struct KeyWarpgroup : BackwardBlock<C> {
       rS = own_panel().open(stretch.first);
     }
     shared.multiplied.await_earlier(at.chunks);  // frees the tiles
-    float decay = (C::kVariant & 2) && stretch.replays > 0 ? stage_replay(at) : 0;
+    // With two stages, the next step's values arrive too late to be staged during this step's product.
+    constexpr bool kAhead = Block::Shared::kStages > 2;
+    float decay = kAhead && stretch.replays > 0 ? stage_replay(at) : 0;
 #pragma unroll 1
     for (int nth = 0; nth < stretch.replays; ++nth, ++at.step) {
-      if constexpr (!(C::kVariant & 2)) decay = stage_replay(at);
+      if constexpr (!kAhead) decay = stage_replay(at);
       Tile& sS = entering_state(stretch.chunks - 1 - nth);
       if (has_panel) store<kTransposed>(sS, pack(rS));
       scale(rS, decay);
@@ -71,7 +74,7 @@ struct KeyWarpgroup : BackwardBlock<C> {
       end_products();
       if (nth + 1 < stretch.chunks) replayed.store(nth, sS);
       if constexpr (!C::kMamba2) shared.step_done.arrive(at.step);
-      if ((C::kVariant & 2) && nth + 1 < stretch.replays) decay = stage_replay({at.step + 1, at.chunks});
+      if (kAhead && nth + 1 < stretch.replays) decay = stage_replay({at.step + 1, at.chunks});
       await_products<0>(rS);
       if constexpr (C::kMamba2) shared.step_done.arrive(at.step);
     }
@@ -166,7 +169,7 @@ struct KeyWarpgroup : BackwardBlock<C> {
     await_products<0>(rdKr[0], rdS);
     shared.multiplied.arrive(at.chunks);
     if constexpr (C::kMamba2) shared.step_done.arrive(at.step);
-    if (C::kPanels > 1 || 8 * this->own_warp < p.pairs) {
+    if (this->has_pairs()) {
       if constexpr (C::kMamba2) {
         dkeys[0] = pack(rdKr[0]);
       } else {
@@ -179,40 +182,47 @@ struct KeyWarpgroup : BackwardBlock<C> {
   }
 
   MAMBA3_DEVICE void multiply_carried(Accumulator& rdKr, int m) const {
-    multiply<kSet, kTransposed, kTransposed>(rdKr, shared.states[key].panel[m], key == kQ ? shared.dY_in : shared.X_out);
+    multiply<kSet, kTransposed, kTransposed>(rdKr, shared.states[key].panel[m],
+                                             key == kQ ? shared.dY_in : shared.X_out);
   }
 
-  // Leaves this warpgroup's keys, its panel of dS, and X or X out in shared memory, fetches its panel of S, and decays dS.
+  // Leaves this warpgroup's keys and its panel of dS in shared memory, fetches its panel of S, and decays dS.
   MAMBA3_DEVICE void stage_operands(Step& here, const Phases& phases, int nth, bool stored) {
     shared.multiplied.await_earlier(at.chunks);  // frees the tiles
     replayed.fetch(nth, stored, entering_state(0), shared.state_fetched.at(at.chunks));
-    ValueFragment<C> v;
-    if constexpr (!(C::kVariant & 1)) v = shared.values[Block::stage(at.step)][kV].load();
-    PerToken<C> out = own_tokens<C>(here.weights.out);
-    const PerRank<C::R> mimo_v = shared.factors.v.get();
     const float decay = here.weights.decay();
-    Fragment raw[C::kPanels];
-    PerRank<C::R> bias[C::kPanels];
-#pragma unroll
-    for (int m = 0; m < C::kPanels && !C::kMamba2; ++m)
-      raw[m] = loader.load(this->fetched(key, at), m), bias[m] = shared.bias[key].panel[m].get();
-
-    if (has_panel) store<kTransposed>(shared.states[kK].panel[panel], pack(rdS));
-#pragma unroll
-    for (int i = 0; i < 2 * C::kTokenGroups; ++i) out.x[i / 2][i % 2] = key == kQ ? 1 : out.x[i / 2][i % 2];
-    if constexpr (!(C::kVariant & 1)) store<kTransposed>(key == kQ ? shared.X : shared.X_out, pack(spread(scaled(v.numbers(), out), mimo_v)));
+    const auto stage_state = [&] {
+      if (has_panel) store<kTransposed>(shared.states[kK].panel[panel], pack(rdS));
+    };
     if constexpr (C::kMamba2) {
+      stage_state();
       if (has_panel && MAMBA3_SELDOM(sweep.keys.upstream.dssm))
         store<kTransposed>(shared.prepared[0].panel[panel], pack_remainder(rdS));
       shared.state_fetched.await(at.chunks);
       const float through = sum_lanes(inner_product(rdS, unpack(load<kTransposed>(entering_state(0)))));
       if (lane() == 0) here.shares.through[key].x[warp()] = has_panel ? through : 0;
     } else {
-      Keys<C>& sKr = this->keys(key, at);
-      if constexpr (C::kPanels > 1) store<kTransposed>(sKr.panel[1], unrotated<C>(raw[1], bias[1]));
-      store<kTransposed>(sKr.panel[0], phases.own.prepare(raw[0], bias[0]));
+      if constexpr (C::kPanels == 1) stage_state();
+      if (this->has_pairs())
+        stage_keys(phases, [&] {
+          if constexpr (C::kPanels > 1) stage_state();
+        });
     }
     scale(rdS, decay);
+  }
+
+  // `meanwhile` is called while the loads are under way.
+  template <class Meanwhile>
+  MAMBA3_DEVICE void stage_keys(const Phases& phases, Meanwhile meanwhile) const {
+    Fragment raw[C::kPanels];
+    PerRank<C::R> bias[C::kPanels];
+#pragma unroll
+    for (int m = 0; m < C::kPanels; ++m)
+      raw[m] = loader.load(this->fetched(key, at), m), bias[m] = shared.bias[key].panel[m].get();
+    meanwhile();
+    Keys<C>& sKr = this->keys(key, at);
+    if constexpr (C::kPanels > 1) store<kTransposed>(sKr.panel[1], unrotated<C>(raw[1], bias[1]));
+    store<kTransposed>(sKr.panel[0], phases.own.prepare(raw[0], bias[0]));
   }
 
   MAMBA3_DEVICE void store_scores(const HalfAccumulator& rA, const HalfAccumulator& rdA) const {
@@ -247,7 +257,8 @@ struct KeyWarpgroup : BackwardBlock<C> {
 
   // At a stretch's first chunk.
   MAMBA3_DEVICE void leave(const Chunk& chunk) {
-    if (sweep.keys.ssm && leaves_sequence<true>(chunk)) own_panel().store(sweep.keys.ssm, leaving_row<true>(p, chunk), rdS);
+    if (sweep.keys.ssm && leaves_sequence<true>(chunk))
+      own_panel().store(sweep.keys.ssm, leaving_row<true>(p, chunk), rdS);
     if (C::kMamba2 || !has_checkpoint(chunk)) return;
 
     // <dS, S> and <dS, J S>: what all tokens from the checkpoint on add to the sums of those before it

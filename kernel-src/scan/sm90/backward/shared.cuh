@@ -3,7 +3,7 @@
 // state forwards, a step for each chunk but the last, and then takes a step in reverse for each chunk.
 //
 //   key warpgroups (2)   Q and dQ, or K and dK; one panel of S and of dS; half of A and of dA
-//   value warpgroup      dY; Y and dX, and from them dz and dv
+//   value warpgroup      X and dY; Y and dX, and from them dz and dv
 //   single warps (4)     three fetch, and write dv and dz; the fourth takes the turns at dq and dk
 //
 // Warps that mirror each other run the same instructions, because all loops together must fit the instruction cache.
@@ -63,7 +63,8 @@ class StepPhases {
     const uint32_t start = __byte_perm(step.bases[threadIdx.x / 4], 0, 0x3232);
     PairPhases<C> phases;
 #pragma unroll
-    for (int k = 0; k < C::kTokenGroups; ++k) phases.two[k] = since_start_[k] + start;  // a carry between the halves is 2^-16 turns
+    for (int k = 0; k < C::kTokenGroups; ++k)
+      phases.two[k] = since_start_[k] + start;  // a carry between the halves is 2^-16 turns
     return phases;
   }
 
@@ -74,7 +75,8 @@ class StepPhases {
 template <class C>
 struct BackwardShared {
   // As many as fit. A replay's steps are shorter than a trip to memory.
-  static constexpr int kStages = C::R == 4 ? 4 : 2, kKeySlots = C::kMamba2 ? 4 : C::R == 1 ? 2 : 3;
+  static constexpr int kStages = C::R == 4 ? 4 : C::kPanels == 1 ? 3 : 2;
+  static constexpr int kKeySlots = C::kMamba2 ? 2 * kStages : C::kPanels == 1 ? 4 : C::R == 1 ? 2 : 3;
 
   Keys<C> fetched[kKeySlots];            // k, and in reverse then q
   Keys<C> prepared[C::kMamba2 ? 1 : 2];  // a replay has K in each by turns. Mamba-2 has what rounding drops of dS
@@ -91,8 +93,8 @@ struct BackwardShared {
   Signal<kKeySlots> keys_read;  // Mamba-2 reads them until the step is done
   Signal<1> landed[kSupplies];
   Signal<1> state_fetched, scored;  // S; and A and dA
-  Signal<1> multiplied;   // the products of a step in reverse are complete
-  Signal<1> turn, added;  // to the slice's sums
+  Signal<1> multiplied;             // the products of a step in reverse are complete
+  Signal<1> turn, added;            // to the slice's sums
   int ticket, slot;
 
   MAMBA3_DEVICE void init() {
@@ -125,6 +127,9 @@ struct BackwardBlock {
 
   // Only work that is seldom done needs it.
   MAMBA3_DEVICE Unit unit() const { return unit_in_order(p, opaque(unit_index)); }
+  // A warp without pairs leaves its rows of Q and K at zero, and has no share of dq or dk.
+  MAMBA3_DEVICE bool has_pairs() const { return C::kPanels > 1 || 8 * own_warp < p.pairs; }
+
   static MAMBA3_DEVICE int stage(int step) { return step % unsigned{Shared::kStages}; }
 
   MAMBA3_DEVICE Keys<C>& fetched(int key, const Progress& at) const {

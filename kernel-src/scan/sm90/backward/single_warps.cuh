@@ -34,7 +34,8 @@ struct Supplier : BackwardBlock<C> {
       const int last_start = from_lane(behind.start, 0), last_bits = from_lane(behind.bits, 0);
       const int replays = chunks - !(sweep.queries.ssm && last_bits & Chunk::kClosesSequence);
       if (supply == kDy)
-        describe({{batch, last_start - (chunks - 1) * C::T, sequence, from_lane(behind.bits, chunks - 1)}, chunks, replays});
+        describe(
+            {{batch, last_start - (chunks - 1) * C::T, sequence, from_lane(behind.bits, chunks - 1)}, chunks, replays});
 #pragma unroll 1
       for (int nth = -replays; nth < chunks; ++nth) {
         const int back = nth < 0 ? chunks - 1 - replays - nth : nth;  // from the last chunk
@@ -70,21 +71,24 @@ struct Supplier : BackwardBlock<C> {
       for (int t = lane(); t < count(chunk); t += 32)
         step.shares.store(sweep.keys.sums, first_sum + first_token(p, chunk), step.weights, t, count(chunk));
     } else if (count(chunk) > 0) {
-      values().write(p, sweep.gradient_maps[supply / 2], (supply == kV ? sweep.keys : sweep.queries).dvalue, chunk, unit);
+      values().write(p, sweep.gradient_maps[supply / 2], (supply == kV ? sweep.keys : sweep.queries).dvalue, chunk,
+                     unit);
     }
     ValueTile<C>::await_writes();
   }
 
   // A replay takes only k, v and the tables.
   MAMBA3_DEVICE void fetch(const Chunk& chunk, int index, bool reverses) {
-    const bool wanted = reverses || supply == kV, with_keys = wanted && supply != kDy, with_values = wanted && has_values;
+    const bool wanted = reverses || supply == kV, with_keys = wanted && supply != kDy,
+               with_values = wanted && has_values;
     const uint32_t fetched = shared.step_fetched.at(at.step), barrier = landing.barrier(count(chunk), fetched);
     Keys<C>& keys = this->fetched(key, at);
     free_stage();
     if (!C::kMamba2 && with_keys) shared.keys_read.await_earlier(at.keys() + kK - key);
     const int table_bytes = supply == kDy ? fetch_weights(chunk, fetched) : 0;
     if (bulk::elect()) {
-      shared.unwritten[supply][Block::stage(at.step)] = {chunk.batch, chunk.start, 0, reverses && has_values ? chunk.bits : 0};
+      shared.unwritten[supply][Block::stage(at.step)] = {chunk.batch, chunk.start, 0,
+                                                         reverses && has_values ? chunk.bits : 0};
       if (supply == kDy) shared.steps[Block::stage(at.step)].chunk = chunk;
       bulk::expect(barrier, with_keys * sizeof keys + with_values * sizeof(ValueTile<C>) + table_bytes);
       if (with_keys) fetch_keys(p.key_maps[key], chunk, unit.group, keys, barrier);
@@ -92,7 +96,8 @@ struct Supplier : BackwardBlock<C> {
       if (!C::kMamba2 && supply == kDy) fetch_phases(chunk, index, barrier);
       // Two stages leave a replay no time for a trip to memory.
       if (kStages < 4 && reverses && supply == kV && chunk.start >> p.interval_shift)
-        bulk::prefetch_box(sweep.value_maps[kV], unit.first_column, chunk.start - (1 << p.interval_shift), unit.head, chunk.batch);
+        bulk::prefetch_box(sweep.value_maps[kV], unit.first_column, chunk.start - (1 << p.interval_shift), unit.head,
+                           chunk.batch);
     }
     landing.finish(count(chunk), fetched, [&] {
       if (with_keys) landing.clear_rows(keys, count(chunk));
@@ -108,7 +113,8 @@ struct Supplier : BackwardBlock<C> {
 #pragma unroll
     for (int pass = 0; pass < kNumbers; pass += 32) {
       const int t = (pass % C::T + lane()) % C::T, field = pass / C::T + lane() / C::T;
-      copy_async_4_if(pass + 32 <= kNumbers || pass + lane() < kNumbers, shared_address(&step.weights) + 4 * (pass + lane()),
+      copy_async_4_if(pass + 32 <= kNumbers || pass + lane() < kNumbers,
+                      shared_address(&step.weights) + 4 * (pass + lane()),
                       reinterpret_cast<const float*>(source + min(t, count(chunk) - 1)) + field);
     }
     bulk::arrive_after_copies(fetched);
@@ -120,7 +126,8 @@ struct Supplier : BackwardBlock<C> {
     BackwardStep<C>& step = shared.steps[Block::stage(at.step)];
     const uint16_t* phases = p.phases + (first_weight + first_token(p, chunk)) * kPanelPairs;
     bulk::copy(shared_address(step.phases), phases, count(chunk) * sizeof step.phases[0], barrier);
-    bulk::copy(shared_address(step.bases), p.bases + (int64_t{unit.head} * p.max_chunks + index) * kPanelPairs, sizeof step.bases, barrier);
+    bulk::copy(shared_address(step.bases), p.bases + (int64_t{unit.head} * p.max_chunks + index) * kPanelPairs,
+               sizeof step.bases, barrier);
   }
 };
 

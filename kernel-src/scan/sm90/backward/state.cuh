@@ -35,7 +35,8 @@ class TransposedPanel {
 #pragma unroll 1
     for (int i = 0; i < 2 * p_.R; ++i) {
       const int r = i / 2, column = unit_.first_column + i % 2 * 32 + thread_ % 32;
-      const float own = column < p_.P ? owed * read(initial.v, row, head, column) * read_or(1, p_.in.mimo_v, head, r, column) : 0;
+      const float own =
+          column < p_.P ? owed * read(initial.v, row, head, column) * read_or(1, p_.in.mimo_v, head, r, column) : 0;
       float key[2];
 #pragma unroll
       for (int h = 0; h < 2; ++h) key[h] = has_pair() ? read(initial.k, row, r, head, key_column(h)) : 0;
@@ -64,7 +65,8 @@ class TransposedPanel {
     }
     Fragment state;
 #pragma unroll
-    for (int j = 0; j < 8; ++j) state.at(j, 0) = transpose_matrix(sides[j].x), state.at(j, 1) = transpose_matrix(sides[j].y);
+    for (int j = 0; j < 8; ++j)
+      state.at(j, 0) = transpose_matrix(sides[j].x), state.at(j, 1) = transpose_matrix(sides[j].y);
     return unpack(state);
   }
 
@@ -72,7 +74,8 @@ class TransposedPanel {
 
   MAMBA3_DEVICE Accumulator load(const Carry& carry, int segment) const {
     const int w = thread_ / 32, g = thread_ % 32 / 4, c = thread_ % 4;
-    const float* panel = carry.states + ((int64_t{segment} * p_.units + unit_.index) * C::kPanels + panel_) * kTile * kTile;
+    const float* panel =
+        carry.states + ((int64_t{segment} * p_.units + unit_.index) * C::kPanels + panel_) * kTile * kTile;
     const float* own = panel + (2 * w * kThreads + c / 2 * 8 + g / 2) * 4 + c % 2 * 2 + g % 2;
     Accumulator state;
 #pragma unroll
@@ -113,7 +116,8 @@ template <class C>
 class ReplayedStates {
  public:
   MAMBA3_DEVICE ReplayedStates(const Problem& p, const FusedSweep& sweep, int slot, int panel, bool wanted)
-      : first_(reinterpret_cast<char*>(sweep.states) + (int64_t{slot} * replayed_states(p) * C::kPanels + panel) * sizeof(Tile)),
+      : first_(reinterpret_cast<char*>(sweep.states) +
+               (int64_t{slot} * replayed_states(p) * C::kPanels + panel) * sizeof(Tile)),
         wanted_(wanted) {}
 
   // The tile has been published.

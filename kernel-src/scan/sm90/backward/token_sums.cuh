@@ -13,10 +13,10 @@ struct FusedShares {
   using Mask = CausalMask<C, HalfAccumulator>;
   static constexpr int kHalves = C::R == 1 ? 1 : 2;  // of the scores, in which a token is a key
 
-  Shares<kWarps> read[C::T], written[C::T];             // <S Q^T, dY> and <dS K^T, X>, by warp
-  Shares<kWarps> as_key[kHalves][C::T];                 // inside the chunk, without the key's own weight
+  Shares<kWarps> read[C::T], written[C::T];         // <S Q^T, dY> and <dS K^T, X>, by warp
+  Shares<kWarps> as_key[kHalves][C::T];             // inside the chunk, without the key's own weight
   Shares<2 * C::R> as_query[C::T], diagonal[C::T];  // inside the chunk, by half and rank
-  Shares<kWarps> through[2];                            // Mamba-2's <dS, S>, by panel
+  Shares<kWarps> through[2];                        // Mamba-2's <dS, S>, by panel
 
   // Masks that half of A and dA, and meanwhile takes the sums inside the chunk. `store_scores` is called as soon as it
   // may be.

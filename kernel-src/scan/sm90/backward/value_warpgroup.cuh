@@ -1,4 +1,4 @@
-// The warpgroup on the values' side. It stages dY, and finds
+// The warpgroup on the values' side. It stages X and dY, and finds
 //   dX^T = (dS K^T) out + dY^T A
 //   Y^T  = (S Q^T) in + X^T A^T
 // and from those dv, dz and the gradients of the parameters beside them. In a replay it rotates K.
@@ -50,8 +50,11 @@ struct ValueWarpgroup : BackwardBlock<C> {
     for (const int last = at.step + steps; at.step < last; ++at.step) {
       const Step& here = this->await_step(at.step);
       if constexpr (!C::kMamba2) {
-        const Fragment raw = loader.load(this->fetched(kK, at), 0);
-        store<kTransposed>(this->replayed_keys(at).panel[0], StepPhases<C>(here).own.prepare(raw, shared.bias[kK].panel[0].get()));
+        if (this->has_pairs()) {
+          const Fragment raw = loader.load(this->fetched(kK, at), 0);
+          store<kTransposed>(this->replayed_keys(at).panel[0],
+                             StepPhases<C>(here).own.prepare(raw, shared.bias[kK].panel[0].get()));
+        }
       }
       Block::publish_operands();
       if constexpr (!C::kMamba2) shared.keys_read.arrive_for_all(at.keys());
@@ -70,16 +73,15 @@ struct ValueWarpgroup : BackwardBlock<C> {
     const PerRank<C::R> mimo_v = shared.factors.v.get();
     ValueFragment<C> v = tiles[kV].load();
     const Gate early_gate(tiles, shared.factors);
-    if constexpr (C::kVariant & 1) {
-      store<kTransposed>(shared.X_out, weigh_values(v, shared.factors, here.weights.out));
-      store<kTransposed>(shared.X, spread_values(v, shared.factors));
-    }
+    store<kTransposed>(shared.X_out, weigh_values(v, shared.factors, here.weights.out));
+    store<kTransposed>(shared.X, spread_values(v, shared.factors));
     const Accumulator rdY = upstream(early_gate);
     store<kTransposed>(shared.dY, pack(rdY));
     store<kTransposed>(shared.dY_in, pack(scaled(rdY, in)));
     add_products(sum_ranks<C>(rdY, mimo_v), v.numbers());
     Block::publish_operands();
-    if constexpr (!C::kMamba2) shared.keys_read.arrive_for_all(at.keys()), shared.keys_read.arrive_for_all(at.keys() + 1);
+    if constexpr (!C::kMamba2)
+      shared.keys_read.arrive_for_all(at.keys()), shared.keys_read.arrive_for_all(at.keys() + 1);
 
     // The carried states' shares
     Accumulator rY, rdX;
@@ -187,7 +189,8 @@ struct ValueWarpgroup : BackwardBlock<C> {
       put(sweep.keys.D, {{{dD[0]}, {dD[1]}}}, nullptr);
     } else {
       const float sum = sum_lanes(dD[0] + dD[1]);
-      if (sweep.keys.D && lane() == 0) sweep.keys.D[(unit.part(p, this->segment) * kWarps + warp()) * p.H + unit.head] = sum;
+      if (sweep.keys.D && lane() == 0)
+        sweep.keys.D[(unit.part(p, this->segment) * kWarps + warp()) * p.H + unit.head] = sum;
     }
   }
 };

@@ -21,7 +21,8 @@ __global__ void __launch_bounds__(warpgroups::kSize* warpgroups::kCount, 1)
     forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ ForwardSweep sweep) {
 #ifdef MAMBA3_WARPGROUPS
   // Registers a thread. Two consumers, the producer and the single warps have 512 together.
-  constexpr int kConsumer = !Outputs ? 160 : C::kMamba2 ? 216 : 176, kSingle = !Outputs ? 72 : C::kMamba2 ? 56 : 48;
+  constexpr bool kLight = !Outputs || (C::kPanels == 1 && C::R < 4 && !C::kMamba2);
+  constexpr int kConsumer = kLight ? 160 : C::kMamba2 ? 216 : 176, kSingle = kLight ? 72 : C::R == 4 ? 48 : 56;
   constexpr int kProducer = 512 - 2 * kConsumer - kSingle;
   auto& shared = shared_memory<ForwardShared<C, Outputs>>();
   const int group_units = p.units / p.G, group_blocks = forward_blocks(p) / p.G;

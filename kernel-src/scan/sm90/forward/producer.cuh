@@ -26,7 +26,8 @@ struct Producer : ForwardBlock<C, Outputs> {
       const PairPhases<C> phases[] = {load_phases(step, 0), load_phases(step, 1)};
       Fragment raw[C::kPanels][kKeys];
 #pragma unroll
-      for (int i = 0; i < C::kPanels * kKeys; ++i) raw[i / kKeys][i % kKeys] = loader.load(shared.raw(step)[i % kKeys], i / kKeys);
+      for (int i = 0; i < C::kPanels * kKeys; ++i)
+        raw[i / kKeys][i % kKeys] = loader.load(shared.raw(step)[i % kKeys], i / kKeys);
       shared.keys_read.release(step);
       shared.keys_used.await_earlier(step);
       if constexpr (C::kPanels > 1) prepare_plain(step, raw[1]);
@@ -50,12 +51,14 @@ struct Producer : ForwardBlock<C, Outputs> {
     const auto& phases = shared.units[unit].phases[step % unsigned{Block::Shared::kFetchStages}];
     PairPhases<C> own;
 #pragma unroll
-    for (int k = 0; k < C::kTokenGroups; ++k) own.two[k] = reinterpret_cast<const uint32_t*>(phases.tokens[k])[threadIdx.x];
+    for (int k = 0; k < C::kTokenGroups; ++k)
+      own.two[k] = reinterpret_cast<const uint32_t*>(phases.tokens[k])[threadIdx.x];
     own.poison = phases.poison[threadIdx.x / 4];
     return own;
   }
 
-  MAMBA3_DEVICE void prepare_rotated(int step, const Fragment (&raw)[kKeys], PairPhases<C> phases, const PairPhases<C>& second) const {
+  MAMBA3_DEVICE void prepare_rotated(int step, const Fragment (&raw)[kKeys], PairPhases<C> phases,
+                                     const PairPhases<C>& second) const {
     // Unrolled, this would overflow the instruction cache.
 #pragma unroll 1
     for (int u = 0; u < kForwardUnits; ++u, phases = second) {

@@ -12,7 +12,8 @@
 
 namespace mamba3::sm90 {
 
-// A tensor of float32 or bfloat16 with a number for each token, or for angles each token and pair. Strides are in bytes.
+// A tensor of float32 or bfloat16 with a number for each token, or for angles each token and pair. Strides are in
+// bytes.
 struct Track {
   const char* data;
   int64_t batch, head, pair;
@@ -46,7 +47,11 @@ template <class C, bool Outputs>
 struct ForwardShared {
   static constexpr int kKeys = Outputs ? 2 : 1;  // q and k, or k alone
   // A carry's steps are shorter than a trip to memory. Mamba-2's keys are used where they were fetched.
-  static constexpr int kFetchStages = C::kMamba2 ? 4 : Outputs ? 1 : C::R == 1 ? 2 : 4, kPreparedStages = C::kMamba2 ? kFetchStages : 2;
+  static constexpr int kFetchStages = C::kMamba2  ? 4
+                                      : Outputs   ? 1
+                                      : C::R == 1 ? 2
+                                                  : 4,
+                       kPreparedStages = C::kMamba2 ? kFetchStages : 2;
   static constexpr int kValueStages = Outputs ? 1 : C::R == 1 && !C::kMamba2 ? 2 : 4, kSteps = 2 * kValueStages;
 
   struct OfUnit {
@@ -66,7 +71,7 @@ struct ForwardShared {
   Tile A[kForwardUnits];
   OfUnit units[kForwardUnits];
   Signal<1> keys_landed;
-  Signal<kFetchStages> keys_fetched, keys_read;        // with the phases
+  Signal<kFetchStages> keys_fetched, keys_read;  // with the phases
   Signal<kPreparedStages> keys_prepared, keys_used;
 
   MAMBA3_DEVICE auto& raw(int step) { return fetched[step % unsigned{kFetchStages}]; }
@@ -76,7 +81,9 @@ struct ForwardShared {
   }
 
   // Mamba-2 has no producer.
-  MAMBA3_DEVICE void await_prepared(int step) const { C::kMamba2 ? keys_fetched.await(step) : keys_prepared.await(step); }
+  MAMBA3_DEVICE void await_prepared(int step) const {
+    C::kMamba2 ? keys_fetched.await(step) : keys_prepared.await(step);
+  }
 
   MAMBA3_DEVICE void init() {
     keys_fetched.init(C::kMamba2 ? 1 : 1 + kForwardUnits), keys_read.init(kWarps), keys_landed.init(1);

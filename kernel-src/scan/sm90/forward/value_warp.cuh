@@ -114,7 +114,8 @@ struct ValueWarp : ForwardBlock<C, Outputs> {
   // As TokenWeights and write_tables. Past the sequence's end, after `tokens`, a token has no weight and does not
   // decay. `reload` is called once `loaded` has been read.
   template <class Reload>
-  MAMBA3_DEVICE void weigh(const Scalars& scalars, const Loaded& loaded, int tokens, Weights<C>& weights, Reload reload) {
+  MAMBA3_DEVICE void weigh(const Scalars& scalars, const Loaded& loaded, int tokens, Weights<C>& weights,
+                           Reload reload) {
     constexpr int kPasses = sm90::kPasses<C>, kLanes = C::T / kPasses;
     float level[kPasses], self[kPasses], later[kPasses];
 #pragma unroll

@@ -77,8 +77,9 @@ inline void copy_box(uint32_t target, const TensorMap& map, int column, int toke
                      uint32_t barrier) {
   emulator::require(target % 1024 == 0, "misaligned box");
   start_load(target, 128 * map.box[1] * map.box[2], barrier, [=, &map] {
-    for_box(target, map, column, token, head, batch,
-            [](void* piece, const void* source) { source ? std::memcpy(piece, source, 16) : std::memset(piece, 0, 16); });
+    for_box(target, map, column, token, head, batch, [](void* piece, const void* source) {
+      source ? std::memcpy(piece, source, 16) : std::memset(piece, 0, 16);
+    });
   });
 }
 
