@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device.h"
+#include "realign.h"
 #include "scan.h"
 #include "scan_checks.h"
 
@@ -27,10 +28,10 @@ class ScanCall {
   Operands view(const OperandTensors& t) {
     const int alignment = &t == &inputs ? input_alignment() : value_alignment();
     const int32_t dtype = code_of(*t.v);
-    return {call.rows(t.q, dtype, kKeyAlignment),
-            call.rows(t.k, dtype, kKeyAlignment),
-            call.rows(t.v, dtype, alignment),
-            call.rows(t.z, dtype, alignment),
+    return {rows(t.q, dtype, kKeyAlignment),
+            rows(t.k, dtype, kKeyAlignment),
+            rows(t.v, dtype, alignment),
+            rows(t.z, dtype, alignment),
             call.values(t.angles),
             call.values(t.adt),
             call.values(t.dt),
@@ -48,7 +49,8 @@ class ScanCall {
   Rows output(const Tensor* y) { return call.rows(y, code_of(*inputs.v), value_alignment()); }
 
   Rows upstream(const Tensor* dy) {
-    return shape.by_rank && !wide() ? call.rows(dy, kBfloat16, value_alignment()) : call.rows(dy, code_of(*inputs.v), input_alignment());
+    return shape.by_rank && !wide() ? call.rows(dy, kBfloat16, value_alignment())
+                                    : rows(dy, code_of(*inputs.v), input_alignment());
   }
 
   void* checkpoints(const Tensor* t) const {
@@ -73,6 +75,24 @@ class ScanCall {
   bool taken() const { return shape.B > 0; }
 
  private:
+  // As call.rows, with a faster copy for 16-bit rows.
+  Rows rows(const Tensor* t, int32_t dtype, int alignment) {
+    const bool realigns = t && dtype != kFloat32 && t->sizes().back() % 8 == 0;
+    const Rows given = call.rows(t, dtype, realigns ? 2 : alignment);
+    const int64_t offsets =
+        reinterpret_cast<intptr_t>(given.data) | given.batch | given.head | given.token | given.rank;
+    if (offsets % alignment == 0) return given;
+
+    const auto sizes = t->sizes();
+    const int ranks = sizes.size() == 5 ? narrow(sizes[2]) : 1, heads = narrow(sizes[sizes.size() - 2]),
+              width = narrow(sizes.back());
+    const int64_t head = 2 * width, rank = heads * head, token = ranks * rank;
+    STD_TORCH_CHECK(token < kMaxStride, "mamba3: one token's row is too wide for the CUDA kernels");
+    char* const target = call.workspace.take<char>(2 * t->numel());
+    launch_beside(call, *t, realign, Realign{given, target, shape.B, shape.S, ranks, heads, width});
+    return {target, shape.S * token, head, static_cast<uint32_t>(token), static_cast<uint32_t>(rank)};
+  }
+
   static constexpr int kKeyAlignment = 16;
 
   bool wide() const { return shape.dtype == Dtype::Float32; }
