@@ -132,9 +132,10 @@ struct KeyWarpgroup : BackwardBlock<C> {
     begin_products(rdS);
     multiply_half<kSet>(rA, sQ.panel[0], sK.panel[0], key);
     if constexpr (C::kPanels > 1) multiply_half<kAdd>(rA, sQ.panel[1], sK.panel[1], key);
-    multiply_half<kSet>(rdA, shared.dY, shared.X, key);
+    multiply_half<kSet>(rdA, this->template staged<kDY>(at), this->template staged<kX>(at), key);
     end_products();
-    multiply<kAdd, kTransposed, kPlain>(rdS, sQ.panel[panel], shared.dY_in);
+    if constexpr (C::kMamba2) add_through(here), begin_products(rdS);
+    multiply<kAdd, kTransposed, kPlain>(rdS, sQ.panel[panel], shared.staged[kDYIn]);
     multiply_carried(rdKr[kLast], kLast);
     end_products();
     await_products<1>(rA, rdA);
@@ -181,13 +182,20 @@ struct KeyWarpgroup : BackwardBlock<C> {
     shared.added.arrive(at.chunks);
   }
 
+  // This panel's share of <decay dS, S>, while the scores are multiplied.
+  MAMBA3_DEVICE void add_through(Step& here) const {
+    shared.state_fetched.await(at.chunks);
+    const float through = sum_lanes(inner_product(rdS, unpack(load<kTransposed>(entering_state(0)))));
+    if (lane() == 0) here.shares.through[key].x[warp()] = has_panel ? through : 0;
+  }
+
   MAMBA3_DEVICE void multiply_carried(Accumulator& rdKr, int m) const {
     multiply<kSet, kTransposed, kTransposed>(rdKr, shared.states[key].panel[m],
-                                             key == kQ ? shared.dY_in : shared.X_out);
+                                             shared.staged[key == kQ ? kDYIn : kXOut]);
   }
 
   // Leaves this warpgroup's keys and its panel of dS in shared memory, fetches its panel of S, and decays dS.
-  MAMBA3_DEVICE void stage_operands(Step& here, const Phases& phases, int nth, bool stored) {
+  MAMBA3_DEVICE void stage_operands(const Step& here, const Phases& phases, int nth, bool stored) {
     shared.multiplied.await_earlier(at.chunks);  // frees the tiles
     replayed.fetch(nth, stored, entering_state(0), shared.state_fetched.at(at.chunks));
     const float decay = here.weights.decay();
@@ -198,9 +206,6 @@ struct KeyWarpgroup : BackwardBlock<C> {
       stage_state();
       if (has_panel && MAMBA3_SELDOM(sweep.keys.upstream.dssm))
         store<kTransposed>(shared.prepared[0].panel[panel], pack_remainder(rdS));
-      shared.state_fetched.await(at.chunks);
-      const float through = sum_lanes(inner_product(rdS, unpack(load<kTransposed>(entering_state(0)))));
-      if (lane() == 0) here.shares.through[key].x[warp()] = has_panel ? through : 0;
     } else {
       if constexpr (C::kPanels == 1) stage_state();
       if (this->has_pairs())

@@ -71,18 +71,21 @@ class StepPhases {
   uint32_t since_start_[C::kTokenGroups < 4 ? 4 : C::kTokenGroups];
 };
 
+// Mamba-2's products read the last two where `v` and `dy` were fetched.
+enum Staged : int { kXOut, kDYIn, kX, kDY };
+
 // Every tile has a row for each (rank, token), or for the state each column of the values.
 template <class C>
 struct BackwardShared {
   // As many as fit. A replay's steps are shorter than a trip to memory.
-  static constexpr int kStages = C::R == 4 ? 4 : C::kPanels == 1 ? 3 : 2;
-  static constexpr int kKeySlots = C::kMamba2 ? 2 * kStages : C::kPanels == 1 ? 4 : C::R == 1 ? 2 : 3;
+  static constexpr int kStages = C::R == 4 ? 4 : C::kPanels == 1 || C::kMamba2 ? 3 : 2;
+  static constexpr int kKeySlots = C::kMamba2 || C::kPanels == 1 ? 4 : C::R == 1 ? 2 : 3;
 
   Keys<C> fetched[kKeySlots];            // k, and in reverse then q
   Keys<C> prepared[C::kMamba2 ? 1 : 2];  // a replay has K in each by turns. Mamba-2 has what rounding drops of dS
   Keys<C> states[2];                     // S and dS, which Q and K read
-  Tile X, X_out, dY_in, dY;
-  Tile A, dA[2];  // transposed, but for K's dA. A replay has X out in each dA by turns
+  Tile staged[C::kMamba2 ? 2 : 4];       // see Staged
+  Tile A, dA[2];                         // transposed, but for K's dA. A replay has X out in each dA by turns
   ValueTile<C> values[kStages][kSupplies - C::kMamba2];  // dv and dz take the place of v and z
   BackwardStep<C> steps[kStages];
   Chunk unwritten[kSupplies][kStages];  // whose results a stage will hold; without tokens if none
@@ -139,6 +142,15 @@ struct BackwardBlock {
   // Q or K, in a step in reverse.
   MAMBA3_DEVICE Keys<C>& keys(int key, const Progress& at) const {
     return C::kMamba2 ? fetched(key, at) : shared.prepared[C::kMamba2 ? 0 : key];
+  }
+
+  template <Staged Name>
+  MAMBA3_DEVICE Tile& staged(const Progress& at) const {
+    if constexpr (C::kMamba2 && Name >= kX) {
+      return reinterpret_cast<Tile&>(shared.values[stage(at.step)][Name == kX ? kV : kDy]);
+    } else {
+      return shared.staged[Name];
+    }
   }
 
   MAMBA3_DEVICE Keys<C>& replayed_keys(const Progress& at) const { return keys(C::kMamba2 ? kK : at.step & 1, at); }

@@ -21,6 +21,7 @@ struct Supplier : BackwardBlock<C> {
   const int64_t first_sum = int64_t{unit.index} * p.tokens, first_weight = int64_t{unit.head} * p.tokens;
   Landing<C> landing{shared.landed[supply]};
   Progress at;
+  bool reversed[2] = {};  // the last two steps
 
   MAMBA3_DEVICE void run() {
     constexpr int kOpens = Chunk::kOpensInterval | Chunk::kOpensSequence;
@@ -84,7 +85,13 @@ struct Supplier : BackwardBlock<C> {
     const uint32_t fetched = shared.step_fetched.at(at.step), barrier = landing.barrier(count(chunk), fetched);
     Keys<C>& keys = this->fetched(key, at);
     free_stage();
-    if (!C::kMamba2 && with_keys) shared.keys_read.await_earlier(at.keys() + kK - key);
+    if constexpr (C::kMamba2) {
+      // The four slots hold the keys of three steps only if at most one of them is in reverse.
+      if (with_keys && at.step >= 2 && reversed[0] + reversed[1] + reverses > 1) shared.step_done.await(at.step - 2);
+      reversed[0] = reversed[1], reversed[1] = reverses;
+    } else if (with_keys) {
+      shared.keys_read.await_earlier(at.keys() + kK - key);
+    }
     const int table_bytes = supply == kDy ? fetch_weights(chunk, fetched) : 0;
     if (bulk::elect()) {
       shared.unwritten[supply][Block::stage(at.step)] = {chunk.batch, chunk.start, 0,

@@ -16,7 +16,7 @@ struct FusedShares {
   Shares<kWarps> read[C::T], written[C::T];         // <S Q^T, dY> and <dS K^T, X>, by warp
   Shares<kWarps> as_key[kHalves][C::T];             // inside the chunk, without the key's own weight
   Shares<2 * C::R> as_query[C::T], diagonal[C::T];  // inside the chunk, by half and rank
-  Shares<kWarps> through[2];                        // Mamba-2's <dS, S>, by panel
+  Shares<kWarps> through[2];                        // Mamba-2's decay <dS, S>, by panel
 
   // Masks that half of A and dA, and meanwhile takes the sums inside the chunk. `store_scores` is called as soon as it
   // may be.
@@ -47,7 +47,7 @@ struct FusedShares {
     const float keyed = kHalves == 1 ? as_key[0][t].sum() : as_key[0][t].sum() + as_key[kHalves - 1][t].sum();
     const float dlater = fmaf(written[t].sum(), weights.decay_after(t), keyed);
     if constexpr (C::kMamba2) {
-      const float across = (through[0].sum() + through[1].sum()) * weights.decay();
+      const float across = through[0].sum() + through[1].sum();
       const float write = t == tokens - 1 ? across : fmaf(weights.later[t], dlater, -inside);
       sums.mamba2.read[first + t] = carried;
       sums.mamba2.write[first + t] = write;

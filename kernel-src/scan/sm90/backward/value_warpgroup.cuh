@@ -66,6 +66,7 @@ struct ValueWarpgroup : BackwardBlock<C> {
   MAMBA3_DEVICE void reverse_step(Step& here) {
     auto& tiles = shared.values[Block::stage(at.step)];
     const Keys<C>&sQ = this->keys(kQ, at), &sK = this->keys(kK, at);
+    Tile &sX = this->template staged<kX>(at), &sdY = this->template staged<kDY>(at);
 
     // D's gradient may nearly cancel, so it is taken before X and dY are rounded.
     shared.multiplied.await_earlier(at.chunks);  // frees the tiles
@@ -73,11 +74,11 @@ struct ValueWarpgroup : BackwardBlock<C> {
     const PerRank<C::R> mimo_v = shared.factors.v.get();
     ValueFragment<C> v = tiles[kV].load();
     const Gate early_gate(tiles, shared.factors);
-    store<kTransposed>(shared.X_out, weigh_values(v, shared.factors, here.weights.out));
-    store<kTransposed>(shared.X, spread_values(v, shared.factors));
+    store<kTransposed>(shared.staged[kXOut], weigh_values(v, shared.factors, here.weights.out));
+    if constexpr (!C::kMamba2) store<kTransposed>(sX, spread_values(v, shared.factors));
     const Accumulator rdY = upstream(early_gate);
-    store<kTransposed>(shared.dY, pack(rdY));
-    store<kTransposed>(shared.dY_in, pack(scaled(rdY, in)));
+    if constexpr (!C::kMamba2) store<kTransposed>(sdY, pack(rdY));
+    store<kTransposed>(shared.staged[kDYIn], pack(scaled(rdY, in)));
     add_products(sum_ranks<C>(rdY, mimo_v), v.numbers());
     Block::publish_operands();
     if constexpr (!C::kMamba2)
@@ -109,9 +110,9 @@ struct ValueWarpgroup : BackwardBlock<C> {
     // The chunk's own shares. Mamba-2 has no gate, and so no use for Y.
     begin_products(rdX);
     if constexpr (!C::kMamba2) begin_products(rY);
-    multiply<kAdd, kTransposed, kTransposed>(rdX, shared.dY, shared.A);
+    multiply<kAdd, kTransposed, kTransposed>(rdX, sdY, shared.A);
     end_products();
-    if constexpr (!C::kMamba2) multiply<kAdd, kTransposed, kPlain>(rY, shared.X, shared.A), end_products();
+    if constexpr (!C::kMamba2) multiply<kAdd, kTransposed, kPlain>(rY, sX, shared.A), end_products();
     await_products<!C::kMamba2>(rdX);
     tiles[kV].store(sum_ranks<C>(rdX, mimo_v));
     if constexpr (C::R > 1) {
