@@ -11,6 +11,7 @@ from packaging.requirements import Requirement
 from transformers import LlamaConfig
 from vllm import EngineArgs
 from vllm.config import CompilationMode
+from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 from vllm.transformers_utils.config import get_config
 
@@ -66,6 +67,21 @@ def test_the_defaults(tmp_path):
     assert engine.compilation_config.mode == CompilationMode.NONE
     assert (engine.model_config.dtype, config.ssm_dtype(engine)) == (torch.bfloat16, torch.float32)
     assert configured(tmp_path, {}, max_model_len=1 << 20).model_config.max_model_len == 1 << 20
+
+
+def test_the_default_number_of_requests_fits_the_memory(tmp_path, monkeypatch):
+    """The 1.5B MIMO shape has 3 GB of weights, and 67 MiB of states a request."""
+    shape = {"d_model": 2048, "n_layer": 24, "d_intermediate": 3824, "vocab_size": 128_256, "attn_layer_idx": []}
+    shape["ssm_cfg"] = {"layer": "Mamba3", "is_mimo": True}
+
+    def requests(gib, **options):
+        monkeypatch.setattr(type(current_platform), "get_device_total_memory", classmethod(lambda *_: gib << 30))
+        return configured(tmp_path, shape, gpu_memory_utilization=1.0, **options).scheduler_config.max_num_seqs
+
+    assert 50 < requests(8) < 70
+    assert requests(8, kv_cache_memory_bytes=1 << 30) == 15
+    assert requests(8, max_num_seqs=75) == 75
+    assert requests(800) in EngineArgs.get_batch_defaults(1)[1].values()
 
 
 @pytest.mark.parametrize(

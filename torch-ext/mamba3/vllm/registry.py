@@ -12,7 +12,10 @@ from .config import ATTENTION_FREE, HYBRID, Parser, check_engine
 class EngineDefaults(MambaModelConfig):
     @classmethod
     def verify_and_update_config(cls, vllm_config: VllmConfig) -> None:
+        from .capacity import limit_requests
+
         check_engine(vllm_config)
+        limit_requests(vllm_config)
         # The model runs on fused kernels already. Without a compiler, vLLM captures whole decoding steps.
         vllm_config.compilation_config.mode = CompilationMode.NONE
         super().verify_and_update_config(vllm_config)

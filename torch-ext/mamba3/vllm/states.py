@@ -34,7 +34,7 @@ class Contents(NamedTuple):
 
     def words(self) -> tuple[int, int]:
         """Of the slot's two parts."""
-        pages, marks = (None, None) if self.pool is None else self.pool[:2]
+        pages, marks = (None, None) if self.pool is None else (self.pool.pages, self.pool.marks)
         return _words(pages), _words(marks) + _words(self.conv)
 
 
