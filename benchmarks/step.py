@@ -189,9 +189,10 @@ def main() -> None:
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}; H = {H}, P = {P}, N = {N}")
     for part in args.parts or ["float32", "bfloat16", "drift"]:
-        print_drift() if part == "drift" else print_times(
-            args.batches, getattr(torch, part), not args.no_peer, args.alone
-        )
+        if part == "drift":
+            print_drift()
+        else:
+            print_times(args.batches, getattr(torch, part), not args.no_peer, args.alone)
 
 
 if __name__ == "__main__":

@@ -133,7 +133,8 @@ def step_projection(args: MixerArgs, place: Place, layout: Layout, backend: str)
     """`step_scan` from a layer's projection, with its norms and its dt in the same kernel."""
     H, P, R, N = args.H, args.P, args.R, args.N
     sizes = {"H": H, "P": P, "R": R, "N": N, "Na": args.Na, "width": 2 * (H * P + R * args.G * N) + 3 * H + args.Na}
-    _check_call("the projection", args.projection, _LAYER.check(*args[:11], sizes=sizes), place, layout)
+    sizes = _LAYER.check(args.projection, *_parameters(args), sizes=sizes)
+    _check_call("the projection", args.projection, sizes, place, layout)
     return _step_projection(args, place, layout, backend)
 
 
@@ -145,6 +146,10 @@ def check_pool(pool: DelayedPool, indices: Tensor | None, sizes: Sizes, x: Tenso
 def is_compiled(layout: Layout, device: torch.device) -> bool:
     """Whether the CUDA kernels would step such a pool."""
     return compiled.unavailable(device) is None and cuda.size_refusal(layout) is None
+
+
+def _parameters(a: MixerArgs) -> tuple[Tensor | None, ...]:
+    return a.k_weight, a.q_weight, a.dt_bias, a.q_bias, a.k_bias, a.mimo_v, a.mimo_o, a.mimo_z, a.D, a.norm_weight
 
 
 def _place(
@@ -195,7 +200,7 @@ def _fill_projection(args: MixerArgs, place: Place, layout: Layout, backend: str
     if _uses_cuda(place, layout, backend, y):
         x = x if x.dtype is layout.dtype and x.stride(2) == 1 else x.to(layout.dtype).contiguous()
         options = args.G, args.eps, args.A_floor, args.interleaved
-        cuda.step("cuda_delayed_projection", place, layout, y, x, *args[1:11], *options)
+        cuda.step("cuda_delayed_projection", place, layout, y, x, *_parameters(args), *options)
     else:
         scan = mamba3_mixer.whole_scan_args(args)
         _portable(Tokens(*scan.operands, args.interleaved, args.eps), place, layout, y)  # type: ignore[call-arg]

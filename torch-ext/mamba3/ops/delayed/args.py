@@ -48,6 +48,10 @@ class Place(NamedTuple):
     # call and the last that wrote the pool, the indices or the parameters, as a model's embedding is.
     early: bool = False
 
+    @property
+    def pool(self) -> tuple[Tensor, Tensor]:
+        return self.pages, self.marks
+
     def most_tokens(self, layout: Layout) -> int:
         """That one sequence may have."""
         most = min(LONGEST_DRAFT, layout.window)

@@ -32,7 +32,8 @@ def check_place(
             raise ValueError(f"the pool was made with {axis} = {size}, but the call has {axis} = {sizes[axis]}")
     known: Sizes = {axis: sizes[axis] for axis in ("n", "H") if axis in sizes}
     known["words"] = layout.words if torch.compiler.is_compiling() else _words(layout)
-    found = (_DRAFT_SLOTS if drafts else _SLOTS).check(*place[:3], place.num_accepted, sizes=known, beside=beside)
+    shapes = _DRAFT_SLOTS if drafts else _SLOTS
+    found = shapes.check(*place.pool, place.indices, place.num_accepted, sizes=known, beside=beside)
     if place.indices is None and found.setdefault("n", found["slots"]) != found["slots"]:
         needs = f"a slot for each of the {found['n']} sequences, got {found['slots']}"
         raise ValueError(f"without state_indices the pool needs {needs}")

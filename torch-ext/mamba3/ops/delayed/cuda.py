@@ -17,7 +17,7 @@ _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 def refusal(place: Place, layout: Layout, tokens: int = 1) -> str | None:
     """Why the kernels cannot serve a call with up to `tokens` a sequence, or None."""
-    for x in place[:2]:
+    for x in place.pool:
         slot, head, word = x.stride()
         if word != 1 or math.gcd(x.data_ptr() // 4, slot, head) % 4 != 0:
             return "the CUDA kernels need the rows of a DelayedPool's tensors to be contiguous and 16-byte aligned"
@@ -58,4 +58,5 @@ def move(place: Place, layout: Layout, state: tuple[Tensor | None, ...], into_po
 
 
 def _pool(place: Place, layout: Layout) -> tuple[Any, ...]:
-    return *place[:2], *layout[:5], _DTYPES[layout.dtype], layout.lossless, layout.seed, *place[2:4]
+    sizes = layout.P, layout.N, layout.R, layout.Na, layout.window
+    return *place.pool, *sizes, _DTYPES[layout.dtype], layout.lossless, layout.seed, place.indices, place.null_index

@@ -73,6 +73,10 @@ class Page(NamedTuple):
     scalars: Tensor  # (n, H, C, 3): adt, and the weights of the token and of the one before it
     mimo_v: Tensor  # (n, H, R, P)
 
+    @property
+    def ring(self) -> tuple[Tensor, ...]:
+        return self.keys, self.values, self.angles, self.scalars
+
     @classmethod
     def of(cls, pages: Tensor, layout: Layout) -> "Page":
         """Views of `pages` (n, H, words)."""

@@ -16,7 +16,7 @@ from .pages import MARK_WORDS, Layout, Page, load_ssm, store_ssm
 
 def take(place: Place, layout: Layout, n: int) -> State:
     slots = _slots(place, n)
-    pages, marks = pools.take(place[:2], slots, len(place.pages))
+    pages, marks = pools.take(place.pool, slots, len(place.pages))
     page, (start, count, _, _) = Page.of(pages, layout), _fields(marks, layout)
     with torch.autocast(pages.device.type, enabled=False):
         ring = _Ring(page, start, count)
@@ -33,7 +33,7 @@ def put(place: Place, layout: Layout, ssm: Tensor, angle: Tensor | None, k: Tens
     store_ssm(page, layout, ssm)
     if angle is not None and k is not None and v is not None:
         page.angles[:, :, 0], page.keys[:, :, 0, : layout.R], page.values[:, :, 0] = angle, k.transpose(1, 2), v
-    pools.put(place[:2], _slots(place, n), len(place.pages), (pages, marks))
+    pools.put(place.pool, _slots(place, n), len(place.pages), (pages, marks))
 
 
 def accept(place: Place, layout: Layout) -> None:
@@ -110,7 +110,7 @@ def _append(tokens: Tokens, page: Page, layout: Layout, start: Tensor, count: Te
     token = (torch.arange(C, device=dt.device) - (start + count)[..., None]) % C  # that each position would take
     scalars = torch.stack((adt, dt * trap.sigmoid(), dt * (-trap).sigmoid()), dim=3)
     keys = pad(turned(t.k, t.k_bias), (0, 0, 0, layout.ranks - layout.R))
-    for stored, new in zip(page[2:6], (keys, t.v.transpose(1, 2), theta, scalars), strict=True):
+    for stored, new in zip(page.ring, (keys, t.v.transpose(1, 2), theta, scalars), strict=True):
         chosen = _entries(new.to(stored.dtype), token.clamp(max=new.shape[2] - 1))
         stored.copy_(torch.where(_like(token < lengths[..., None], stored), chosen, stored))
     return turned(t.q, t.q_bias)
@@ -144,7 +144,7 @@ class _Ring:
         self.count, self.order = count, torch.arange(page.keys.shape[2], device=count.device)
         positions, live = (start[..., None] + self.order) % len(self.order), self.order < count[..., None]
         self.keys, self.values, self.angles, self.scalars = (
-            torch.where(_like(live, x), _entries(x, positions).float(), 0) for x in page[2:6]
+            torch.where(_like(live, x), _entries(x, positions).float(), 0) for x in page.ring
         )
         self.keys = self.keys[:, :, :, : page.mimo_v.shape[2]]
 
