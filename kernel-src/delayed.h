@@ -36,7 +36,7 @@ enum class Decay : int { Adt, A, RawRate };
 // From 1 to kLongestDraft tokens of each sequence, and no more than the window.
 struct DelayedStep {
   DelayedPool pool;
-  Slots slots;            // with a second axis, of size J: see `LoadedMark`
+  Slots slots;            // with a second axis, of size J: see `settled`
   Integers cu_seqlens;    // may be absent
   Integers num_accepted;  // of each sequence's last draft; absent means all
   int J;                  // 0 without that axis

@@ -22,26 +22,17 @@ MAMBA3_DEVICE Span find_span(const DelayedStep& s, int sequence, int& end) {
 
 // With one slot a sequence, its mark forgets the rejected tokens. With J slots, the page is in the first, and slot j
 // has the mark after token j of the last draft.
-struct LoadedMark {
-  Mark raw;
-  int accepted = kLongestDraft;
-
-  MAMBA3_DEVICE LoadedMark(const DelayedStep& s, int sequence, int64_t slot, int head) {
-    if (s.num_accepted.data) accepted = min(max(read(s.num_accepted, sequence), int64_t{0}), int64_t{kLongestDraft});
-    if (s.num_accepted.data && s.J) {
-      const int64_t chosen = slot_of(s.slots, sequence, min(max(accepted, 1), s.J) - 1);
-      slot = chosen == kPadding ? slot : chosen, accepted = kLongestDraft;
-    }
-    raw = mark_of(s.pool, slot, head);
+MAMBA3_DEVICE Mark settled(Mark first, const DelayedStep& s, int sequence, int head) {
+  if (!s.num_accepted.data) return bounded(first, s.pool);
+  const int accepted = min(max(read(s.num_accepted, sequence), int64_t{0}), int64_t{kLongestDraft});
+  if (s.J) {
+    const int64_t chosen = slot_of(s.slots, sequence, min(max(accepted, 1), s.J) - 1);
+    return bounded(chosen == kPadding ? first : mark_of(s.pool, chosen, head), s.pool);
   }
-
-  // This waits for the load.
-  MAMBA3_DEVICE Mark settled(const DelayedPool& pool) const {
-    Mark mark = bounded(raw, pool);
-    mark.count -= max(mark.drafted - accepted, 0);
-    return mark;
-  }
-};
+  Mark mark = bounded(first, s.pool);
+  mark.count -= max(mark.drafted - accepted, 0);
+  return mark;
+}
 
 // By one warp, of which a lane takes a slot.
 MAMBA3_DEVICE void store_marks(const DelayedStep& s, int sequence, int head, const Mark& mark, int T) {
@@ -124,12 +115,12 @@ __global__ void __launch_bounds__(kRingThreads, F::kUsual ? (F::kMimo ? 6 : 7) :
 
   const Ring<F> ring(s.pool, layout, slot, head);
   // Loads return in order, so the mark, on which the ring's depend, goes first.
-  const LoadedMark loaded(s, sequence, slot, head);
+  const Mark first = mark_of(s.pool, slot, head);
   ring.fetch_upper();
   if (!F::kNarrow && s.pool.lossless) prefetch(ring.stored_lower(), 2 * ring.P * ring.N);
   Tokens<F>{s, layout, ring, head, span}.fetch_parameters();
   if (head == 0) prefetch_marks(s, sequence + layout.sequences_ahead);
-  Mark mark = loaded.settled(s.pool);
+  Mark mark = settled(first, s, sequence, head);
   if (MAMBA3_SELDOM(span.T == 0)) {
     await_copies();
     __syncthreads();  // ends the reads of the mark
