@@ -161,7 +161,7 @@ MAMBA3_DEVICE void zero_padding(const Seen& links, float* values) {
   }
 }
 
-template <Dtype D, Kind K, int kForwardBatch = 4, int kForwardBlocks = 6>
+template <Dtype D, Kind K>
 __global__ void __launch_bounds__(kThreads, kForwardBlocks)
     forward_kernel(const __grid_constant__ Conv c, const __grid_constant__ Values out, const Grouping grouping) {
   using Input = Reader<D, K, true, false>;
@@ -190,7 +190,7 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocks)
 }
 
 // A pack's dx also needs the gradients at the next kReach tokens.
-template <Dtype D, Kind K, int kBackwardBatch = 3, int kBackwardBlocks = 4>
+template <Dtype D, Kind K, int kBackwardBatch = K == Kind::Plain ? 4 : 3, int kBackwardBlocks = 4>
 __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
     backward_kernel(const __grid_constant__ Conv c, const __grid_constant__ ConvGradients d, const Grouping grouping) {
   using Input = Reader<D, K, true, true>;
@@ -245,10 +245,9 @@ bool is_plain(const Conv& c, const Values& t) {
 
 cudaError_t forward(const Conv& c, const Values& out, cudaStream_t stream) {
   const Grouping grouping(c);
-  const int X = getenv("CV") ? atoi(getenv("CV")) : 1;
   return pick_dtype(c.x.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
-    return launch(X && is_plain(c, c.x) ? (X == 1 ? forward_kernel<D, Kind::Plain> : X == 2 ? forward_kernel<D, Kind::Plain, 4, 8> : X == 3 ? forward_kernel<D, Kind::Plain, 2, 10> : forward_kernel<D, Kind::Plain, 8, 5>) : c.flags ? forward_kernel<D, Kind::Packed> : forward_kernel<D, Kind::General>, grouping.blocks(c), kThreads, 0, stream,
+    return launch(c.flags ? forward_kernel<D, Kind::Packed> : forward_kernel<D, Kind::General>, grouping.blocks(c), kThreads, 0, stream,
                   c, out, grouping);
   });
 }
@@ -260,7 +259,7 @@ cudaError_t backward(const Conv& c, const ConvGradients& d, cudaStream_t stream)
   const int X = getenv("CV") ? atoi(getenv("CV")) : 1;
   return pick_dtype(c.x.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
-    return launch(X && is_plain(c, c.x) && is_plain(c, d.out) ? (X == 1 ? backward_kernel<D, Kind::Plain> : X == 2 ? backward_kernel<D, Kind::Plain, 4, 4> : X == 3 ? backward_kernel<D, Kind::Plain, 2, 6> : backward_kernel<D, Kind::Plain, 2, 5>) : c.flags ? backward_kernel<D, Kind::Packed> : backward_kernel<D, Kind::General>, grouping.blocks(c), kThreads, 0,
+    return launch(is_plain(c, c.x) && is_plain(c, d.out) ? backward_kernel<D, Kind::Plain> : !c.flags && X > 1 ? (X == 2 ? backward_kernel<D, Kind::General, 2, 4> : X == 3 ? backward_kernel<D, Kind::General, 2, 5> : backward_kernel<D, Kind::General, 1, 6>) : c.flags ? backward_kernel<D, Kind::Packed> : backward_kernel<D, Kind::General>, grouping.blocks(c), kThreads, 0,
                   stream, c, d, grouping);
   });
 }

@@ -7,23 +7,18 @@ namespace {
 
 constexpr int kBlocks = 2;  // of the largest thread group on a multiprocessor, which leaves a thread 64 registers
 
-template <Dtype D, bool NormFirst, int X = 0>
-__global__ void __launch_bounds__(kMaxGroupThreads, X & 2 && D != Dtype::Float32 ? 3 : kBlocks)
+template <Dtype D, bool NormFirst>
+__global__ void __launch_bounds__(kMaxGroupThreads, kBlocks)
     forward_kernel(const __grid_constant__ GatedNorm n, const Grouping grouping) {
   __shared__ float shares[1][kMaxGroupThreads / 32];
   const Member<D> member(n, grouping);
   constexpr int V = Member<D>::V, kPacks = Member<D>::kPacks;
   const int64_t row = member.first_row;
   Pack<D, V> xs[kPacks], zs[kPacks];
-  if (X & 1) {
-#pragma unroll
-    for (int i = 0; i < kPacks; ++i) xs[i].load(row < n.rows && member.has(i), member.address(n.x, row, i));
-#pragma unroll
-    for (int i = 0; i < kPacks; ++i) zs[i].load(row < n.rows && n.z.data && member.has(i), member.address(n.z, row, i));
-  } else
-  member.load(row < n.rows, n.x, row, xs), member.load(row < n.rows && n.z.data, n.z, row, zs);
+  member.template load<true>(row < n.rows, n.x, row, xs);
+  member.template load<true>(row < n.rows && n.z.data, n.z, row, zs);
   float y[kShare], squares[1] = {};
-  if (!(X & 2)) member.read_weights(n.weight, y);
+  member.read_weights(n.weight, y);
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) {
     float x[V], z[V];
@@ -33,16 +28,10 @@ __global__ void __launch_bounds__(kMaxGroupThreads, X & 2 && D != Dtype::Float32
       const Gate<NormFirst> gate(n, z[v]);
       const float u = x[v] * gate.before;
       squares[0] = fmaf(u, u, squares[0]);
-      y[V * i + v] = (X & 2 ? 1 : y[V * i + v]) * (u * gate.after);
+      y[V * i + v] *= u * gate.after;
     }
   }
   member.sum(squares, shares);
-  if (X & 2) {
-    float w[kShare];
-    member.read_weights(n.weight, w);
-#pragma unroll
-    for (int i = 0; i < kShare; ++i) y[i] *= w[i];
-  }
   const float factor = inverse_rms(n, squares[0]);
 #pragma unroll
   for (int i = 0; i < kShare; ++i) y[i] *= factor;
@@ -56,8 +45,7 @@ cudaError_t gated_norm_forward(const GatedNorm& n, cudaStream_t stream) {
   const Grouping grouping(n);
   return pick_dtype(n.x.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
-    const int X = getenv("NV") ? atoi(getenv("NV")) : 0;
-    return launch(n.norm_before_gate ? forward_kernel<D, true> : X == 1 ? forward_kernel<D, false, 1> : X == 2 ? forward_kernel<D, false, 2> : X == 3 ? forward_kernel<D, false, 3> : forward_kernel<D, false>,
+    return launch(n.norm_before_gate ? forward_kernel<D, true> : forward_kernel<D, false>,
                   pieces(n.rows * n.groups, grouping.in_block), grouping.block_threads(), 0, stream, n, grouping);
   });
 }

@@ -44,9 +44,14 @@ class Member {
     return elements<D>(t, offset(t, row) + column(pack));
   }
 
+  // The forward kernel is 2% faster with loads that pass through L1.
+  template <bool Cached = false>
   MAMBA3_DEVICE void load(bool wanted, const Values& t, int64_t row, Pack<D, V> (&packs)[kPacks]) const {
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i) packs[i].load_once(wanted && has(i), address(t, row, i));
+    for (int i = 0; i < kPacks; ++i) {
+      const Element<D>* source = address(t, row, i);
+      Cached ? packs[i].load(wanted && has(i), source) : packs[i].load_once(wanted && has(i), source);
+    }
   }
 
   MAMBA3_DEVICE void store(bool wanted, const Values& t, int64_t row, int pack, const float* values) const {

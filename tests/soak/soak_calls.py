@@ -343,7 +343,11 @@ CALLS = {
     "scan-long": (scan, (1, 16384, 32), {}),
     "scan-siso": (scan, (3, 3001, 24), {"R": 1}),
     "scan-siso-layer": (scan, (8, 1100, 33), SISO_LAYER),
-    "scan-siso-layer-cut": (scan, (1, 8191, 8), {"N": 16, "Na": 4, "P": 32, "sequences": 5, "states": True, **SISO_LAYER}),
+    "scan-siso-layer-cut": (
+        scan,
+        (1, 8191, 8),
+        {"N": 16, "Na": 4, "P": 32, "sequences": 5, "states": True, **SISO_LAYER},
+    ),
     "scan-r2-layer": (scan, (2, 3001, 10), {"R": 2, "P": 128, "G": 2, "states": True}),
     "scan-few-heads": (scan, (1, 8191, 8), {}),
     "scan-full-r1-norm": (scan, (8, 520, 32), {"R": 1, "N": 64, "norm": True, "states": True, **INTERLEAVED}),

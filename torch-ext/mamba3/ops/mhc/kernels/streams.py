@@ -25,8 +25,7 @@ class Tiling(NamedTuple):
 FORWARD = Tiling(4, 1024)
 BACKWARD = Tiling(4, 1024, 3)  # a program walks along its tokens, so only stages keep enough loads in flight
 
-LAST = 2
-EVICT = ["", ""]
+LAST, GATHER, STORE = 1, FORWARD, ""
 _SHARED_BYTES = 96 * 1024  # for the tiles of every stage but one; sm_86 and sm_89 have 99 KiB
 _PIECE = tl.constexpr(8)  # columns of a thread: 16 bytes of bfloat16
 
@@ -58,7 +57,7 @@ def post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor, out: Tensor) -
     T, n, h = residual.shape
     tiles = _tiles(FORWARD, h)
     inputs = residual, residual.stride(), comb.contiguous(), x, x.stride(), post.contiguous()
-    launch(_mix, _programs(tiles, T, h), *inputs, out, T, h, N=n, J=n, REVERSE=False, EVICT=EVICT[1], **tiles)
+    launch(_mix, _programs(tiles, T, h), *inputs, out, T, h, N=n, J=n, REVERSE=False, STORE=STORE, **tiles)
 
 
 def linked_post(x: Tensor, residual: Tensor, weights: Tensor, comb: Tensor, link: Tensor, out: Tensor) -> None:
@@ -68,9 +67,9 @@ def linked_post(x: Tensor, residual: Tensor, weights: Tensor, comb: Tensor, link
 def gather(residual: Tensor, pre: Tensor, out: Tensor) -> None:
     """out = Σ_i pre[i] · residual[i]. It starts with the last tokens, which the kernel before it left in L2."""
     T, n, h = residual.shape
-    tiles = _tiles(FORWARD, h)
+    tiles = _tiles(GATHER, h)
     inputs = residual, residual.stride(), pre, None, None, None
-    launch(_mix, _programs(tiles, T, h), *inputs, out, T, h, N=n, J=1, REVERSE=LAST, EVICT=EVICT[0], **tiles)
+    launch(_mix, _programs(tiles, T, h), *inputs, out, T, h, N=n, J=1, REVERSE=LAST, STORE="", **tiles)
 
 
 def post_backward(
@@ -109,18 +108,12 @@ def _place(program: tl.tensor, h: tl.tensor, TOKENS: tl.constexpr, COLUMNS: tl.c
 
 @triton.jit
 def load_copies(
-    stream: tl.tensor,
-    strides: tl.tuple,
-    t: tl.tensor,
-    c: tl.tensor,
-    inside: tl.tensor,
-    N: tl.constexpr,
-    EVICT: tl.constexpr = "",
+    stream: tl.tensor, strides: tl.tuple, t: tl.tensor, c: tl.tensor, inside: tl.tensor, N: tl.constexpr
 ) -> tl.tuple:
     copies = ()  # type: tl.tuple
     pointers = stream + t * strides[0] + c * strides[2]
     for _ in tl.static_range(N):
-        copies += (tl.load(pointers, mask=inside, other=0.0, eviction_policy=EVICT).to(tl.float32),)
+        copies += (tl.load(pointers, mask=inside, other=0.0).to(tl.float32),)
         pointers += strides[1]
     return copies
 
@@ -201,7 +194,7 @@ def _mix(
     N: tl.constexpr,
     J: tl.constexpr,
     REVERSE: tl.constexpr,
-    EVICT: tl.constexpr,
+    STORE: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -212,22 +205,18 @@ def _mix(
         program = tl.where(
             program >= others, (program - others) * across + across - 1, program + program // tl.maximum(across - 1, 1)
         )
-    if REVERSE == 3:
-        across = tl.cdiv(h, COLUMNS)
-        down = tl.num_programs(0) // across
-        program = program % down * across + program // down
     t, c = _place(program, h, TOKENS, COLUMNS)
     inside = (t < T) & (c < h)
     weights = _load_mixes(comb, t, T, N * J)
     if x is None:
-        tiles = load_copies(residual, residual_strides, t, c, inside, N, EVICT)
+        tiles = load_copies(residual, residual_strides, t, c, inside, N)
     else:
         weights = _load_mixes(post, t, T, J) + weights
         branch = tl.load(x + t * x_strides[0] + c * x_strides[1], mask=inside, other=0.0).to(tl.float32)
-        tiles = (branch,) + load_copies(residual, residual_strides, t, c, inside, N, EVICT)
+        tiles = (branch,) + load_copies(residual, residual_strides, t, c, inside, N)
     for j in tl.static_range(J):
         total = _weighted(weights, j, J, tiles)
-        tl.store(out + (t * J + j) * h + c, total, mask=inside)
+        tl.store(out + (t * J + j) * h + c, total, mask=inside, cache_modifier=STORE)
 
 
 @triton.jit(do_not_specialize=["T"])

@@ -8,11 +8,8 @@ from ...._runtime.jit import cdiv, launch
 from ..args import Cumsum
 from .tiles import load_scalars, load_tile, tokens_in, unravel
 
-TILE, TOKENS = (
-    2048,
-    256,
-)  # elements of a tile, and its most tokens. The time is latency, so as a rule it is a whole chunk
-WARPS = 4
+# The elements of a tile, and its most tokens. The time is latency, so as a rule a tile is a whole chunk.
+TILE, TOKENS = 2048, 256
 
 
 def chunk_cumsum(a: Cumsum, dA_cumsum: Tensor, steps: Tensor) -> None:
@@ -20,11 +17,9 @@ def chunk_cumsum(a: Cumsum, dA_cumsum: Tensor, steps: Tensor) -> None:
     tensors = (a.dt, a.A.contiguous(), None if a.dt_bias is None else a.dt_bias.contiguous(), dA_cumsum, steps)
     tokens = 128 if L <= 128 else TOKENS
     heads = TILE // tokens
-    options = (a.dt_min, a.dt_max, a.softplus, cdiv(L, tokens), heads, tokens)
-    kernel = _aligned if ALIGNED else _cumsum
-    launch(
-        kernel, batch * chunks * cdiv(H, heads), *tensors, *a.dt.stride(), S, H, chunks, L, *options, num_warps=WARPS
-    )
+    alignment = 1 if a.dt.stride(0) % 16 or a.dt.stride(1) % 16 else 16  # so that no length compiles another kernel
+    options = (a.dt_min, a.dt_max, a.softplus, cdiv(L, tokens), heads, tokens, alignment)
+    launch(_cumsum, batch * chunks * cdiv(H, heads), *tensors, *a.dt.stride(), S, H, chunks, L, *options)
 
 
 @triton.jit
@@ -35,7 +30,7 @@ def _softplus(x: tl.tensor) -> tl.tensor:
     return tl.where(x > 0, x, 0.0) + tl.where(kept == 0, small, tl.log(1 + small) * (small / kept))
 
 
-@triton.jit(do_not_specialize=["dt", "batch_stride", "token_stride", "S", "H", "chunks"])
+@triton.jit(do_not_specialize=["batch_stride", "S", "chunks"])
 def _cumsum(
     dt: tl.tensor,
     A: tl.tensor,
@@ -55,12 +50,13 @@ def _cumsum(
     t_tiles: tl.tensor,
     BLOCK_H: tl.constexpr,
     BLOCK_T: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
 ) -> None:
     index, tile = unravel(tl.program_id(0), tl.cdiv(H, BLOCK_H))
     index, c = unravel(index, chunks)
     b = index.to(tl.int64)
     h = tile * BLOCK_H + tl.arange(0, BLOCK_H)
-    dt += b * batch_stride + c * L * token_stride
+    dt += b * (batch_stride // ALIGNMENT * ALIGNMENT) + c * L * token_stride
     rows, tokens = ((b * H + h) * chunks + c) * L, tokens_in(c, S, L)
     rates = load_scalars(A, h, h < H)
 
@@ -82,7 +78,3 @@ def _cumsum(
         offsets, inside = rows[:, None] + t[None, :], (h < H)[:, None] & (t < L)[None, :]
         tl.store(steps + offsets, step, mask=inside)
         tl.store(dA_cumsum + offsets, sums, mask=inside)
-
-
-ALIGNED = False
-_aligned = triton.jit(do_not_specialize=["S", "chunks"])(_cumsum.fn)
