@@ -67,7 +67,7 @@ def test_segments_and_slices(case, processors, monkeypatch):
         replace(MAMBA2, batch=2, S=70, H=3, states=False),
         replace(MAMBA2, S=900, skip="channel"),
         replace(MAMBA2, lengths=(64, 5, 128, 130, 1, 1, 200), states=False),
-        replace(MAMBA2, lengths=(330, 0, 1, 64), H=4, G=2, P=24, N=16),
+        replace(MAMBA2, lengths=(330, 0, 1, 64), H=8, G=2, P=24, N=16),
     ],
     ids=str,
 )

@@ -121,15 +121,9 @@ struct AngleWarp : ForwardBlock<C, Outputs> {
     constexpr int kSpan = kBatch * Parts;
     prefetch_to_l2_if(true, angles.address(min(start + kAhead * kSpan + lane() % kSpan, end - 1)));
     const int own = start + lane() / (kPanelPairs / Parts) * kBatch;
-    if (MAMBA3_SELDOM(start + kSpan > end)) {
+    // A branch for the last batch would have the warp wait for the loads that are under way.
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) bits[i] = warpgroups::load_bits(angles.address(min(own + i, end - 1)), Wide);
-    } else {
-      const char* address = angles.address(own);
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i, address += static_cast<unsigned>(sweep.angles.token))
-        bits[i] = warpgroups::load_bits(address, Wide);
-    }
+    for (int i = 0; i < kBatch; ++i) bits[i] = warpgroups::load_bits(angles.address(min(own + i, end - 1)), Wide);
   }
 
   // The steps have the bits of the tables': precise_tanh from its exponent on, and then to_phase, since a conversion to

@@ -16,14 +16,25 @@ MAMBA3_DEVICE Span handed_span(const Problem& p, Span whole) {
   return {max(whole.begin, sequence_span(p, edge.sequence).begin), whole.end};
 }
 
+// For each thread. Two consumers, the producer and the single warps have 512 together.
+struct Registers {
+  int consumer, single;
+
+  constexpr int producer() const { return 512 - 2 * consumer - single; }
+};
+
+template <class C, bool Outputs>
+constexpr Registers forward_registers() {
+  if (!Outputs) return {160, 72};
+  if (C::kMamba2) return {216, 56};
+  return C::kPanels == 1 && C::R < 4 ? Registers{160, 72} : Registers{176, 48};
+}
+
 template <class C, bool Outputs>
 __global__ void __launch_bounds__(warpgroups::kSize* warpgroups::kCount, 1)
     forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ ForwardSweep sweep) {
 #ifdef MAMBA3_WARPGROUPS
-  // Registers a thread. Two consumers, the producer and the single warps have 512 together.
-  constexpr bool kLight = !Outputs || (C::kPanels == 1 && C::R < 4 && !C::kMamba2);
-  constexpr int kConsumer = kLight ? 160 : C::kMamba2 ? 216 : 176, kSingle = kLight ? 72 : C::R == 4 ? 48 : 56;
-  constexpr int kProducer = 512 - 2 * kConsumer - kSingle;
+  constexpr Registers kRegisters = forward_registers<C, Outputs>();
   auto& shared = shared_memory<ForwardShared<C, Outputs>>();
   const int group_units = p.units / p.G, group_blocks = forward_blocks(p) / p.G;
   const int segment = blockIdx.x / forward_blocks(p), nth = blockIdx.x % forward_blocks(p);
@@ -41,13 +52,13 @@ __global__ void __launch_bounds__(warpgroups::kSize* warpgroups::kCount, 1)
   __syncthreads();  // publishes the signals
 
   if (role < kForwardUnits) {
-    warpgroups::take_registers<kConsumer>();
+    warpgroups::take_registers<kRegisters.consumer>();
     Consumer<C, Outputs>{block, role, own_warp}.run();
   } else if (role == kForwardUnits) {
-    warpgroups::take_registers<kProducer>();
+    warpgroups::take_registers<kRegisters.producer()>();
     if constexpr (!C::kMamba2) Producer<C, Outputs>{block}.run();
   } else {
-    warpgroups::take_registers<kSingle>();
+    warpgroups::take_registers<kRegisters.single>();
     if (own_warp < kForwardUnits) {
       AngleWarp<C, Outputs>{block, own_warp}.run();
     } else {
