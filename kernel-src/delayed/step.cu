@@ -4,7 +4,6 @@
 #include "device/dependent_launch.cuh"
 #include "device/launch.cuh"
 #include "pools/slots.cuh"
-#include "step/variant.cuh"
 
 namespace mamba3 {
 namespace {
@@ -43,10 +42,10 @@ MAMBA3_DEVICE void store_marks(const DelayedStep& s, int sequence, int head, con
     mark_of(s.pool, slot, head) = {mark.start, mark.count + (s.J ? j + 1 : T), s.J ? 0 : T, mark.writes};
 }
 
-MAMBA3_DEVICE void prefetch(const void* first, int bytes, int v = 0) {
+MAMBA3_DEVICE void prefetch(const void* first, int bytes) {
 #pragma unroll 1
   for (int at = kLine * ring_thread(); at < bytes; at += kLine * kRingThreads) {
-    touch_if(v, true, static_cast<const char*>(first) + at);
+    prefetch_to_l2_if(true, static_cast<const char*>(first) + at);
   }
 }
 
@@ -76,40 +75,8 @@ MAMBA3_DEVICE void prefetch_page(const DelayedStep& s, const StepLayout& layout,
   const int64_t slot = slot_of(s.slots, sequence);
   if (slot == kPadding) return;
   const Ring<F> ring(s.pool, layout, slot, head);
-  const int v = layout.variant;
-  touch_if(v, threadIdx.x == 0, &mark_of(s.pool, slot, head));
-  prefetch(ring.page, 2 * ring.P * ring.N, v);
-  prefetch(ring.stored_key(0, 0), layout.page.mimo_v - layout.page.keys + (v & 16 ? ring.ranks * ring.P * 4 : 0), v);
-  if ((v & 32) && s.pool.lossless) prefetch(ring.stored_lower(), 2 * ring.P * ring.N, v);
-}
-
-// By one warp, for a block that starts soon.
-template <class F>
-MAMBA3_DEVICE void prefetch_later(const DelayedStep& s, const StepLayout& layout, int sequence, int head, int T) {
-  const int64_t slot = sequence < s.sequences ? slot_of(s.slots, sequence) : kPadding;
-  if (slot == kPadding) return;
-  const Ring<F> ring(s.pool, layout, slot, head);
-  const auto ask = [](const void* first, int bytes) {
-#pragma unroll 1
-    for (int at = kLine * lane(); at < bytes; at += kLine * 32) {
-      prefetch_to_l2_if(true, static_cast<const char*>(first) + at);
-    }
-  };
-  const int mode = layout.variant >> 12 & 7;
-  const Mark raw = mode & 6 ? mark_of(s.pool, slot, head) : Mark{};
-  if (mode & 1) ask(ring.page, 2 * ring.P * ring.N);
-  if (!(mode & 6)) return;
-  const Mark mark = bounded(raw, s.pool);
-  if ((mode & 4) && s.pool.lossless && mark.count + T > s.pool.window + 1)
-    ask(ring.stored_lower(), 2 * ring.P * ring.N);
-  if (!(mode & 2)) return;
-  const int lines = ring.ranks * ring.N * sizeof(typename Ring<F>::Key) / kLine;
-  if (lane() >= mark.count) return;
-  const int at = ring.position(mark, lane());
-  prefetch_to_l2_if(true, ring.stored_value(at)), prefetch_to_l2_if(true, &ring.stored_scalars(at));
-  prefetch_to_l2_if(lane() == mark.count - 1 && s.pool.Na, ring.stored_angles(at));
-#pragma unroll 1
-  for (int i = 0; i < lines; ++i) prefetch_to_l2_if(true, reinterpret_cast<char*>(ring.stored_key(at, 0)) + i * kLine);
+  prefetch_to_l2_if(threadIdx.x == 0, &mark_of(s.pool, slot, head));
+  prefetch(ring.page, 2 * ring.P * ring.N), prefetch(ring.stored_key(0, 0), layout.page.mimo_v - layout.page.keys);
 }
 
 // For the blocks that start when this one ends, or soon after.
@@ -125,12 +92,11 @@ MAMBA3_DEVICE void prefetch_marks(const DelayedStep& s, int sequence) {
 template <class F>
 __global__ void __launch_bounds__(kRingThreads, F::kUsual ? (F::kMimo ? 6 : 7) : 4)
     delayed_step_kernel(const __grid_constant__ DelayedStep s, const __grid_constant__ StepLayout layout) {
-  if (!(layout.variant & 3)) start_dependents();
+  start_dependents();
   const int sequence = layout.by_heads(blockIdx.x), head = blockIdx.x - sequence * s.pool.H;
   if (!s.early) {
-    if (gridDim.x <= (layout.variant & 128 ? 1024 : kFewBlocks)) prefetch_page<F>(s, layout, sequence, head);
+    if (gridDim.x <= kFewBlocks) prefetch_page<F>(s, layout, sequence, head);
     await_primary();
-    if ((layout.variant & 3) == 1) start_dependents();
   }
   const int64_t slot = slot_of(s.slots, sequence);
   int end;
@@ -176,13 +142,10 @@ __global__ void __launch_bounds__(kRingThreads, F::kUsual ? (F::kMimo ? 6 : 7) :
   await_primary();
   tokens.fetch_vectors(mark);
   tokens.prepare_scalars(mark);
-  if ((layout.variant >> 12 & 7) && ring_warp() == kValueWarp)
-    prefetch_later<F>(s, layout, sequence + (layout.variant >> 16 & 255), head, span.T);
   await_copies();
   __syncthreads();  // publishes all that was fetched, the weights and the rotations, and ends the reads of the mark
   tokens.prepare_vectors(mark, parameters);
   __syncthreads();  // publishes the queries and the new keys
-  if ((layout.variant & 3) == 3) start_dependents();
   outputs.find_scores();
   __syncthreads();  // publishes the scores
   outputs.write();
@@ -193,11 +156,9 @@ template <class F>
 cudaError_t launch_step(const DelayedStep& s, cudaStream_t stream) {
   const cudaError_t error = allow_shared<delayed_step_kernel<F>, kMostRingBytes>();
   if (error != cudaSuccess) return error;
-  StepLayout layout(s);
-  layout.variant = variant();
-  layout.sequences_ahead += layout.variant >> 16 & 255;
-  return launch_variant<delayed_step_kernel<F>>(int64_t{s.sequences} * s.pool.H, kRingThreads, layout.bytes, stream, s,
-                                                layout);
+  const StepLayout layout(s);
+  return launch_dependent<delayed_step_kernel<F>>(int64_t{s.sequences} * s.pool.H, kRingThreads, layout.bytes, stream,
+                                                  s, layout);
 }
 
 // Whether a bfloat16 pool's call is one of SISO, of Mamba-2 or of MIMO with R = 4, as the layers make them: with the

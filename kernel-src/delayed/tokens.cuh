@@ -24,7 +24,7 @@ struct Divider {
 // ops/delayed/cuda.py bounds `bytes`.
 struct StepLayout : RingLayout {
   Divider by_heads, by_group_size;
-  int variant, sequences_ahead, score_stride, score_bytes;
+  int sequences_ahead, score_stride, score_bytes;
   int queries, gates, mimo_o, mimo_z, earlier, last_angles, rotations, weights, scores, squares;
 
   explicit StepLayout(const DelayedStep& s) : RingLayout(s.pool), by_heads(s.pool.H), by_group_size(s.pool.H / s.G) {

@@ -5,7 +5,6 @@
 #include "pools/slots.cuh"
 #include "step/pieces.cuh"
 #include "step/token.cuh"
-#include "step/variant.cuh"
 
 namespace mamba3 {
 namespace {
@@ -22,7 +21,6 @@ struct Pass {
   static constexpr int kAhead = 16 / sizeof(Bits);
 
   const Token<R, Usual>& token;
-  const int v;
   const Step& s = token.s;
   Element<D>* const ssm = static_cast<Element<D>*>(s.pool.ssm.data) + offset(s.pool.ssm, token.slot, token.head);
   const int stride = kRows * (blockDim.x / 32);  // between a warp's groups of rows
@@ -30,13 +28,13 @@ struct Pass {
   // Asks L2 for the first 128 columns of one group.
   MAMBA3_DEVICE void prefetch(int first) const {
     const int column = lane() / kRows * (kLine / sizeof(Element<D>));
-    touch_if(v, first < s.P && column < s.N, ssm + (first + lane() % kRows) * s.pool.ssm.stride[2] + column);
+    prefetch_to_l2_if(first < s.P && column < s.N, ssm + (first + lane() % kRows) * s.pool.ssm.stride[2] + column);
   }
 
   // One group of this lane's columns.
   MAMBA3_DEVICE void load(Bits (&loaded)[kRows], int first, int column) const {
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) loaded[i] = load_variant(v, first < s.P && column < s.N, row(first, i, column));
+    for (int i = 0; i < kRows; ++i) loaded[i] = load_if(first < s.P && column < s.N, row(first, i, column));
   }
 
   // Updates them, and adds their share of Q S^T to Y.
@@ -48,7 +46,7 @@ struct Pass {
     for (int i = 0; i < kRows; ++i) Piece<D>::get(loaded[i], S[i]);
     apply(S, decay, first, own);
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) store_variant(v, exists, row(first, i, column), Piece<D>::of(S[i]));
+    for (int i = 0; i < kRows; ++i) store_if(exists, row(first, i, column), Piece<D>::of(S[i]));
     read_out(S, first, own, exists);
   }
 
@@ -115,22 +113,21 @@ constexpr int kBlocksAnSm = R == 8                                      ? 2
 // A `Lone` block has registers to spare, and its whole state is one group a warp. That it loads before all else.
 template <Dtype D, int R, bool Usual, bool Lone>
 __global__ void __launch_bounds__(32 * (Lone ? kLoneWarps : kMostWarps), Lone ? 1 : kBlocksAnSm<D, R, Usual>)
-    step_kernel(const __grid_constant__ Step s, int v) {
-  if (!(v & 3)) start_dependents();
+    step_kernel(const __grid_constant__ Step s) {
+  start_dependents();
   const int batch = blockIdx.x / s.H, head = blockIdx.x % s.H;
-  if (Lone || (v & 128)) {  // the slot may still change, which would only waste the request
+  if (Lone) {  // the slot may still change, which would only waste the request
     const Token<R, Usual> likely{s, batch, head, slot_of(s.slots, batch)};
-    if (likely.slot != kPadding) Pass<D, R, Usual>{likely, v}.prefetch(kRows * warp());
+    if (likely.slot != kPadding) Pass<D, R, Usual>{likely}.prefetch(kRows * warp());
   }
   await_primary();
-  if ((v & 3) == 1) start_dependents();
   const int64_t slot = slot_of(s.slots, batch);
   if (slot == kPadding) {
     for (int i = threadIdx.x; i < s.P; i += blockDim.x) write(0, s.y, batch, head, i);
     return;
   }
   const Token<R, Usual> token{s, batch, head, slot};
-  const Pass<D, R, Usual> pass{token, v};
+  const Pass<D, R, Usual> pass{token};
   typename Piece<D>::Bits loaded[kRows];
   const float dt = read(s.dt, batch, head), adt = read(s.adt, batch, head), trap = read(s.trap, batch, head);
   if (Lone) pass.load(loaded, kRows * warp(), kWidth * lane());
@@ -150,7 +147,6 @@ __global__ void __launch_bounds__(32 * (Lone ? kLoneWarps : kMostWarps), Lone ? 
   }
   const float decay = expf(adt);
   __syncthreads();  // publishes the token, and ends the reads of the angles
-  if ((v & 3) == 3) start_dependents();
   if (Lone && warp() == 0) token.store_angles(2 * lane(), angles);
   if (Lone && kRows * warp() < s.P) pass.update(loaded, kRows * warp(), kWidth * lane(), decay);
   // A warp keeps the same rows in every part of the columns.
@@ -174,15 +170,15 @@ cudaError_t launch_step(const Step& s, int processors, cudaStream_t stream) {
   const int bytes = token_bytes(s.P, s.N, R);
   if constexpr (Usual && R < 8) {
     const bool lone = heads <= processors && s.P <= kRows * kLoneWarps && s.N <= 32 * kWidth;
-    if (lone) return launch_variant<step_kernel<D, R, true, true>>(heads, 32 * kLoneWarps, bytes, stream, s, variant());
+    if (lone) return launch_dependent<step_kernel<D, R, true, true>>(heads, 32 * kLoneWarps, bytes, stream, s);
   }
   const cudaError_t error = allow_shared<step_kernel<D, R, Usual, false>, token_bytes(kWidest, kWidest, R)>();
   if (error != cudaSuccess) return error;
   // More warps finish one head sooner and read memory in longer runs, but wait while one prepares the keys. That
   // counts once the device is full, unless memory is the only limit.
   const bool few = heads * kMostWarps <= kWarpsPerSm * processors, light = D == Dtype::Float32 && R == 1;
-  const int warps = (few || light) != bool(variant() & 16) ? kMostWarps : 2;
-  return launch_variant<step_kernel<D, R, Usual, false>>(heads, 32 * warps, bytes, stream, s, variant());
+  const int warps = few || light ? kMostWarps : 2;
+  return launch_dependent<step_kernel<D, R, Usual, false>>(heads, 32 * warps, bytes, stream, s);
 }
 
 template <Dtype D, int R>

@@ -7,7 +7,6 @@
 #include "pools/slots.cuh"
 #include "step.h"
 #include "step/pieces.cuh"
-#include "step/variant.cuh"
 
 namespace mamba3 {
 namespace {
@@ -19,24 +18,22 @@ constexpr unsigned kFewBlocks =
 // `Lanes` share a row, so a narrow state puts several groups of kRows rows in a warp. `tiles` are a head's warps.
 template <Dtype D, int Lanes, bool Tied>
 __global__ void __launch_bounds__(32 * kUpdateWarps, Tied ? 5 : 3)
-    update_kernel(const __grid_constant__ StateUpdate u, unsigned tiles, int v) {
+    update_kernel(const __grid_constant__ StateUpdate u, unsigned tiles) {
   using Bits = typename Piece<D>::Bits;
   constexpr int kGroups = 32 / Lanes, kShare = Lanes / kRows;  // the lanes that find the same row's terms
-  if (!(v & 3)) start_dependents();
+  start_dependents();
   const unsigned task = blockIdx.x * kUpdateWarps + warp(), batch = task / tiles / u.H, head = task / tiles % u.H;
   // A group's rows are kGroups apart, so that one load of the warp is contiguous.
   const int top = task % tiles * kRows * kGroups + lane() / Lanes, group = head / (u.H / u.G);
   const int own_row = top + lane() % Lanes / kShare * kGroups, row = min(own_row, u.P - 1);
   const bool writes = own_row < u.P && lane() % kShare == 0;
-  if (gridDim.x <= (v & 128 ? 2048 : kFewBlocks) &&
-      batch < u.B) {  // the slot may still change, which would only waste the request
+  if (gridDim.x <= kFewBlocks && batch < u.B) {  // the slot may still change, which would only waste the request
     const int64_t likely = slot_of(u.slots, batch);
     const int column = lane() % kShare * (kLine / sizeof(Element<D>));
-    touch_if(v, likely != kPadding && column < u.N,
-             static_cast<Element<D>*>(u.state.data) + offset(u.state, likely, head, row) + column);
+    prefetch_to_l2_if(likely != kPadding && column < u.N,
+                      static_cast<Element<D>*>(u.state.data) + offset(u.state, likely, head, row) + column);
   }
   await_primary();
-  if ((v & 3) == 1) start_dependents();
   if (batch >= u.B) return;
   const int64_t slot = slot_of(u.slots, batch), row_stride = kGroups * u.state.stride[2];
   if (slot == kPadding) {
@@ -51,7 +48,7 @@ __global__ void __launch_bounds__(32 * kUpdateWarps, Tied ? 5 : 3)
   const auto at = [&](int i, int column) { return reinterpret_cast<Bits*>(state + i * row_stride + column); };
   const auto load = [&](int column) {
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) loaded[i] = load_variant(v, exists(i, column), at(i, column));
+    for (int i = 0; i < kRows; ++i) loaded[i] = load_if(exists(i, column), at(i, column));
 #pragma unroll
     for (int n = 0; n < kWidth; ++n) {
       const int own = min(column, u.N - kWidth) + n;
@@ -70,7 +67,6 @@ __global__ void __launch_bounds__(32 * kUpdateWarps, Tied ? 5 : 3)
   const float biased = u.dt_bias.data ? raw + bias : raw, dt = u.dt_softplus ? softplus(biased) : biased;
   const float own_decay = Tied ? expf(dt * A) : dt, own_input = dt * x;  // with an A for each element, dt as it is
 
-  if ((v & 3) == 3) start_dependents();
   float sums[kRows] = {};
 #pragma unroll 1
   for (int left = Lanes * kWidth;; left += Lanes * kWidth) {
@@ -86,7 +82,7 @@ __global__ void __launch_bounds__(32 * kUpdateWarps, Tied ? 5 : 3)
         S[n] = fmaf(input, k[n], (Tied ? decay : expf(decay * read(u.A, head, p, own))) * S[n]);
         sum = fmaf(q[n], S[n], sum);
       }
-      store_variant(v, exists(i, column), at(i, column), Piece<D>::of(S));
+      store_if(exists(i, column), at(i, column), Piece<D>::of(S));
       sums[i] = exists(i, column) ? sum : sums[i];
     }
     if (Lanes < 32 || left >= u.N) break;
@@ -104,8 +100,8 @@ cudaError_t launch_update(const StateUpdate& u, cudaStream_t stream) {
   const int64_t warps = int64_t{u.B} * u.H * tiles, blocks = (warps + kUpdateWarps - 1) / kUpdateWarps;
   if (warps > INT32_MAX) return cudaErrorInvalidConfiguration;
   if (u.A.stride[2] == 0)
-    return launch_variant<update_kernel<D, Lanes, true>>(blocks, 32 * kUpdateWarps, 0, stream, u, tiles, variant());
-  return launch_variant<update_kernel<D, Lanes, false>>(blocks, 32 * kUpdateWarps, 0, stream, u, tiles, variant());
+    return launch_dependent<update_kernel<D, Lanes, true>>(blocks, 32 * kUpdateWarps, 0, stream, u, tiles);
+  return launch_dependent<update_kernel<D, Lanes, false>>(blocks, 32 * kUpdateWarps, 0, stream, u, tiles);
 }
 
 }  // namespace
