@@ -48,6 +48,7 @@ LONG = [
     replace(MIMO, S=700),
     replace(MIMO, lengths=(500, 0, 3, 128, 260), H=9, R=2, P=32, N=32, Na=16),
     replace(SISO, S=1100),
+    replace(SISO, S=1100, N=32, Na=7),
     Case(B=2, S=256, H=3, P=128, N=32, decay=0.1),
 ]
 
@@ -65,6 +66,7 @@ def test_segments_and_slices(case, processors, monkeypatch):
     [
         replace(MAMBA2, batch=2, S=70, H=3, states=False),
         replace(MAMBA2, S=900, skip="channel"),
+        replace(MAMBA2, lengths=(64, 5, 128, 130, 1, 1, 200), states=False),
         replace(MAMBA2, lengths=(330, 0, 1, 64), H=4, G=2, P=24, N=16),
     ],
     ids=str,
