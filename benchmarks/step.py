@@ -129,8 +129,13 @@ def vllm_call(work: str, B: int, ssm_dtype: torch.dtype) -> Maker:
 def alone_us(make: Maker) -> float:
     """The mean time of a call's kernels in the profiler, on one state and with nothing before them."""
     call, rounds = make(), itertools.cycle(range(ROUNDS))
+
+    def alone() -> None:
+        call(next(rounds))
+        torch.cuda.synchronize()
+
     call(0)
-    return 1e3 * sum(meters.kernel_ms(lambda: (call(next(rounds)), torch.cuda.synchronize()), DEVICE, ROUNDS).values())
+    return 1e3 * sum(meters.kernel_ms(alone, DEVICE, ROUNDS).values())
 
 
 def call_us(make: Maker, B: int, ssm_dtype: torch.dtype) -> float:

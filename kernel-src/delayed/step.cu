@@ -88,11 +88,21 @@ MAMBA3_DEVICE void prefetch_marks(const DelayedStep& s, int sequence) {
   }
 }
 
+// By one warp, for a block that starts soon. That block then waits for memory only for its ring.
+template <class F>
+MAMBA3_DEVICE void prefetch_upper(const DelayedStep& s, const StepLayout& layout, int sequence, int head) {
+  const int64_t slot = sequence < s.sequences ? slot_of(s.slots, sequence) : kPadding;
+  if (slot == kPadding) return;
+  const Ring<F> ring(s.pool, layout, slot, head);
+#pragma unroll 1
+  for (int at = kLine * lane(); at < 2 * ring.P * ring.N; at += kLine * 32) prefetch_to_l2_if(true, ring.page + at);
+}
+
 // The blocks an SM are as many as shared memory or the registers allow.
 template <class F>
 __global__ void __launch_bounds__(kRingThreads, F::kUsual ? (F::kMimo ? 6 : 7) : 4)
     delayed_step_kernel(const __grid_constant__ DelayedStep s, const __grid_constant__ StepLayout layout) {
-  start_dependents();
+  if (s.early) start_dependents();
   const int sequence = layout.by_heads(blockIdx.x), head = blockIdx.x - sequence * s.pool.H;
   if (!s.early) {
     if (gridDim.x <= kFewBlocks) prefetch_page<F>(s, layout, sequence, head);
@@ -119,7 +129,7 @@ __global__ void __launch_bounds__(kRingThreads, F::kUsual ? (F::kMimo ? 6 : 7) :
   ring.fetch_upper();
   if (!F::kNarrow && s.pool.lossless) prefetch(ring.stored_lower(), 2 * ring.P * ring.N);
   Tokens<F>{s, layout, ring, head, span}.fetch_parameters();
-  if (head == 0) prefetch_marks(s, sequence + layout.sequences_ahead);
+  if (head == 0) prefetch_marks(s, sequence + layout.marks_ahead);
   Mark mark = settled(first, s, sequence, head);
   if (MAMBA3_SELDOM(span.T == 0)) {
     await_copies();
@@ -142,10 +152,13 @@ __global__ void __launch_bounds__(kRingThreads, F::kUsual ? (F::kMimo ? 6 : 7) :
   await_primary();
   tokens.fetch_vectors(mark);
   tokens.prepare_scalars(mark);
+  if (layout.pages_ahead && ring_warp() == kValueWarp)
+    prefetch_upper<F>(s, layout, sequence + layout.pages_ahead, head);
   await_copies();
   __syncthreads();  // publishes all that was fetched, the weights and the rotations, and ends the reads of the mark
   tokens.prepare_vectors(mark, parameters);
   __syncthreads();  // publishes the queries and the new keys
+  if (!s.early) start_dependents();
   outputs.find_scores();
   __syncthreads();  // publishes the scores
   outputs.write();
@@ -154,9 +167,12 @@ __global__ void __launch_bounds__(kRingThreads, F::kUsual ? (F::kMimo ? 6 : 7) :
 
 template <class F>
 cudaError_t launch_step(const DelayedStep& s, cudaStream_t stream) {
-  const cudaError_t error = allow_shared<delayed_step_kernel<F>, kMostRingBytes>();
+  int device, l2_bytes;
+  cudaError_t error = allow_shared<delayed_step_kernel<F>, kMostRingBytes>();
+  if (error == cudaSuccess) error = cudaGetDevice(&device);
+  if (error == cudaSuccess) error = cudaDeviceGetAttribute(&l2_bytes, cudaDevAttrL2CacheSize, device);
   if (error != cudaSuccess) return error;
-  const StepLayout layout(s);
+  const StepLayout layout(s, l2_bytes);
   return launch_dependent<delayed_step_kernel<F>>(int64_t{s.sequences} * s.pool.H, kRingThreads, layout.bytes, stream,
                                                   s, layout);
 }

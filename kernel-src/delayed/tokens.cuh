@@ -24,12 +24,16 @@ struct Divider {
 // ops/delayed/cuda.py bounds `bytes`.
 struct StepLayout : RingLayout {
   Divider by_heads, by_group_size;
-  int sequences_ahead, score_stride, score_bytes;
+  int marks_ahead, pages_ahead;  // in sequences, how far a block prefetches for later ones; 0 is not at all
+  int score_stride, score_bytes;
   int queries, gates, mimo_o, mimo_z, earlier, last_angles, rotations, weights, scores, squares;
 
-  explicit StepLayout(const DelayedStep& s) : RingLayout(s.pool), by_heads(s.pool.H), by_group_size(s.pool.H / s.G) {
+  StepLayout(const DelayedStep& s, int l2_bytes)
+      : RingLayout(s.pool), by_heads(s.pool.H), by_group_size(s.pool.H / s.G) {
     const int P = s.pool.P, N = s.pool.N, ranks = 1 << page.rank_shift, columns = s.longest * ranks;
-    sequences_ahead = 1024 / s.pool.H + 1;  // an H100 holds some 900 blocks
+    marks_ahead = 1024 / s.pool.H + 1;                    // an H100 holds some 900 blocks
+    pages_ahead = l2_bytes / 6 / (2 * P * N) / s.pool.H;  // a larger share of L2 is evicted before its use
+    if (s.sequences < 3 * pages_ahead) pages_ahead = 0;
     score_stride = round_up(page.entries, 16) + kRowPadding;
     score_bytes = columns * ranks * score_stride * page.key_bytes;
     queries = take(columns * (N + kRowPadding) * page.key_bytes);

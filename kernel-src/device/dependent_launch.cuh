@@ -14,6 +14,8 @@
 namespace mamba3 {
 
 // Lets the next kernel start, if it is a dependent launch, once every block has called this or has exited.
+// In a run of small kernels that all call it at once, each finds the SMs full of waiting blocks, and the run takes up
+// to half as long again. Called after await_primary(), it lets one kernel wait at a time.
 MAMBA3_DEVICE void start_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

@@ -68,6 +68,14 @@ MAMBA3_DEVICE void store_if(bool wanted, uint4* address, uint4 x) {
                "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w), "r"(int{wanted}));
 }
 
+// For data that nobody reads again soon: L2 evicts it first.
+MAMBA3_DEVICE void store_streaming_if(bool wanted, uint4* address, uint4 x) {
+  asm volatile(
+      "{.reg .pred p; .reg .b64 hint; setp.ne.b32 p, %5, 0; createpolicy.fractional.L2::evict_first.b64 hint, 1.0;"
+      "@p st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, hint;}" ::"l"(address),
+      "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w), "r"(int{wanted}));
+}
+
 // Zeros if not wanted. These loads leave nothing in L1.
 MAMBA3_DEVICE float load_if(bool wanted, const float* address) {
   float x = 0;

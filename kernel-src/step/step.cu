@@ -1,5 +1,7 @@
 // A thread block takes one head of one sequence. The pass over its state is the whole cost, so the state is asked for
 // first and arrives while the token's small vectors are prepared. No sum depends on the number of warps.
+#include <algorithm>
+
 #include "device/dependent_launch.cuh"
 #include "device/launch.cuh"
 #include "pools/slots.cuh"
@@ -11,6 +13,14 @@ namespace {
 
 constexpr int kMostWarps = 4;
 constexpr int kLoneWarps = 8;  // of a block that has an SM to itself
+// So few ask for the first rows of a float32 state while the kernel ahead still runs.
+constexpr unsigned kFewBlocks = 1024;
+// Many float32 heads of one rank wait only for memory, which serves three blocks an SM a little faster than four.
+constexpr int kLightBlocks = 3, kLightBytes = 75 * 1024;
+
+struct Multiprocessors {
+  int count, shared_bytes;
+};
 
 template <Dtype D, int R, bool Usual>
 struct Pass {
@@ -46,7 +56,13 @@ struct Pass {
     for (int i = 0; i < kRows; ++i) Piece<D>::get(loaded[i], S[i]);
     apply(S, decay, first, own);
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) store_if(exists, row(first, i, column), Piece<D>::of(S[i]));
+    for (int i = 0; i < kRows; ++i) {
+      if constexpr (D == Dtype::Float32) {
+        store_streaming_if(exists, row(first, i, column), Piece<D>::of(S[i]));
+      } else {
+        store_if(exists, row(first, i, column), Piece<D>::of(S[i]));
+      }
+    }
     read_out(S, first, own, exists);
   }
 
@@ -114,9 +130,10 @@ constexpr int kBlocksAnSm = R == 8                                      ? 2
 template <Dtype D, int R, bool Usual, bool Lone>
 __global__ void __launch_bounds__(32 * (Lone ? kLoneWarps : kMostWarps), Lone ? 1 : kBlocksAnSm<D, R, Usual>)
     step_kernel(const __grid_constant__ Step s) {
-  start_dependents();
+  if (!Lone) start_dependents();
   const int batch = blockIdx.x / s.H, head = blockIdx.x % s.H;
-  if (Lone) {  // the slot may still change, which would only waste the request
+  // The slot may still change, which would only waste the request.
+  if (Lone || (D == Dtype::Float32 && gridDim.x <= kFewBlocks)) {
     const Token<R, Usual> likely{s, batch, head, slot_of(s.slots, batch)};
     if (likely.slot != kPadding) Pass<D, R, Usual>{likely}.prefetch(kRows * warp());
   }
@@ -147,6 +164,7 @@ __global__ void __launch_bounds__(32 * (Lone ? kLoneWarps : kMostWarps), Lone ? 
   }
   const float decay = expf(adt);
   __syncthreads();  // publishes the token, and ends the reads of the angles
+  if (Lone) start_dependents();
   if (Lone && warp() == 0) token.store_angles(2 * lane(), angles);
   if (Lone && kRows * warp() < s.P) pass.update(loaded, kRows * warp(), kWidth * lane(), decay);
   // A warp keeps the same rows in every part of the columns.
@@ -164,44 +182,51 @@ __global__ void __launch_bounds__(32 * (Lone ? kLoneWarps : kMostWarps), Lone ? 
 }
 
 template <Dtype D, int R, bool Usual>
-cudaError_t launch_step(const Step& s, int processors, cudaStream_t stream) {
+cudaError_t launch_step(const Step& s, const Multiprocessors& sms, cudaStream_t stream) {
   constexpr int kWidest = R == 8 ? 256 : 512, kWarpsPerSm = 12;
   const int64_t heads = int64_t{s.B} * s.H;
-  const int bytes = token_bytes(s.P, s.N, R);
+  int bytes = token_bytes(s.P, s.N, R);
   if constexpr (Usual && R < 8) {
-    const bool lone = heads <= processors && s.P <= kRows * kLoneWarps && s.N <= 32 * kWidth;
+    const bool lone = heads <= sms.count && s.P <= kRows * kLoneWarps && s.N <= 32 * kWidth;
     if (lone) return launch_dependent<step_kernel<D, R, true, true>>(heads, 32 * kLoneWarps, bytes, stream, s);
   }
-  const cudaError_t error = allow_shared<step_kernel<D, R, Usual, false>, token_bytes(kWidest, kWidest, R)>();
+  constexpr bool kLight = D == Dtype::Float32 && R == 1;
+  constexpr int kMostBytes = std::max(token_bytes(kWidest, kWidest, R), kLight * kLightBytes);
+  const cudaError_t error = allow_shared<step_kernel<D, R, Usual, false>, kMostBytes>();
   if (error != cudaSuccess) return error;
   // More warps finish one head sooner and read memory in longer runs, but wait while one prepares the keys. That
   // counts once the device is full, unless memory is the only limit.
-  const bool few = heads * kMostWarps <= kWarpsPerSm * processors, light = D == Dtype::Float32 && R == 1;
-  const int warps = few || light ? kMostWarps : 2;
+  const bool few = heads * kMostWarps <= kWarpsPerSm * sms.count;
+  const int warps = few || kLight ? kMostWarps : 2;
+  if (kLight && heads > 2 * kFewBlocks && s.P * s.N >= 64 * 128) {
+    bytes = std::max(bytes, std::min(sms.shared_bytes / kLightBlocks - 1024, kLightBytes));  // a block reserves 1 KB
+  }
   return launch_dependent<step_kernel<D, R, Usual, false>>(heads, 32 * warps, bytes, stream, s);
 }
 
 template <Dtype D, int R>
-cudaError_t launch_step(const Step& s, int processors, cudaStream_t stream) {
-  return (is_usual(s) ? launch_step<D, R, true> : launch_step<D, R, false>)(s, processors, stream);
+cudaError_t launch_step(const Step& s, const Multiprocessors& sms, cudaStream_t stream) {
+  return (is_usual(s) ? launch_step<D, R, true> : launch_step<D, R, false>)(s, sms, stream);
 }
 
 template <Dtype D>
-cudaError_t launch_step(const Step& s, int processors, cudaStream_t stream) {
+cudaError_t launch_step(const Step& s, const Multiprocessors& sms, cudaStream_t stream) {
   return (s.R == 1   ? launch_step<D, 1>
           : s.R == 2 ? launch_step<D, 2>
           : s.R <= 4 ? launch_step<D, 4>
-                     : launch_step<D, 8>)(s, processors, stream);
+                     : launch_step<D, 8>)(s, sms, stream);
 }
 
 }  // namespace
 
 cudaError_t step(const Step& s, int device, cudaStream_t stream) {
-  int processors;
-  const cudaError_t error = cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device);
+  Multiprocessors sms;
+  cudaError_t error = cudaDeviceGetAttribute(&sms.count, cudaDevAttrMultiProcessorCount, device);
   if (error != cudaSuccess) return error;
-  return s.pool.ssm.dtype == Dtype::Float32 ? launch_step<Dtype::Float32>(s, processors, stream)
-                                            : launch_step<Dtype::Bfloat16>(s, processors, stream);
+  error = cudaDeviceGetAttribute(&sms.shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device);
+  if (error != cudaSuccess) return error;
+  return s.pool.ssm.dtype == Dtype::Float32 ? launch_step<Dtype::Float32>(s, sms, stream)
+                                            : launch_step<Dtype::Bfloat16>(s, sms, stream);
 }
 
 }  // namespace mamba3

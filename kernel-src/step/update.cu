@@ -12,8 +12,8 @@ namespace mamba3 {
 namespace {
 
 constexpr int kUpdateWarps = 4;
-constexpr unsigned kFewBlocks =
-    512;  // these wait on latency, and ask for their state while the kernel ahead still runs
+// So few wait on latency, and ask for their state while the kernel ahead still runs.
+constexpr unsigned kFewBlocks = 512;
 
 // `Lanes` share a row, so a narrow state puts several groups of kRows rows in a warp. `tiles` are a head's warps.
 template <Dtype D, int Lanes, bool Tied>
@@ -21,13 +21,13 @@ __global__ void __launch_bounds__(32 * kUpdateWarps, Tied ? 5 : 3)
     update_kernel(const __grid_constant__ StateUpdate u, unsigned tiles) {
   using Bits = typename Piece<D>::Bits;
   constexpr int kGroups = 32 / Lanes, kShare = Lanes / kRows;  // the lanes that find the same row's terms
-  start_dependents();
   const unsigned task = blockIdx.x * kUpdateWarps + warp(), batch = task / tiles / u.H, head = task / tiles % u.H;
   // A group's rows are kGroups apart, so that one load of the warp is contiguous.
   const int top = task % tiles * kRows * kGroups + lane() / Lanes, group = head / (u.H / u.G);
   const int own_row = top + lane() % Lanes / kShare * kGroups, row = min(own_row, u.P - 1);
   const bool writes = own_row < u.P && lane() % kShare == 0;
-  if (gridDim.x <= kFewBlocks && batch < u.B) {  // the slot may still change, which would only waste the request
+  const bool few = gridDim.x <= kFewBlocks;
+  if (few && batch < u.B) {  // the slot may still change, which would only waste the request
     const int64_t likely = slot_of(u.slots, batch);
     const int column = lane() % kShare * (kLine / sizeof(Element<D>));
     prefetch_to_l2_if(likely != kPadding && column < u.N,
@@ -67,6 +67,7 @@ __global__ void __launch_bounds__(32 * kUpdateWarps, Tied ? 5 : 3)
   const float biased = u.dt_bias.data ? raw + bias : raw, dt = u.dt_softplus ? softplus(biased) : biased;
   const float own_decay = Tied ? expf(dt * A) : dt, own_input = dt * x;  // with an A for each element, dt as it is
 
+  if (few) start_dependents();
   float sums[kRows] = {};
 #pragma unroll 1
   for (int left = Lanes * kWidth;; left += Lanes * kWidth) {

@@ -19,15 +19,18 @@ enum cudaDeviceAttr {
   cudaDevAttrMultiProcessorCount,
   cudaDevAttrMaxSharedMemoryPerMultiprocessor,
   cudaDevAttrComputeCapabilityMajor,
+  cudaDevAttrL2CacheSize,
 };
 
 inline const char* cudaGetErrorString(cudaError_t) { return "none"; }
+
+inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
 
 // The number of multiprocessors decides how a call is cut into segments, so tests choose it. With
 // EMULATED_HOPPER set, the sweeps of scan/sm90 serve the calls that they would on that card.
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   const int values[] = {std::atoi(std::getenv("EMULATED_PROCESSORS")), 228 * 1024,
-                        std::getenv("EMULATED_HOPPER") ? 9 : 8};
+                        std::getenv("EMULATED_HOPPER") ? 9 : 8, 16 * 1024};
   *value = values[attribute];
   return cudaSuccess;
 }

@@ -27,6 +27,10 @@ Value load_if(bool wanted, const Value* address) {
   return wanted ? *address : Value{};
 }
 
+inline void store_streaming_if(bool wanted, uint4* address, uint4 x) {
+  if (wanted) *address = x;
+}
+
 inline uint4 load_vector_if(bool wanted, bool wide, const void* address) {
   uint4 x{};
   if (wanted && reinterpret_cast<uintptr_t>(address) % 8) std::abort();
