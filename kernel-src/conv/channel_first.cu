@@ -8,6 +8,10 @@
 namespace mamba3::channel_first {
 namespace {
 
+// Plain rows are whole, aligned packs with no initial state. Their backward kernel leaves out the branches for all
+// else, with which its unrolled loop outgrows the instruction cache.
+enum class Kind { Plain, General, Packed };
+
 constexpr int kThreads = 128;
 constexpr int kLanePacks = 16;  // enough to pay for reading the taps and adding the lanes' sums
 constexpr int kTilePacks = 32 * kLanePacks;
@@ -15,20 +19,20 @@ constexpr int kHalo = 4;  // tokens in the pack on either side
 
 // Packs whose loads are in flight together. Blocks on a multiprocessor, which set the registers.
 constexpr int kForwardBatch = 4, kForwardBlocks = 6;
-constexpr int kBackwardBatch = 3, kBackwardBlocks = 4;
-
-// Plain rows are whole, aligned packs with no initial state. Their kernels leave out the branches for all else, with
-// which the backward loop outgrows the instruction cache.
-enum class Kind { Plain, General, Packed };
+template <Kind K>
+constexpr int kBackwardBatch = K == Kind::Plain    ? 4
+                               : K == Kind::Packed ? 3
+                                                   : 1;
+template <Kind K>
+constexpr int kBackwardBlocks = K == Kind::General ? 6 : 4;
 
 struct Grouping {
   int lanes, tiles;  // of a thread group, and in a row
 
-  explicit Grouping(const Conv& c) : lanes(1) {
+  Grouping(const Conv& c, int lane_packs) : lanes(1) {
     const int V = c.x.dtype == Dtype::Float32 ? 4 : 8, packs = pieces(c.S + (c.S % V ? V - 1 : 0), V);
     while (lanes < 8 && lanes * kForwardBatch < packs) lanes *= 2;  // eight move a whole line of 128 bytes
-    while (lanes < 32 && lanes * kLanePacks * 3 / 2 < packs) lanes *= 2;
-    if (getenv("LANES")) lanes = atoi(getenv("LANES"));
+    while (lanes < 32 && lanes * lane_packs * 3 / 2 < packs) lanes *= 2;
     tiles = pieces(packs, kTilePacks);
   }
 
@@ -119,7 +123,8 @@ class Reader {
 class Initial {
  public:
   template <Dtype D, Kind K>
-  MAMBA3_DEVICE Initial(const Conv& c, const Place<D, K>& p) : needed_(K != Kind::Plain && c.initial.data && p.start < kReach) {
+  MAMBA3_DEVICE Initial(const Conv& c, const Place<D, K>& p)
+      : needed_(K != Kind::Plain && c.initial.data && p.start < kReach) {
     if (MAMBA3_SELDOM(needed_)) {
 #pragma unroll
       for (int k = 1; k <= kReach; ++k) values_[k - 1] = read_initial(c, p.batch, p.channel, k);
@@ -190,8 +195,8 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocks)
 }
 
 // A pack's dx also needs the gradients at the next kReach tokens.
-template <Dtype D, Kind K, int kBackwardBatch = K == Kind::Plain ? 4 : 3, int kBackwardBlocks = 4>
-__global__ void __launch_bounds__(kThreads, kBackwardBlocks)
+template <Dtype D, Kind K>
+__global__ void __launch_bounds__(kThreads, kBackwardBlocks<K>)
     backward_kernel(const __grid_constant__ Conv c, const __grid_constant__ ConvGradients d, const Grouping grouping) {
   using Input = Reader<D, K, true, true>;
   using Gradient = Reader<D, K, false, true>;
@@ -202,16 +207,16 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
   const Initial initial(c, p);
   Taps sums{};
 #pragma unroll 1
-  for (int first = p.start; first < p.end; first += kBackwardBatch * p.step) {
-    typename Input::Loaded loaded[kBackwardBatch];
-    typename Gradient::Loaded dloaded[kBackwardBatch];
+  for (int first = p.start; first < p.end; first += kBackwardBatch<K> * p.step) {
+    typename Input::Loaded loaded[kBackwardBatch<K>];
+    typename Gradient::Loaded dloaded[kBackwardBatch<K>];
 #pragma unroll
-    for (int j = 0; j < kBackwardBatch; ++j) {
+    for (int j = 0; j < kBackwardBatch<K>; ++j) {
       const int t = first + j * p.step;
       loaded[j] = input.load(t < p.end, t), dloaded[j] = gradient.load(t < p.end, t);
     }
 #pragma unroll
-    for (int j = 0; j < kBackwardBatch; ++j) {
+    for (int j = 0; j < kBackwardBatch<K>; ++j) {
       const int t = first + j * p.step;
       if (t >= p.end) break;
       const auto links = links_at<K>(c, p.batch, t);
@@ -244,23 +249,23 @@ bool is_plain(const Conv& c, const Values& t) {
 }  // namespace
 
 cudaError_t forward(const Conv& c, const Values& out, cudaStream_t stream) {
-  const Grouping grouping(c);
+  const Grouping grouping(c, kLanePacks / 2);  // it has no sums to spread over many packs
   return pick_dtype(c.x.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
-    return launch(c.flags ? forward_kernel<D, Kind::Packed> : forward_kernel<D, Kind::General>, grouping.blocks(c), kThreads, 0, stream,
-                  c, out, grouping);
+    return launch(c.flags ? forward_kernel<D, Kind::Packed> : forward_kernel<D, Kind::General>, grouping.blocks(c),
+                  kThreads, 0, stream, c, out, grouping);
   });
 }
 
-int64_t parts(const Conv& c) { return c.B * Grouping(c).tiles; }
+int64_t parts(const Conv& c) { return c.B * Grouping(c, kLanePacks).tiles; }
 
 cudaError_t backward(const Conv& c, const ConvGradients& d, cudaStream_t stream) {
-  const Grouping grouping(c);
-  const int X = getenv("CV") ? atoi(getenv("CV")) : 1;
+  const Grouping grouping(c, kLanePacks);
   return pick_dtype(c.x.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
-    return launch(is_plain(c, c.x) && is_plain(c, d.out) ? backward_kernel<D, Kind::Plain> : !c.flags && X > 1 ? (X == 2 ? backward_kernel<D, Kind::General, 2, 4> : X == 3 ? backward_kernel<D, Kind::General, 2, 5> : backward_kernel<D, Kind::General, 1, 6>) : c.flags ? backward_kernel<D, Kind::Packed> : backward_kernel<D, Kind::General>, grouping.blocks(c), kThreads, 0,
-                  stream, c, d, grouping);
+    auto kernel = c.flags ? backward_kernel<D, Kind::Packed> : backward_kernel<D, Kind::General>;
+    if (is_plain(c, c.x) && is_plain(c, d.out)) kernel = backward_kernel<D, Kind::Plain>;
+    return launch(kernel, grouping.blocks(c), kThreads, 0, stream, c, d, grouping);
   });
 }
 

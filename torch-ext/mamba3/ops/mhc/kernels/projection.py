@@ -31,7 +31,6 @@ SMALL_BACKWARD = Tiling(32, 64, 4, 2)
 MIN_STEPS = 10  # tiles of a program, so that its partial sums stay small beside what it reads
 MAX_SPLITS = 4  # of the forward's sum; the next kernel reads them one by one
 BACKWARD_PROGRAMS = 1584  # several waves on the largest GPUs
-ORDER, INLINE, TOGETHER = 0, 0, 1
 _ROWS = 32  # of fn in a forward program
 _SPLIT_BLOCK = 1024
 
@@ -54,23 +53,18 @@ def project(p: Pre) -> tuple[Tensor, Tensor]:
     """Partial sums of fn r, (splits, T, M), and of r², (splits, T)."""
     (T, n, h), M = p.residual.shape, len(p.fn)
     terms = p.fn.new_empty(M, 3, n * h, dtype=torch.bfloat16)
-    if INLINE:
-        terms = p.fn.contiguous()
-    else:
-        launch(_split_rows, M * cdiv(n * h, _SPLIT_BLOCK), p.fn.contiguous(), terms, n * h, BLOCK=_SPLIT_BLOCK)
+    launch(_split_rows, M * cdiv(n * h, _SPLIT_BLOCK), p.fn.contiguous(), terms, n * h, BLOCK=_SPLIT_BLOCK)
 
     tiling = _forward_tiling(p.residual)
     tiles, rows = n * cdiv(h, tiling.columns), min(_ROWS, padded_rows(M))
     steps = max(MIN_STEPS, cdiv(tiles, MAX_SPLITS))
     splits = cdiv(tiles, steps)
-    if ORDER:
-        steps = n * cdiv(tiles // n, splits)
     products, squares = p.fn.new_empty(splits, T, M), p.fn.new_empty(splits, T)
     launch(
         _project,
-        cdiv(T, tiling.tokens) * (splits // TOGETHER) * cdiv(M, rows),
+        cdiv(T, tiling.tokens) * splits * cdiv(M, rows),
         *(p.residual, p.residual.stride(), terms, products, squares, T, h, splits, steps),
-        *(n, M, rows, TERMS[p.residual.dtype], tiling.tokens, tiling.columns, ORDER, INLINE, TOGETHER),
+        *(n, M, rows, TERMS[p.residual.dtype], tiling.tokens, tiling.columns),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
@@ -127,59 +121,24 @@ def _project(
     STREAM_TERMS: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    ORDER: tl.constexpr,
-    INLINE: tl.constexpr,
-    TOGETHER: tl.constexpr,
 ) -> None:
     GROUPS: tl.constexpr = (M + ROWS - 1) // ROWS
     group, program = tl.program_id(0) % GROUPS, tl.program_id(0) // GROUPS
-    first, across = program % (splits // TOGETHER) * TOGETHER, tl.cdiv(h, COLUMNS)
-    t = (program // (splits // TOGETHER)).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    part, across = program % splits, tl.cdiv(h, COLUMNS)
+    t = (program // splits).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     rows = group * ROWS + tl.arange(0, ROWS)
-    tokens, weights = (
-        residual + t[:, None] * strides[0],
-        terms + rows[None, :].to(tl.int64) * ((1 if INLINE else 3) * N) * h,
-    )
+    tokens, weights = residual + t[:, None] * strides[0], terms + rows[None, :].to(tl.int64) * (3 * N) * h
 
     total, squared = tl.zeros((TOKENS, ROWS), tl.float32), tl.zeros((TOKENS, COLUMNS), tl.float32)
-    end = (first + TOGETHER) * steps if ORDER else tl.minimum((first + TOGETHER) * steps, N * across)
-    for tile in range(first * steps, end):
-        if ORDER:
-            i = tl.cast(tile % N, tl.int64)
-            c = (tile % steps // N * splits + tile // steps) * COLUMNS + tl.arange(0, COLUMNS)
-        else:
-            i = tl.cast(tile // across, tl.int64)
-            c = tile % across * COLUMNS + tl.arange(0, COLUMNS)
+    for tile in range(part * steps, tl.minimum((part + 1) * steps, N * across)):
+        i = tl.cast(tile // across, tl.int64)
+        c = tile % across * COLUMNS + tl.arange(0, COLUMNS)
         offsets = i * strides[1] + c[None, :].to(tl.int64) * strides[2]
         r = tl.load(tokens + offsets, mask=(t < T)[:, None] & (c < h)[None, :], other=0.0)
-        if INLINE:
-            w = split(
-                tl.load(weights + (i * h + c[:, None]), mask=(c < h)[:, None] & (rows < M)[None, :], other=0.0), 3
-            )
-        else:
-            w = load_terms(weights + (i * h + c[:, None]), N * h, (c < h)[:, None] & (rows < M)[None, :])
+        w = load_terms(weights + (i * h + c[:, None]), N * h, (c < h)[:, None] & (rows < M)[None, :])
         squared += r.to(tl.float32) * r.to(tl.float32)
         total += product(split(r, STREAM_TERMS), w, 3)
-        if TOGETHER > 1:
-            if tile + 1 == (first + 1) * steps:
-                _store_part(products, squares, total, squared, first, t, T, rows, M, group)
-                total, squared = tl.zeros_like(total), tl.zeros_like(squared)
-    _store_part(products, squares, total, squared, first + TOGETHER - 1, t, T, rows, M, group)
 
-
-@triton.jit
-def _store_part(
-    products: tl.tensor,
-    squares: tl.tensor,
-    total: tl.tensor,
-    squared: tl.tensor,
-    part: tl.tensor,
-    t: tl.tensor,
-    T: tl.tensor,
-    rows: tl.tensor,
-    M: tl.constexpr,
-    group: tl.tensor,
-) -> None:
     places = part.to(tl.int64) * T + t
     tl.store(products + places[:, None] * M + rows[None, :], total, mask=(t < T)[:, None] & (rows < M)[None, :])
     tl.store(squares + places, tl.sum(squared, 1), mask=t < tl.where(group == 0, T, 0))

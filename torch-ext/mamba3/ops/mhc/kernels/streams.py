@@ -25,7 +25,6 @@ class Tiling(NamedTuple):
 FORWARD = Tiling(4, 1024)
 BACKWARD = Tiling(4, 1024, 3)  # a program walks along its tokens, so only stages keep enough loads in flight
 
-LAST, GATHER, STORE = 1, FORWARD, ""
 _SHARED_BYTES = 96 * 1024  # for the tiles of every stage but one; sm_86 and sm_89 have 99 KiB
 _PIECE = tl.constexpr(8)  # columns of a thread: 16 bytes of bfloat16
 
@@ -57,7 +56,7 @@ def post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor, out: Tensor) -
     T, n, h = residual.shape
     tiles = _tiles(FORWARD, h)
     inputs = residual, residual.stride(), comb.contiguous(), x, x.stride(), post.contiguous()
-    launch(_mix, _programs(tiles, T, h), *inputs, out, T, h, N=n, J=n, REVERSE=False, STORE=STORE, **tiles)
+    launch(_mix, _programs(tiles, T, h), *inputs, out, T, h, N=n, J=n, REVERSE=False, **tiles)
 
 
 def linked_post(x: Tensor, residual: Tensor, weights: Tensor, comb: Tensor, link: Tensor, out: Tensor) -> None:
@@ -67,9 +66,9 @@ def linked_post(x: Tensor, residual: Tensor, weights: Tensor, comb: Tensor, link
 def gather(residual: Tensor, pre: Tensor, out: Tensor) -> None:
     """out = Σ_i pre[i] · residual[i]. It starts with the last tokens, which the kernel before it left in L2."""
     T, n, h = residual.shape
-    tiles = _tiles(GATHER, h)
+    tiles = _tiles(FORWARD, h)
     inputs = residual, residual.stride(), pre, None, None, None
-    launch(_mix, _programs(tiles, T, h), *inputs, out, T, h, N=n, J=1, REVERSE=LAST, STORE="", **tiles)
+    launch(_mix, _programs(tiles, T, h), *inputs, out, T, h, N=n, J=1, REVERSE=True, **tiles)
 
 
 def post_backward(
@@ -194,17 +193,10 @@ def _mix(
     N: tl.constexpr,
     J: tl.constexpr,
     REVERSE: tl.constexpr,
-    STORE: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     program = tl.num_programs(0) - 1 - tl.program_id(0) if REVERSE else tl.program_id(0)
-    if REVERSE == 2:
-        across = tl.cdiv(h, COLUMNS)
-        others = tl.num_programs(0) // across * (across - 1)
-        program = tl.where(
-            program >= others, (program - others) * across + across - 1, program + program // tl.maximum(across - 1, 1)
-        )
     t, c = _place(program, h, TOKENS, COLUMNS)
     inside = (t < T) & (c < h)
     weights = _load_mixes(comb, t, T, N * J)
@@ -216,7 +208,7 @@ def _mix(
         tiles = (branch,) + load_copies(residual, residual_strides, t, c, inside, N)
     for j in tl.static_range(J):
         total = _weighted(weights, j, J, tiles)
-        tl.store(out + (t * J + j) * h + c, total, mask=inside, cache_modifier=STORE)
+        tl.store(out + (t * J + j) * h + c, total, mask=inside)
 
 
 @triton.jit(do_not_specialize=["T"])
