@@ -381,7 +381,7 @@ CALLS = {
     "step-small": (step, (2, 1, 24), {"dtype": FP16, "R": 2, "N": 64, **INTERLEAVED}),
     "mamba2-full": (mamba2_scan, (8, 520, 64), {"states": True}),
     "mamba2-full-seq-idx": (mamba2_scan, (4, 1024, 32), {"dtype": FP16, "P": 128, "N": 64, "by_seq_idx": 9}),
-    "mamba2-cut-packed": (mamba2_scan, (1, 9001, 12), {"sequences": 6, "states": True}),
+    "mamba2-layer-packed": (mamba2_scan, (1, 9001, 12), {"sequences": 6, "states": True}),
     "mamba2-cut": (mamba2_scan, (3, 3001, 24), {"gate": True}),
     "mamba2-cut-seq-idx": (mamba2_scan, (1, 8191, 8), {"N": 64, "G": 2, "by_seq_idx": 4, "states": True}),
     "mamba2-cut-packed": (mamba2_scan, (1, 8191, 8), {"dtype": FP16, "sequences": 5, "skip": "channel"}),

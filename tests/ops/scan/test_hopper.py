@@ -9,12 +9,12 @@ from dataclasses import replace
 import pytest
 import torch
 from hypothesis import strategies as st
+from test_properties import cases, examples
+from test_properties import check as check_example
 
 import mamba2_problems
 from harness import GPU, STATEFUL, Case, Target, assert_same_bits, check, draw, run, tokens
 from properties import for_all, lengths, packings, widths
-from test_properties import cases, examples
-from test_properties import check as check_example
 
 TARGET = Target("cuda", torch.bfloat16)
 MIMO = replace(STATEFUL, B=1, H=2, N=128, Na=32, decay=0.05)

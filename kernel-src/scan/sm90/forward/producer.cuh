@@ -11,6 +11,9 @@ struct Producer : ForwardBlock<C, Outputs> {
   using Block::p, Block::shared;
   static constexpr int kKeys = Block::Shared::kKeys;
 
+  // The units that are rotated at once. With the outputs, two would overflow the instruction cache.
+  static constexpr int kUnrolled = Outputs ? 1 : kForwardUnits;
+
   const PanelLoader<C> loader{p};
 
   MAMBA3_DEVICE void run() const {
@@ -59,8 +62,7 @@ struct Producer : ForwardBlock<C, Outputs> {
 
   MAMBA3_DEVICE void prepare_rotated(int step, const Fragment (&raw)[kKeys], PairPhases<C> phases,
                                      const PairPhases<C>& second) const {
-    // Unrolled, this would overflow the instruction cache.
-#pragma unroll 1
+#pragma unroll kUnrolled
     for (int u = 0; u < kForwardUnits; ++u, phases = second) {
       PerRank<C::R> bias[kKeys];
 #pragma unroll
