@@ -1,6 +1,6 @@
 """The calls that Hopper's own sweeps serve: bfloat16, with the options of a published layer.
 
-Without a GPU they run on the emulator, which has their warps, signals and roundings. Another card checks its own sweeps.
+Without a GPU they run on the emulator, which has their warps, signals and roundings. Another card checks the others.
 """
 
 import math
