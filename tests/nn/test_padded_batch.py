@@ -78,9 +78,12 @@ def states(cache, rows=slice(None)):
 
 
 @pytest.mark.parametrize("slots", [None, (2, 0, -1), (2, 0, 1)], ids=str)
+@pytest.mark.parametrize("lengths, padded", [((2, 3, 0), 8), ((4, 5, 0), S)], ids=str)
 @torch.no_grad()
-def test_a_cache(slots, backend):
-    model, tokens, cu_seqlens = small((backend, torch.bfloat16)), ids(1, S), offsets((3, 5, 0))
+def test_a_cache(lengths, padded, slots, backend):
+    """Up to 8 tokens a norm runs inside its product and rounds differently, so no padding crosses that size."""
+    model, tokens, cu_seqlens = small((backend, torch.bfloat16)), ids(1, padded), offsets(lengths)
+    used = sum(lengths)
     before = model.allocate_inference_cache(3)
     model(ids(3, 4, seed=1), cache=before)
 
@@ -89,8 +92,8 @@ def test_a_cache(slots, backend):
         view = cache if slots is None else cache.at(torch.tensor(slots, device=DEVICE))
         return model(tokens, cu_seqlens=cu_seqlens, cache=view).logits, cache
 
-    (got, cache), (want, unpadded) = prefill(tokens), prefill(tokens[:, :8])
-    assert not got[:, 8:].any()
-    assert_close({"y": got[:, :8]} | states(cache), {"y": want} | states(unpadded), torch.bfloat16)
+    (got, cache), (want, unpadded) = prefill(tokens), prefill(tokens[:, :used])
+    assert not got[:, used:].any()
+    assert_close({"y": got[:, :used]} | states(cache), {"y": want} | states(unpadded), torch.bfloat16)
     idle = 2 if slots is None else 1
     assert_same_bits(states(cache, idle), states(before, idle))
