@@ -6,12 +6,12 @@
 
 namespace mamba3::sm90 {
 
-// A chunk's tokens come in blocks of 16. A slab is one block of one rank: four registers of a Fragment.
+// A chunk's tokens come in blocks of 16. A row block is one block of one rank: four registers of a Fragment.
 template <class C>
 constexpr int kBlocks = C::T / 16;
 
 template <class C>
-constexpr int slab_of(int rank, int block) {
+constexpr int row_block_of(int rank, int block) {
   return rank * kBlocks<C> + block;
 }
 
@@ -65,7 +65,7 @@ struct BlockRotations {
     }
   }
 
-  // One slab of Q or K, from q or k and each side's bias.
+  // One row block of Q or K, from q or k and each side's bias.
   MAMBA3_DEVICE void prepare(uint32_t* keys, const uint32_t* raw, float first_bias, float second_bias) const {
 #pragma unroll
     for (int k = 0; k < 2; ++k) {
@@ -76,8 +76,8 @@ struct BlockRotations {
     }
   }
 
-  // One slab of dq or dk, from dQ or dK. It adds the angle's gradient to `angle`. `keys` holds the rounded values that
-  // the products saw: only on those do a query's and a key's terms cancel as they should.
+  // One row block of dq or dk, from dQ or dK. It adds the angle's gradient to `angle`. `keys` holds the rounded values
+  // that the products saw: only on those do a query's and a key's terms cancel as they should.
   MAMBA3_DEVICE void undo(uint32_t* result, const float* gradient, const uint32_t* keys, float (&angle)[2][2]) const {
 #pragma unroll
     for (int k = 0; k < 2; ++k) {
@@ -106,8 +106,8 @@ struct PairPhases {
       const BlockRotations rotations = of(block);
 #pragma unroll
       for (int r = 0; r < C::R; ++r) {
-        uint32_t* const slab = keys.x + 4 * slab_of<C>(r, block);
-        rotations.prepare(slab, slab, bias.x[0][r], bias.x[1][r]);
+        uint32_t* const row_block = keys.x + 4 * row_block_of<C>(r, block);
+        rotations.prepare(row_block, row_block, bias.x[0][r], bias.x[1][r]);
       }
     }
     return keys;

@@ -33,16 +33,17 @@ struct MaskColumns {
   }
 };
 
-// `Scores` holds that many slabs of columns, from `first_slab` on.
+// `Scores` holds that many row blocks of columns, from `first_row_block` on.
 template <class C, class Scores = Accumulator>
 class CausalMask {
  public:
-  static constexpr int kSlabs = sizeof(Scores) / 32;
-  static constexpr int kGroups = 2 * (kSlabs < kBlocks<C> ? kSlabs : kBlocks<C>);  // of 8 tokens, among those columns
+  static constexpr int kRowBlocks = sizeof(Scores) / 32;
+  static constexpr int kGroups =
+      2 * (kRowBlocks < kBlocks<C> ? kRowBlocks : kBlocks<C>);  // of 8 tokens, among those columns
 
   // Finds the entries of the warp's own block, for which a sweep has time while the scores are multiplied.
-  MAMBA3_DEVICE CausalMask(const Weights<C>& weights, float D, int uniform_warp, int first_slab = 0)
-      : weights_(weights), warp_(uniform_warp), first_slab_(first_slab) {
+  MAMBA3_DEVICE CausalMask(const Weights<C>& weights, float D, int uniform_warp, int first_row_block = 0)
+      : weights_(weights), warp_(uniform_warp), first_row_block_(first_row_block) {
     const int first = 16 * own_block(), ahead = lane_row() - 2 * lane_column();
 #pragma unroll
     for (int h = 0; h < 2; ++h) level_[h] = weights.level[first + 8 * h + lane_row()];
@@ -81,7 +82,7 @@ class CausalMask {
         [&](int k, int h, int e, const MaskEntry& entry) {
           float product = rA.at(k, h, e) * rdA.at(k, h, e);
 #pragma unroll
-          for (int j = k + kGroups; j < 2 * kSlabs; j += kGroups)
+          for (int j = k + kGroups; j < 2 * kRowBlocks; j += kGroups)
             product = fmaf(rA.at(j, h, e), rdA.at(j, h, e), product);
           sum(k, h, e, entry, product);
         });
@@ -91,11 +92,11 @@ class CausalMask {
   using Columns = MaskColumns<C>;
 
   // Branches would have half of the scores copied, since other products are under way beside them.
-  static constexpr bool kByBlocks = kSlabs == 4 || kBlocks<C> == 1;
+  static constexpr bool kByBlocks = kRowBlocks == 4 || kBlocks<C> == 1;
 
   MAMBA3_DEVICE int own_block() const { return warp_ % unsigned{kBlocks<C>}; }
 
-  MAMBA3_DEVICE int first_block() const { return kSlabs < kBlocks<C> ? first_slab_ : 0; }
+  MAMBA3_DEVICE int first_block() const { return kRowBlocks < kBlocks<C> ? first_row_block_ : 0; }
 
   static MAMBA3_DEVICE void mask(float& score, const MaskEntry& entry, float skip) {
     score = fmaf(score, entry.weight, skip);
@@ -108,12 +109,12 @@ class CausalMask {
     const auto meet = [&](int k, int h, int e, const MaskEntry& entry, bool on_diagonal) {
       pair(k, h, e, entry);
 #pragma unroll
-      for (int j = k; j < 2 * kSlabs; j += kGroups)
-        element(j, h, e, entry, on_diagonal && !C::kMamba2 && j / 2 == warp_ - first_slab_ ? D_[e] : -0.0f);
+      for (int j = k; j < 2 * kRowBlocks; j += kGroups)
+        element(j, h, e, entry, on_diagonal && !C::kMamba2 && j / 2 == warp_ - first_row_block_ ? D_[e] : -0.0f);
     };
     const auto miss = [&](int k, int h, int e) {
 #pragma unroll
-      for (int j = k; j < 2 * kSlabs; j += kGroups) clear(j, h, e);
+      for (int j = k; j < 2 * kRowBlocks; j += kGroups) clear(j, h, e);
     };
     const int ahead = 16 * (own_block() - first_block()) + lane_row() - 2 * lane_column();
 #pragma unroll
@@ -145,7 +146,7 @@ class CausalMask {
   }
 
   const Weights<C>& weights_;
-  const int warp_, first_slab_;
+  const int warp_, first_row_block_;
   float level_[2], self_[2], D_[2];
   Columns columns_[kGroups];
   MaskEntry triangle_[2][2], below_[2];

@@ -32,15 +32,15 @@ struct KeyWarpgroup : BackwardBlock<C> {
 
   MAMBA3_DEVICE void run() {
     while (at.chunks < this->span.end - this->span.begin) {
-      const Stretch stretch = this->await_stretch(at.step);
+      const Subinterval subinterval = this->await_subinterval(at.step);
       Chunk& first = shared.first_chunks[key][this->own_warp];
-      if (lane() == 0) first = stretch.first;
-      replay(stretch);
+      if (lane() == 0) first = subinterval.first;
+      replay(subinterval);
       const Chunk last = this->await_step(at.step).chunk;
       if (has_panel) enter(last);
 #pragma unroll 1
-      for (int nth = stretch.chunks - 1; nth >= 0; --nth, ++at.step, ++at.chunks)
-        reverse_step(nth, nth + 1 < stretch.chunks);
+      for (int nth = subinterval.chunks - 1; nth >= 0; --nth, ++at.step, ++at.chunks)
+        reverse_step(nth, nth + 1 < subinterval.chunks);
       if (has_panel) leave(Chunk{first});
       __syncwarp();  // frees `first`
     }
@@ -50,21 +50,21 @@ struct KeyWarpgroup : BackwardBlock<C> {
  private:
   MAMBA3_DEVICE TransposedPanel<C> own_panel() const { return {p, this->unit(), panel}; }
 
-  MAMBA3_DEVICE void replay(const Stretch& stretch) {
+  MAMBA3_DEVICE void replay(const Subinterval& subinterval) {
     Accumulator rS{};
-    if (has_panel && has_checkpoint(stretch.first)) {
-      rS = own_panel().load(sweep.keys.checkpoints + checkpoint_offset<C>(p, stretch.first, this->unit()));
+    if (has_panel && has_checkpoint(subinterval.first)) {
+      rS = own_panel().load(sweep.keys.checkpoints + checkpoint_offset<C>(p, subinterval.first, this->unit()));
     } else if (has_panel) {
-      rS = own_panel().open(stretch.first);
+      rS = own_panel().open(subinterval.first);
     }
     shared.multiplied.await_earlier(at.chunks);  // frees the tiles
     // With two stages, the next step's values arrive too late to be staged during this step's product.
     constexpr bool kAhead = Block::Shared::kStages > 2;
-    float decay = kAhead && stretch.replays > 0 ? stage_replay(at) : 0;
+    float decay = kAhead && subinterval.replays > 0 ? stage_replay(at) : 0;
 #pragma unroll 1
-    for (int nth = 0; nth < stretch.replays; ++nth, ++at.step) {
+    for (int nth = 0; nth < subinterval.replays; ++nth, ++at.step) {
       if constexpr (!kAhead) decay = stage_replay(at);
-      Tile& sS = entering_state(stretch.chunks - 1 - nth);
+      Tile& sS = entering_state(subinterval.chunks - 1 - nth);
       if (has_panel) store<kTransposed>(sS, pack(rS));
       scale(rS, decay);
       replayed.await_stores();
@@ -72,13 +72,13 @@ struct KeyWarpgroup : BackwardBlock<C> {
       begin_products(rS);
       multiply<kAdd, kTransposed, kPlain>(rS, this->replayed_keys(at).panel[panel], shared.dA[at.step & 1]);
       end_products();
-      if (nth + 1 < stretch.chunks) replayed.store(nth, sS);
+      if (nth + 1 < subinterval.chunks) replayed.store(nth, sS);
       if constexpr (!C::kMamba2) shared.step_done.arrive(at.step);
-      if (kAhead && nth + 1 < stretch.replays) decay = stage_replay({at.step + 1, at.chunks});
+      if (kAhead && nth + 1 < subinterval.replays) decay = stage_replay({at.step + 1, at.chunks});
       await_products<0>(rS);
       if constexpr (C::kMamba2) shared.step_done.arrive(at.step);
     }
-    if (has_panel && MAMBA3_SELDOM(stretch.replays == stretch.chunks)) {
+    if (has_panel && MAMBA3_SELDOM(subinterval.replays == subinterval.chunks)) {
       own_panel().store(sweep.queries.ssm, leaving_row<false>(p, Chunk{this->await_step(at.step).chunk}), rS);
     } else if (has_panel) {
       store<kTransposed>(entering_state(0), pack(rS));
@@ -105,7 +105,7 @@ struct KeyWarpgroup : BackwardBlock<C> {
   // The replay takes the tiles of S and of dS by turns, so that the last chunk's state ends where it is needed.
   MAMBA3_DEVICE Tile& entering_state(int chunks_behind) const { return shared.states[chunks_behind & 1].panel[panel]; }
 
-  // At a stretch's last chunk.
+  // At a subinterval's last chunk.
   MAMBA3_DEVICE void enter(const Chunk& chunk) {
     if (enters_sequence<true>(chunk)) {
       rdS = own_panel().load(sweep.keys.upstream.dssm, entering_row<true>(p, chunk));
@@ -253,14 +253,14 @@ struct KeyWarpgroup : BackwardBlock<C> {
       float angle[2][2] = {};
 #pragma unroll
       for (int r = 0; r < C::R; ++r) {
-        const int slab = slab_of<C>(r, block);
-        rotations.undo(keys.x + 4 * slab, rdKr.x + 8 * slab, keys.x + 4 * slab, angle);
+        const int row_block = row_block_of<C>(r, block);
+        rotations.undo(keys.x + 4 * row_block, rdKr.x + 8 * row_block, keys.x + 4 * row_block, angle);
       }
       outputs.add_angles(block, angle);
     }
   }
 
-  // At a stretch's first chunk.
+  // At a subinterval's first chunk.
   MAMBA3_DEVICE void leave(const Chunk& chunk) {
     if (sweep.keys.ssm && leaves_sequence<true>(chunk))
       own_panel().store(sweep.keys.ssm, leaving_row<true>(p, chunk), rdS);

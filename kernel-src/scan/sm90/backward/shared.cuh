@@ -1,5 +1,5 @@
 // What the warps of the fused gradient sweep hand to each other. A thread block takes one unit, and goes backwards
-// through its segment by stretches: the chunks that one sequence has in one interval. For each it first replays the
+// through its segment by subintervals: the chunks that one sequence has in one interval. For each it first replays the
 // state forwards, a step for each chunk but the last, and then takes a step in reverse for each chunk.
 //
 //   key warpgroups (2)   Q and dQ, or K and dK; one panel of S and of dS; half of A and of dA
@@ -24,7 +24,7 @@ struct BackwardSweep : FusedSweep {
   TensorMap value_maps[kSupplies], gradient_maps[2];  // the second are dv's and dz's
 };
 
-struct alignas(16) Stretch {
+struct alignas(16) Subinterval {
   Chunk first;
   int chunks, replays;  // a final state that has a gradient takes one more replay
 };
@@ -35,7 +35,7 @@ struct BackwardStep {
   alignas(16) uint16_t phases[C::kMamba2 ? 1 : C::T][kPanelPairs];
   uint32_t bases[kPanelPairs];
   Chunk chunk;
-  Stretch stretch;  // at its first step
+  Subinterval subinterval;  // at its first step
   FusedShares<C> shares;
 };
 
@@ -89,7 +89,7 @@ struct BackwardShared {
   ValueTile<C> values[kStages][kSupplies - C::kMamba2];  // dv and dz take the place of v and z
   BackwardStep<C> steps[kStages];
   Chunk unwritten[kSupplies][kStages];  // whose results a stage will hold; without tokens if none
-  Chunk first_chunks[2][kWarps];        // of the stretch, which the key warpgroups have no registers for
+  Chunk first_chunks[2][kWarps];        // of the subinterval, which the key warpgroups have no registers for
   Bias<C> bias[2];
   Factors<C> factors;
   Signal<kStages> step_fetched, step_done;
@@ -161,9 +161,10 @@ struct BackwardBlock {
   }
 
   // Through shuffles, so that the compiler knows that the loops around products do not diverge.
-  MAMBA3_DEVICE Stretch await_stretch(int step) const {
-    const Stretch stretch = await_step(step).stretch;
-    return {stretch.first, __shfl_sync(kAllLanes, stretch.chunks, 0), __shfl_sync(kAllLanes, stretch.replays, 0)};
+  MAMBA3_DEVICE Subinterval await_subinterval(int step) const {
+    const Subinterval subinterval = await_step(step).subinterval;
+    return {subinterval.first, __shfl_sync(kAllLanes, subinterval.chunks, 0),
+            __shfl_sync(kAllLanes, subinterval.replays, 0)};
   }
 
   // The one barrier of the three warpgroups.

@@ -53,12 +53,13 @@ struct Supplier : BackwardBlock<C> {
  private:
   MAMBA3_DEVICE ValueTile<C>& values() const { return shared.values[Block::stage(at.step)][supply]; }
 
-  MAMBA3_DEVICE void describe(const Stretch& stretch) const {
+  MAMBA3_DEVICE void describe(const Subinterval& subinterval) const {
     shared.step_done.await_earlier(at.step);
     if (!bulk::elect()) return;
-    shared.steps[Block::stage(at.step)].stretch = stretch;
-    if (has_checkpoint(stretch.first))
-      bulk::prefetch(sweep.keys.checkpoints + checkpoint_offset<C>(p, stretch.first, unit), C::kPanels * sizeof(Tile));
+    shared.steps[Block::stage(at.step)].subinterval = subinterval;
+    if (has_checkpoint(subinterval.first))
+      bulk::prefetch(sweep.keys.checkpoints + checkpoint_offset<C>(p, subinterval.first, unit),
+                     C::kPanels * sizeof(Tile));
   }
 
   // Waits for the step that last used this one's stage, and writes out its results.

@@ -110,8 +110,8 @@ class TransposedPanel {
   const int panel_, thread_;
 };
 
-// One panel of the states that enter a stretch's chunks, which pass between their tile and the block's slot. One thread
-// of a warpgroup moves them.
+// One panel of the states that enter a subinterval's chunks, which pass between their tile and the block's slot. One
+// thread of a warpgroup moves them.
 template <class C>
 class ReplayedStates {
  public:

@@ -21,9 +21,9 @@ struct ValueWarpgroup : BackwardBlock<C> {
 
   MAMBA3_DEVICE void run() {
     while (at.chunks < this->span.end - this->span.begin) {
-      const Stretch stretch = this->await_stretch(at.step);
-      const int last = at.chunks + stretch.chunks;
-      replay(stretch.replays);
+      const Subinterval subinterval = this->await_subinterval(at.step);
+      const int last = at.chunks + subinterval.chunks;
+      replay(subinterval.replays);
 #pragma unroll 1
       for (; at.chunks < last; ++at.step, ++at.chunks) reverse_step(this->await_step(at.step));
     }

@@ -72,10 +72,11 @@ struct Producer : ForwardBlock<C, Outputs> {
         const BlockRotations rotations = phases.of(block);
 #pragma unroll
         for (int i = 0; i < kKeys * C::R; ++i) {
-          const int n = i / C::R, r = i % C::R, slab = slab_of<C>(r, block);
+          const int n = i / C::R, r = i % C::R, row_block = row_block_of<C>(r, block);
           uint32_t keys[4];
-          rotations.prepare(keys, raw[n].x + 4 * slab, bias[n].x[0][r], bias[n].x[1][r]);
-          store_matrices<true>(piece_address<kTransposed>(shared.prepared(step, u)[n].panel[0], warp(), slab), keys);
+          rotations.prepare(keys, raw[n].x + 4 * row_block, bias[n].x[0][r], bias[n].x[1][r]);
+          store_matrices<true>(piece_address<kTransposed>(shared.prepared(step, u)[n].panel[0], warp(), row_block),
+                               keys);
         }
       }
     }
