@@ -1,5 +1,5 @@
 # PYTHON=python3  use this interpreter as it is, in place of setting up .venv
-# ARCHS=9.0a      CUDA architectures to compile, or `none`; see docs/contributing.md
+# ARCHS=9.0a      CUDA architectures to compile, or `none`; see docs/internals/contributing.md
 # JOBS=4          compilers to run at once
 # ARGS=...        passed on to pytest, the demo or the benchmark
 

@@ -2,6 +2,12 @@
 
 python examples/train.py book.txt --out run
 torchrun --nproc-per-node 4 examples/train.py book.txt --out run --context-parallel 2
+
+Each rank holds the text in memory, as UTF-8 with newlines for line ends, and all ranks must see the folder --out. On
+GPUs each process takes one, and runs under bfloat16 autocast. AdamW's rate rises over the first 5% of the steps, and
+falls over the second half. --context-parallel must divide the number of processes, and the quotient must divide
+--batch. The batches do not depend on the number of processes. On the CPU, a run that is killed and resumed with the
+same command ends with the same bits as one left alone.
 """
 
 import argparse

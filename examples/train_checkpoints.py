@@ -2,6 +2,9 @@
 
 The ranks write into PARTIAL. Once all have finished, rank 0 renames it to step-N, and only then removes the one before.
 The finished model goes to MODEL, and replaces only a model of the same run.
+
+Where a checkpoint's run.json does not say which model the run wrote, one of the same configuration is moved aside to
+model-*.
 """
 
 import hashlib

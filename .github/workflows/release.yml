@@ -1,4 +1,4 @@
-# docs/releasing.md has the set-up. The repository's id and the branch (v1) come from build.toml.
+# docs/internals/releasing.md has the set-up. The repository's id and the branch (v1) come from build.toml.
 name: Release
 
 on:

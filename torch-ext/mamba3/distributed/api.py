@@ -55,6 +55,11 @@ def forward(
     `initial_state` are the whole sequence's, the same on every rank; the tokens past the last offset are padding.
     The arguments are those of `forward`, with this rank's S. Returns y (B, S, H, P), or with `return_state` (y, state):
     every rank gets the whole sequence's state, whose gradient is the sum of the ranks'.
+
+    All ranks raise ValueError if they differ in a size, a dtype, an option, the gradient mode or the kind of device. A
+    rank with bad input, a `backend` that cannot serve, or a device for which the group has no backend raises its own
+    error, and the others a ValueError that quotes it. For any other failure before the ranks compare their arguments,
+    the others raise RuntimeError. A rank outside the group raises ValueError, and does not disturb the group.
     """
     tensors = (q, k, v, q_bias, k_bias, mimo_v, mimo_o, angles, adt, dt, trap, z, mimo_z, D, norm_weight)
 

@@ -37,6 +37,21 @@ def capture(
     by argument name, the axis or axes whose size varies; all sizes share one set of buffers. `manager` counts and
     bounds the graphs, and None is `default_manager()`.
 
+    A signature is each tensor's shape, strides, dtype and overlap with the others, each scalar's value, the stream, and
+    torch's autocast, inference, TF32, determinism, default dtype and attention settings. An argument that is a
+    `Parameter`, or shares the storage of a parameter, buffer or closed-over tensor, is read in place. A call also runs
+    eagerly under a `torch.func` transform or a dispatch mode, and with a warning if no tensor shows its device. A
+    function that has lost 16 graphs before their first replay gets a warning with the cause.
+
+    In full mode, effects that a replay would lose raise RuntimeError: assigning a new tensor to watched state on every
+    call, changing a list, dict or shape among the arguments, and returning a tensor that is on another device or needs
+    gradients. A change to a watched scalar, such as `self.position += 1`, gets a warning.
+
+    In piecewise mode the splitting operators may wait for the GPU or write to their arguments, and tensors keep their
+    strides and aliases across a cut. A function that calls none of them is one piece, with a warning. Changes are
+    noticed by the guards of `torch.compile`, and by the address of every tensor that is read in place. One trace serves
+    every dynamic size above 1, and a function keeps its 32 most recent traces.
+
     >>> layer = mamba3.graphs.capture(dynamic_arg_dims={"input": 0})(torch.nn.Linear(8, 4))
     >>> layer(torch.ones(2, 8)).shape
     torch.Size([2, 4])

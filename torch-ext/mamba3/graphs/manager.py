@@ -25,6 +25,10 @@ class GraphManager:
     """Counts and bounds the graphs of the functions captured with it. It keeps none of those functions alive.
 
     It keeps at most `max_graphs`. The least recently used goes first, and an entry goes with its last graph.
+
+    `graph_count` counts the graphs, and `tensor_entry_count` the entries. An entry is one piece's static inputs and
+    outputs, which the graphs of all its dynamic sizes share. A function's graphs are freed when it dies, and the pool
+    of their temporaries with the device's last graph.
     """
 
     def __init__(self, max_graphs: int = 512) -> None:

@@ -151,6 +151,9 @@ class Mamba3Model(Mamba3PreTrainedModel, Stack):
 class Mamba3ForCausalLM(Mamba3PreTrainedModel, GenerationMixin):
     """The model of `config` with its head, under `mamba_ssm`'s names. `backend` and `batch_invariant` are `Mamba3LM`'s.
 
+    It takes no `mixers`. `attn_implementation` may be "sdpa" or "eager", and both run torch's attention.
+    `resize_token_embeddings` takes any size.
+
     >>> model = mamba3.hf.Mamba3ForCausalLM(mamba3.hf.Mamba3Config(d_model=64, n_layer=2, vocab_size=100))
     >>> input_ids = torch.randint(100, (2, 16))
     >>> model(input_ids, labels=input_ids).loss.backward()
@@ -185,6 +188,15 @@ class Mamba3ForCausalLM(Mamba3PreTrainedModel, GenerationMixin):
         `attention_mask` (B, S) is zero at padding. A row holds several sequences if `cu_seq_lens_q` or `seq_idx` in
         `kwargs` say so, or else if `position_ids` start again. The loss never holds the logits, and covers every
         position whatever `logits_to_keep` is. Its sum is divided by `num_items_in_batch` if `kwargs` has that.
+
+        A position that does not increase starts a sequence, and positions have no other effect. The host reads the
+        mask, seq_idx and position_ids, which waits for the GPU. Under `torch.compile` the last two break the graph. The
+        loss takes `labels` or `shift_labels`, and skips padding and each sequence's first label. In training mode with
+        labels, the logits are computed only if they are read by attribute or index.
+
+        A call in eval mode makes a cache by default, unless its rows are packed. `output_hidden_states` gives the
+        residual stream before each block and the last norm's result; with hyper-connections, the mean of the stream's
+        copies. Any unknown keyword, such as `output_attentions`, warns and has no effect.
         """
         targets = kwargs.pop("shift_labels", None)
         shape, layout, cache = self._read(

@@ -92,6 +92,11 @@ class HyperConnection(nn.Module):
     `sublayer` maps (..., d_model) to the same shape, and has its own norm. `sinkhorn_repeat` goes to `mhc_pre`, whose
     parameters are made on `device`, in float32 unless `dtype` is float64.
 
+    Those parameters are `fn`, `scale` and `base` of the submodule `mixing`, and the last two have the attribute
+    `_no_weight_decay`. A new connection is nearly a plain residual one: scale is 0.01, pre is near 1/mhc_mult, post is
+    near 1 (`post_mult_value` is 2), and comb favours its diagonal. Backward writes the stream's gradient once, where
+    the separate functions write two for autograd to add. Hooks on the stream see the whole gradient.
+
     >>> layer = mamba3.mhc.HyperConnection(8, torch.nn.Linear(8, 8))
     >>> layer(mamba3.mhc.expand_to_mhc(torch.randn(5, 8), 4)).shape
     torch.Size([5, 4, 8])

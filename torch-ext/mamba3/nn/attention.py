@@ -101,6 +101,11 @@ class MHA(nn.Module):
         """Mixes `x` (B, S, embed_dim) along S, into the same shape.
 
         `cu_seqlens` and `inference_params` are as in `Mamba3.forward`. Each slot of the state counts its own tokens.
+
+        Rotary positions start at 0 in each packed sequence. Plain rows go to `scaled_dot_product_attention`, and packed
+        rows and caches to `varlen_attn`. Where that cannot serve, the sequences run one at a time, with their offsets
+        read on the host. Under `torch.compile` or in a CUDA graph they share one mask over all queries and keys
+        instead.
         """
         check_input("x", x, self.embed_dim)
         (B, S, _), n = x.shape, count_sequences(x, cu_seqlens, "x")

@@ -23,6 +23,10 @@ class Cache:
     count positions; the package's ignore it. `state_indices` (n,) gives each sequence's slot: None means its own row,
     and a negative one is padding.
 
+    Each state is a named tuple whose tensors have a row for each slot: a `State` or a `DelayedPool` for `Mamba3`,
+    (conv, ssm) for `Mamba2`, and (kv, conv, lengths, grows) for `MHA`. `generate` advances seqlen_offset. Otherwise the
+    caller must.
+
     >>> model = mamba3.Mamba3LM(mamba3.Mamba3Config(d_model=64, n_layer=2, vocab_size=100))
     >>> pool = model.allocate_inference_cache(8)
     >>> model(torch.tensor([[1, 2, 3]]), cache=pool.at(torch.tensor([5])), last_only=True).logits.shape
@@ -62,6 +66,8 @@ class Cache:
         """Zero these slots, or all, so that new sequences can start in them.
 
         `slots` holds their numbers, of which a negative one is padding, or is a mask with a bool for every slot.
+
+        A mask is read on the host. Clearing all slots also resets `seqlen_offset`.
         """
         tensors = self._tensors()
         if slots is None:
@@ -93,13 +99,19 @@ class Cache:
 
     @torch.no_grad()
     def state_dict(self, slots: Slots | None = None) -> dict[str, Tensor]:
-        """Copies of these `slots`, or of all, as plain tensors by name. torch.save and safetensors take them."""
+        """Copies of these `slots`, or of all, as plain tensors by name. torch.save and safetensors take them.
+
+        The names are `layers.<index>.<field>` and `seqlen_offset`. Attention's keys end with the longest slot's.
+        """
         tensors = saved_states.save(self.key_value_memory_dict, self._slots("slots", slots, distinct=False))
         return tensors | {"seqlen_offset": torch.tensor(self.seqlen_offset, device="cpu")}
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: Mapping[str, Tensor], slots: Slots | None = None) -> None:
-        """Copy a `state_dict` into these `slots`, or into all and `seqlen_offset`. An error changes no slot."""
+        """Copy a `state_dict` into these `slots`, or into all and `seqlen_offset`. An error changes no slot.
+
+        Devices and floating-point dtypes are converted.
+        """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict must be a dictionary of tensors, got {type(state_dict).__name__}")
         tensors = dict(state_dict)

@@ -115,7 +115,10 @@ class Mamba3Config:
         return config
 
     def to_dict(self) -> dict[str, Any]:
-        """The contents of its `config.json`."""
+        """The contents of its `config.json`.
+
+        `mhc_mult` is left out if it is 1.
+        """
         entries = asdict(self)
         if self.mhc_mult == 1:  # `mamba_ssm` refuses an entry that it does not know
             del entries["mhc_mult"]

@@ -156,6 +156,9 @@ class Mamba3(PartlyUndecayed):
         updates that in place; no gradient flows back to an earlier call. With `group`, a process group or a mesh's
         dimension, each rank passes its piece of u and seq_idx, and the whole sequence's cu_seqlens, as in
         `mamba3.distributed.forward`.
+
+        If the cache has no state for this layer, one is allocated. The padding of u may hold NaN, except with group,
+        where it would reach the gradient of in_proj.
         """
         if group is not None:
             return functional.mix_piece(self, u, seq_idx, cu_seqlens, inference_params, group)

@@ -149,6 +149,9 @@ class Mamba2(PartlyUndecayed):
         """Mixes `u` (B, S, d_model), or with `seqlen` = S (B · S, d_model), along S, into the same shape.
 
         `seq_idx`, `cu_seqlens` and `inference_params` are as in `Mamba3.forward`, but a negative seq_idx is padding.
+
+        `out_proj` is always called as a module, so an adapter on it takes part. So are `conv1d` and `norm` if either
+        has hooks or was replaced. That gives up the saving of `use_mem_eff_path`, and warns once on a GPU.
         """
         if seqlen is not None:
             if check_tensor("u", u).dim() != 2 or u.shape[0] % check_count("seqlen", seqlen) != 0:
@@ -199,6 +202,8 @@ class Mamba2(PartlyUndecayed):
         """Empty (conv_state, ssm_state) for `batch_size` sequences, by default with the layer's `dtype` and `device`.
 
         ssm_state is float32, or has `ssm_dtype`. `delayed_writes` is as in `Mamba3`'s. `max_seqlen` has no effect.
+
+        Their shapes are (batch, H·P + 2·G·N, d_conv) and (batch, H, P, N).
         """
         weight = self.conv1d.weight
         device, dtype = weight.device if device is None else device, dtype or weight.dtype

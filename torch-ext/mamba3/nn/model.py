@@ -45,6 +45,11 @@ class Mamba3LM(LanguageModel):
     With `mixers`, layer i gets mixers[i](d_model, layer_idx=i, device=, dtype=, **config.attn_cfg) in place of the
     built-in mixer. `backend` and `batch_invariant` go to the state-space layers, and are not saved.
 
+    `from_pretrained` makes each of those mixers twice, first on the meta device. To serve a split sequence, a mixer
+    must name `group` among the parameters of its forward, or the call raises TypeError. It gets an object with the
+    process `group`, this `rank`, every rank's `lengths`, this piece's `start`, the `total` length, and `add_up(x)`, a
+    differentiable sum over the ranks.
+
     >>> model = mamba3.Mamba3LM(mamba3.Mamba3Config(d_model=64, n_layer=2, vocab_size=100))
     >>> input_ids = torch.randint(100, (2, 16))
     >>> model(input_ids, labels=input_ids).loss.backward()
@@ -106,7 +111,10 @@ class Mamba3LM(LanguageModel):
         return names
 
     def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: Mapping[str, Any] | None = None) -> None:
-        """Keep only each block's input for backward. `gradient_checkpointing_kwargs` go to torch's `checkpoint`."""
+        """Keep only each block's input for backward. `gradient_checkpointing_kwargs` go to torch's `checkpoint`.
+
+        Both values of `use_reentrant` work. A call with a cache is not checkpointed.
+        """
         self.backbone.checkpointing = {"use_reentrant": False, **(gradient_checkpointing_kwargs or {})}
 
     def gradient_checkpointing_disable(self) -> None:
@@ -138,6 +146,26 @@ class Mamba3LM(LanguageModel):
         With `group`, a process group or a 1-D DeviceMesh, each rank passes its consecutive piece of input_ids and
         labels, and the whole sequence's cu_seqlens. Every rank gets the whole sequence's loss, and the average of the
         ranks' gradients is one process's.
+
+        With last_only an empty sequence gets zeros, and with group every rank gets every sequence's last position. The
+        ranks must agree on the batch size, the configuration, the parameters' dtypes and shapes, which of them are
+        frozen, and the gradient and checkpointing modes, or all of them raise.
+
+        A mask's padding has zero logits. With a cache, the mask may have extra columns in front for earlier calls,
+        which are ignored. A mask packs the rows into one, so the mixers get cu_seqlens. An eager call skips the packing
+        if there is no padding, or if it is all on the right and the call has neither a cache nor last_only.
+
+        The loss takes d_model tokens at a time, or in a large batch an eighth of them (a sixteenth in float32), up to
+        4,096. If `lm_head` has hooks or was replaced, it is called on 256 tokens at a time, and a bad label on a GPU
+        then fails as in torch's `cross_entropy`. An `fc2` that has hooks or was replaced keeps its input for backward.
+        Logits that are read later are computed under the call's autocast and gradient modes. `DataParallel` and
+        `torch.export` compute them at once.
+
+        A call with a cache, without gradients, of up to 16 tokens in a 16-bit dtype multiplies by the package's own
+        kernel, whose results differ from torch's by rounding. That covers `Mamba3` mixers, the MLPs and the head. A
+        branch with hooks, adapters, a bias, a quantised weight or another class of module is called as usual, with a
+        warning. So, without one, are other mixers, mHC's blocks, compiled blocks, blocks on the portable backend, and
+        all modules under `torch.compile`, a mode or transform of torch, or autocast to another dtype.
         """
         pieces, layout = None, Layout(cu_seqlens)
         if group is None:
@@ -223,10 +251,26 @@ class Mamba3LM(LanguageModel):
 
         A row ends with the first `eos_token_id` that it emits. In a tensor, `pad_token_id`, by default the first of
         those, follows until all rows have ended. The `put` of `streamer` gets the prompts and then each step's tokens
-        (B,), on the CPU, and its `end` is called last. An `ssm_dtype` of bfloat16 halves the states' memory and
-        traffic, and rounds them at every token.
+        (B,), on the CPU, and its `end` is called last. An `ssm_dtype` of bfloat16 makes the states smaller, and
+        rounds them whenever they are written.
 
         On a GPU, `cuda_graph` replays the step from a graph, which the model keeps: see `keep_graphs`.
+
+        The result is int64, on the model's device. The penalty divides the positive logits and multiplies the negative
+        ones, and ignores earlier turns, since a cache holds no ids. The processor runs after it, once a step and
+        outside the graph. It gets the ids so far (B, S + t) on the model's device, and float32 logits (B, vocab_size).
+        For it and the streamer, a list of prompts is padded on the left. Log-probabilities are float32, as a list or as
+        (B, T) with zeros for padding. A row of logits that is all −∞ raises too. An exception from the streamer ends
+        the call, and its `end` is called after any error.
+
+        The host reads each token while the GPU computes the next, except with a processor, or with both a cache and a
+        streamer. Only a call for more than four tokens captures a graph. Prompts of up to 256 tokens in all, in up to
+        16 rows, are padded to 256 tokens, and their prefill becomes a graph too once a call finds a kept one. That
+        needs `Mamba3` layers in a 16-bit dtype, without hooks or adapters.
+
+        If another thread's native code aborts a capture, it is tried twice more. Under torch 2.11 the capture goes
+        through CUDA's driver, since torch's own would make other threads' dropout fail. A step that draws random
+        numbers itself, or runs on ROCm, still uses torch's.
         """
         if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
             raise TypeError(f"streamer must have the methods put and end, got {type(streamer).__name__}")
@@ -258,6 +302,11 @@ class Mamba3LM(LanguageModel):
         """Bound what `generate` keeps for later calls: `max_graphs` graphs, whose buffers take `max_bytes` in all.
 
         None is an eighth of the GPU's memory. The least recently used graph goes first.
+
+        0 graphs keeps nothing. A graph that is too large by itself lasts for its call, with a warning. Each batch size,
+        ssm_dtype, stream, setting of torch and cache of the caller's has its own graph. So has plain greedy choice,
+        while all other choices share one. A hybrid's text that outgrows its room needs a new graph, and so does a call
+        that finds the kept one in use by another thread. A copied or pickled model starts without graphs.
         """
         for name, bound in (("max_graphs", max_graphs), ("max_bytes", 0 if max_bytes is None else max_bytes)):
             if not (isinstance(bound, Integral) and bound >= 0):
@@ -267,7 +316,11 @@ class Mamba3LM(LanguageModel):
         kept.trim(self.device)
 
     def release_graphs(self) -> None:
-        """Free the graphs that `generate` has kept, with their states and buffers."""
+        """Free the graphs that `generate` has kept, with their states and buffers.
+
+        Deleting or moving the model does so too. One pool on each GPU, with the temporaries of the largest step, stays
+        for later graphs.
+        """
         KeptSteps.of(self).clear()
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
@@ -295,6 +348,14 @@ class Mamba3LM(LanguageModel):
 
         A `dtype` of None keeps each tensor's own. `mixers`, `backend` and `batch_invariant` are the constructor's, and
         `revision`, `cache_dir`, `token` and `local_files_only` go to `hf_hub_download`.
+
+        Any other dtype converts the weights, except those that a layer keeps in float32. The weights come from the
+        first of `model.safetensors`, `pytorch_model.bin`, safetensors shards and pickled shards that is there. In a
+        folder of `mamba3.hf`, safetensors shards come before a pickle, as in transformers. A tied weight may be stored
+        under either name or both.
+
+        Files are memory-mapped, except for a pickle that was compressed or is from before torch 1.6. Such an old
+        pickle, or one saved with torch's checksums off, is checked only for its length and structure.
         """
         _check_options(dtype, mixers, backend)
         target = torch.get_default_device() if device is None else torch.device(device)
@@ -320,6 +381,11 @@ class Mamba3LM(LanguageModel):
         `state_dict` is saved in place of the model's own tensors. A sharded model needs it: this is never a collective.
         `safe_serialization` writes `model.safetensors` in place of the pickle. `max_shard_size`, in bytes or as "5GB",
         splits larger weights into shards with an index.
+
+        Shards need `huggingface_hub`. The new files are read back before they replace the old. A model that came from a
+        folder of `mamba3.hf` also gets that folder's `modeling_mamba3_lm.py`, and its `dtype` entry follows the
+        weights. Wrappers of `torch.compile` and of activation checkpointing leave no trace. Any other module in place
+        of a `Mamba3` or a `Mamba2` is saved as a mixer of the user's, with a warning.
         """
         save(self, Path(path).expanduser(), Mamba3LM, state_dict, Format(safe_serialization, max_shard_size))
 

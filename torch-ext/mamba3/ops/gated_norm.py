@@ -48,6 +48,9 @@ def rmsnorm_fn(
     `bias` (width,). The mean is over `group_size` adjacent columns, a divisor of the width and by default all of it.
     `backend` is as in `mamba3.forward`. Returns x's shape and dtype.
 
+    The kernels take groups of a multiple of 8 up to 8192 and no bias, and read rows in place if they are aligned to 16
+    bytes.
+
     >>> mamba3.ssd.rmsnorm_fn(torch.tensor([3.0, -3.0]), torch.ones(2))
     tensor([ 1.0000, -1.0000])
     """

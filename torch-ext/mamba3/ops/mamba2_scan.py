@@ -70,6 +70,9 @@ def mamba_chunk_scan_combined(
     row's last real token, and then `return_varlen_states` that after each sequence's, in `state_dtype` or else C's
     dtype.
 
+    The gradients of A and dt_bias are one sum for each head, of terms of both signs. In 16 bits its error is about 0.2%
+    of the sum's usual size, so the relative error is larger where the sum happens to be small.
+
     >>> x, B, dt = torch.ones(1, 3, 1, 1), torch.ones(1, 3, 1, 2), torch.ones(1, 3, 1)
     >>> mamba3.ssd.mamba_chunk_scan_combined(x, dt, torch.zeros(1), B, B, chunk_size=64).flatten()
     tensor([2., 4., 6.])

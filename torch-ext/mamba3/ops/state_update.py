@@ -71,6 +71,9 @@ def selective_state_update(
     no slot changes, and that sequence's y is zero. A `DelayedPool` is faster, and needs one dt, A and dt_bias a head,
     expanded to these shapes. `backend` is as in `mamba3.step`. Returns y, (batch, H, P) in x's dtype.
 
+    A sequence's bits do not depend on its batch. The kernel takes float32, bfloat16 and float16, N a multiple of 4, and
+    a state whose rows are contiguous and aligned to 4 elements.
+
     >>> state, x, B = torch.zeros(1, 2, 4), torch.ones(1, 2), torch.ones(1, 4)
     >>> mamba3.ssd.selective_state_update(state, x, dt=x, A=-torch.ones(2, 4), B=B, C=B)
     tensor([[4., 4.]])

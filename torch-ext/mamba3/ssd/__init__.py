@@ -1,4 +1,11 @@
-"""Mamba-2 (state-space duality), with the functions, arguments and layouts of `mamba_ssm`."""
+"""Mamba-2 (state-space duality), with the functions, arguments and layouts of `mamba_ssm`.
+
+The stages of the chunked scan are Triton kernels. Each compiles once for each dtype, set of optional arguments, and
+class of widths and strides. Nothing is tuned at run time, and if P and N are multiples of 16, a new S or batch size
+compiles nothing. Without triton, or on a GPU that it does not serve, they run in PyTorch after one warning.
+
+The references, whose names end in `_ref`, share no code with the kernels, and compute in float32 or float64.
+"""
 
 from ..ops.conv.api import causal_conv1d_draft, causal_conv1d_fn, causal_conv1d_update, causal_conv1d_varlen_states
 from ..ops.delayed.api import selective_state_draft

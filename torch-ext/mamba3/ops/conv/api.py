@@ -59,6 +59,10 @@ def causal_conv1d_fn(
     Returns out in x's shape, dtype and layout. `return_final_states` adds the last W − 1 inputs of each row's last
     sequence, which go into `final_states_out` (batch, C, W − 1) if that is given. It may be `initial_states`.
 
+    It computes in float32 or more. Not even a NaN crosses a boundary or leaves the padding, and a row that ends in
+    padding has final states of zero. The kernels take W ≤ 4. They are fastest on a contiguous x, or on channel-last
+    tokens that are aligned to 16 bytes, such as a slice of a projection whose widths are multiples of 8.
+
     >>> mamba3.ssd.causal_conv1d_fn(torch.ones(1, 1, 5), torch.ones(1, 3))
     tensor([[[1., 2., 3., 3., 3.]]])
     """
@@ -96,6 +100,9 @@ def causal_conv1d_update(
     column `cache_seqlens` mod L takes the first new token. With `conv_state_indices` (batch,) it is a pool of any size,
     in which each sequence has its own slot. A negative one or `null_index` is padding: no slot changes, and that
     sequence's result is zero. Returns the result in x's shape and dtype.
+
+    A slot past the pool raises on the CPU, and is padding on a GPU. The fastest kernel takes an even C, a channel-last
+    x, and a state in x's dtype with L = 3 or 4 that is contiguous or channel-last and is not a ring.
     """
     check_backend(backend)
     single = isinstance(x, Tensor) and x.dim() == 2
@@ -127,6 +134,8 @@ def causal_conv1d_draft(
     (n + 1,). A sequence has the J slots `state_indices` (n, J), and the state after its token j goes to slot j. It
     starts from slot `num_accepted` − 1, with those counts (n,) of the last draft, and without them from its first.
     Returns the result in x's shape and dtype.
+
+    The kernel takes states of up to 4 tokens.
     """
     check_backend(backend)
     n = count_sequences(x.mT, cu_seqlens, "x") if check_tensor("x", x).dim() == 3 else 0
@@ -153,6 +162,8 @@ def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -
     """The last `state_len` tokens of each sequence that the offsets `cu_seqlens` (n + 1,) pack into `x` (S, C).
 
     Returns (n, C, state_len), channel-last, with zeros before a sequence's start. Autograd differentiates it.
+
+    It is PyTorch code on every device, and reads nothing back from a GPU.
 
     >>> mamba3.ssd.causal_conv1d_varlen_states(torch.arange(1.0, 5)[:, None], torch.tensor([0, 1, 4]), 2)[:, 0]
     tensor([[0., 1.],

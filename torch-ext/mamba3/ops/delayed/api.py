@@ -77,6 +77,11 @@ def draft(
     with `num_accepted` (n,), which saves that call. `state_indices` may also be (n, J) for drafts of up to J tokens:
     the sequence then lives in its first slot, and slot j gets the mark after token j. Returns y (B, S, H, P).
 
+    A num_accepted that is larger than the previous draft keeps all of it. More tokens than 8, the window or J raise
+    ValueError. On a GPU `cu_seqlens` is not checked, so there the extra tokens are left out, and their y is zero. A NaN
+    in a token can reach the y of earlier tokens in its draft, but leaves no trace in the pool if that token is
+    rejected.
+
     >>> pool = mamba3.DelayedPool.zeros(1, H=4, P=16, N=16, R=1, Na=8, dtype=torch.float32)
     >>> qk, v, bias = torch.randn(1, 4, 1, 1, 16), torch.randn(1, 4, 4, 16), torch.ones(4, 1, 16)
     >>> angles, dt = torch.randn(1, 4, 4, 8), torch.rand(1, 4, 4)

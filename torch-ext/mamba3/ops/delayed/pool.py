@@ -57,6 +57,10 @@ class DelayedPool(NamedTuple):
         `H`, `P`, `N`, `R` and `Na` are `forward`'s sizes, and the last two default to Mamba-2's. `dtype` is v's, and
         not float64. A state is written once in `window` tokens, from 1 to 16: by default 8 for a float32 state with
         R > 2, and otherwise 16. `ssm_dtype` may be bfloat16, whose rounding is stochastic, and follows `seed`.
+
+        A float32 pool also takes 16-bit inputs, and a float32 state loses no bit by the delay. A shorter window takes
+        less memory, and rounds a bfloat16 state more often. The seed is below 2³², and the same seed and calls give the
+        same bits in any slot.
         """
         ssm_dtype = ssm_dtype or torch.float32
         for name, size in {"H": H, "P": P, "N": N, "R": R}.items():

@@ -18,6 +18,13 @@ def det_gemm(x: Tensor, w: Tensor) -> Tensor:
 
     A result's bits depend only on its row of x, its row of w and their dtypes, which may differ.
 
+    The gradients are det_gemm(dy, w.T) and det_gemm(dy.T, x.T), cast to the inputs' dtypes. There is no forward-mode
+    derivative.
+
+    On a GPU it takes 13 int8 matrix products, and one more for each float64 input. It walks K in spans of 8 blocks, or
+    up to 256 if M and N are small. It holds 5 bytes for each element of a span of x and w (6 for float64), 256 MiB of
+    terms or those of 128 rows if that is more, and with several spans a state of 28 bytes for each result.
+
     >>> x, w = torch.randn(4, 2048), torch.randn(3, 2048)
     >>> shards = map(mamba3.det.det_gemm_partial, x.split(1024, 1), w.split(1024, 1))
     >>> torch.equal(mamba3.det.det_finalize(*mamba3.det.det_combine(shards)), mamba3.det.det_gemm(x, w))

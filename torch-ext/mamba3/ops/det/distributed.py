@@ -13,7 +13,12 @@ from .format import FLAG_BITS, MINUS, PLUS, State
 
 
 def det_all_reduce(state: State, group: "dist.ProcessGroup | None" = None) -> State:
-    """Returns `det_combine` of the `state` of each rank of `group` (None is the default group), on all of them."""
+    """Returns `det_combine` of the `state` of each rank of `group` (None is the default group), on all of them.
+
+    It takes two all-reduces, a maximum and a sum, so gloo and NCCL both serve. Outside a CUDA graph the ranks first
+    compare their states' shapes and kinds of device, and all raise if these differ or a state is bad. That waits for
+    the GPU unless the group has a backend for the CPU. A rank outside the group gets a ValueError.
+    """
     if not agreement.is_initialized():  # there is no other rank to tell
         check_state("state", state)
     group = agreement.process_group(group)

@@ -73,6 +73,9 @@ def mamba_split_conv1d_scan_combined(
 
     Returns (batch, S, out), or without a projection (batch, S, M + H·P). `return_final_states` adds the scan's float32
     states, (batch, H, P, N).
+
+    z and dt must be finite even where seq_idx is negative. Besides the inputs, backward keeps only the scan's output
+    and checkpoints, and computes the convolution and the norm again.
     """
     check_backend(backend)
     check_state_dtype(state_dtype)

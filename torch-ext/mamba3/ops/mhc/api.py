@@ -86,6 +86,9 @@ def mhc_post(
 
     `residual` is (..., n, h), and `post_layer_mix` (..., n, 1) and `comb_res_mix` (..., n, n) come from `mhc_pre`.
     Returns the next stream in residual's shape and dtype. If `out` is given it is written there; it may be `residual`.
+
+    out saves a copy only if it is contiguous and the call has no gradients. In training, do not overwrite a stream that
+    `mhc_pre` has read: its backward needs the old values, and raises.
     """
     n, h = _check_stream(residual)
     _POST.check(residual, x, post_layer_mix, comb_res_mix, out)

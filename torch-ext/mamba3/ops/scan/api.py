@@ -74,6 +74,15 @@ def forward(
 
     Returns y (B, S, H, P) in v's dtype, or with `return_state` (y, the State after each sequence's last token).
 
+    mimo_z needs z. `return_state` gives a row for each sequence, also with pools. Without out_state, gradients reach
+    the chosen slots of initial_state. A pool that is written to needs a float32 or float64 angle, and an ssm that is
+    not float16.
+
+    The CUDA backend reads q and k in place if their rows are contiguous and aligned to 16 bytes, and v, z and y's
+    gradient if they are aligned to 4 elements (8 in bfloat16). Otherwise it copies them first, as it does float64
+    inputs. There a NaN angle shows in y and the state's ssm, but not in its angle and k. A call without tokens succeeds
+    on every backend.
+
     >>> qk, v, bias = torch.randn(2, 9, 1, 1, 16), torch.randn(2, 9, 4, 8), torch.ones(4, 1, 16)
     >>> angles, dt = torch.randn(2, 9, 4, 8), torch.rand(2, 4, 9)
     >>> y, state = mamba3.forward(qk, qk, v, bias, bias, None, None, angles, -dt, dt, dt, return_state=True)

@@ -116,6 +116,10 @@ def chunk_state_varlen(
 
     Nothing has a batch axis: `B` is (S, G, N), `x` (S, H, P), `dt` and `dA_cumsum` (H, c, L), and `cu_seqlens` (n +
     1,). `chunk_states` (c, H, P, N) are the states that enter the chunks.
+
+    Tokens past the last offset reach no state. Bad offsets raise on the CPU. On a GPU they give meaningless states, but
+    no access out of bounds. A NaN or an infinity in one sequence's x or B leaves the bits of the other states as they
+    were, and one in its dt changes them by rounding only.
     """
     sizes = _check_chunks(_VARLEN.check(x, B, dt, dA_cumsum, cu_seqlens, chunk_states))
     count_packed(cu_seqlens, 1, sizes["S"], x.device, "x")
@@ -158,6 +162,9 @@ def chunk_scan(
 
     `B` and `C` are (batch, S, G, N), `x` and `z` (batch, S, H, P), `dt` and `dA_cumsum` (batch, H, c, L), and `D` is
     (H,) or (H, P).
+
+    While it runs it holds the scores C Bᵀ: L values for each token and group, in bfloat16 for such inputs and otherwise
+    in float32. Backward holds as much again for every 16 heads of a group, and with z computes y again.
     """
     _check_chunks(_CHUNK_SCAN.check(x, B, dt, dA_cumsum, prev_states, C, D, z))
     return operators.chunk_scan(ChunkScan(B, C, x, dt, dA_cumsum, prev_states, D, z))

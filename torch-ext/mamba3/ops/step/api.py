@@ -50,6 +50,10 @@ def step(
     index or `null_index` is padding: no slot changes, and that sequence's y is zero. A `DelayedPool` in its place is
     faster. Returns y (B, H, P) in v's dtype.
 
+    On a `State` the CUDA kernel computes in float32, and rounds the new key to the dtype of the state's k. It needs the
+    state's rows to be contiguous, and aligned to 16 bytes in ssm and to 4 in k and v. On a `DelayedPool` a step is a
+    `draft` of one token.
+
     >>> state = mamba3.State.zeros(2, H=4, P=8, N=16, R=1, Na=8, dtype=torch.float32)
     >>> qk, v, bias, dt = torch.randn(2, 1, 1, 16), torch.randn(2, 4, 8), torch.ones(4, 1, 16), torch.rand(2, 4)
     >>> y = mamba3.step(qk, qk, v, bias, bias, None, None, torch.randn(2, 4, 8), -dt, dt, dt, state)
