@@ -3,32 +3,38 @@
 A row is a model, then any of its variants, joined by "+", such as siso+compiled or mimo+autocast+packed.
 
   siso, mimo                 ours
-  peer-siso, peer-mimo       mamba_ssm's, where it is importable
+  peer-siso, peer-mimo       mamba_ssm's, or its recorded figures if it is not installed
   llama                      transformers' Llama of the same size
 
   compiled    each block is compiled
   autocast    float32 parameters under autocast
   packed      the batch is one row of 32 sequences of random lengths; ours only
   norm        with the output norm; not for Llama
+
+Each row is also written as a JSON line, for plot.py.
 """
 
 import argparse
 import gc
+import json
 import os
 import random
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from harness import meters, parts
+from harness import meters, parts, recorded
 from harness.package import DEVICE, load_package
+from harness.runner import Record
 
 MODELS = ("siso", "mimo", "peer-siso", "peer-mimo", "llama")
 VARIANTS = ("compiled", "autocast", "packed", "norm")
 SEQUENCES = 32
 WARM_UP = 2
+DEFAULT_OUT = Path(__file__).resolve().parents[1] / "build/benchmarks/train.jsonl"
 
 
 class Size(NamedTuple):
@@ -114,23 +120,35 @@ def make_step(row: str, size: Size, B: int, S: int) -> Callable[[], None]:
     return step
 
 
-def measure(row: str, size: Size, B: int, S: int, show_kernels: bool) -> None:
-    try:
-        step = make_step(row, size, B, S)
-    except ImportError as error:
+def recall(row: str, size: str, B: int, S: int, card: str, error: ImportError) -> Record | None:
+    """The recorded figures of a row that cannot run here, if there are any for this card."""
+    figures = recorded.PEER_STEPS.get((row, size, B, S))
+    if figures is None or card != recorded.CARD:
         print(f"| {row} | not run: {error} |")
-        return
+        return None
+    ms, peak = figures
+    print(f"| {row}, recorded from {recorded.PEER_SOURCE} | {ms:.1f} | {B * S / ms * 1e3:,.0f} | {peak:.1f} |")
+    return {"ms": ms, "peak_gib": peak, "recorded_from": recorded.PEER_SOURCE}
+
+
+def measure(row: str, size: str, B: int, S: int, card: str, show_kernels: bool) -> Record | None:
+    try:
+        step = make_step(row, SIZES[size], B, S)
+    except ImportError as error:
+        return recall(row, size, B, S, card, error)
     for _ in range(WARM_UP):
         step()
-    peak = "-"
+    figures, peak = {}, "-"
     if DEVICE.type == "cuda":
-        peak = f"{(torch.cuda.memory_allocated() / 2**20 + meters.peak_mib(step)) / 2**10:.1f}"
+        figures["peak_gib"] = (torch.cuda.memory_allocated() / 2**20 + meters.peak_mib(step)) / 2**10
+        peak = f"{figures['peak_gib']:.1f}"
     ms, kernels = meters.eager_ms(step, DEVICE), meters.kernel_ms(step, DEVICE, calls=1)
     times = " | ".join(f"{x:.1f}" for x in (*parts.by_part(kernels), sum(kernels.values())))
     print(f"| {row} | {ms:.1f} | {B * S / ms * 1e3:,.0f} | {peak} | {times} |", flush=True)
     for name, time in kernels.items() if show_kernels else ():
         if time > ms / 1000:
             print(f"    {time:6.2f} {parts.part_of(name):8} {name[:110]}")
+    return {"ms": ms} | figures
 
 
 def checked_row(row: str) -> str:
@@ -149,6 +167,7 @@ def main() -> None:
     parser.add_argument("--shape", nargs=2, type=int, default=(4, 2048), metavar=("B", "S"), help="likewise")
     parser.add_argument("--kernels", action="store_true", help="list the GPU kernels of each row")
     parser.add_argument("--tiny", action="store_true", help="a shrunken model; needs no GPU")
+    parser.add_argument("--out", type=Path, default=DEFAULT_OUT, help="default: build/benchmarks/train.jsonl")
     args = parser.parse_args()
     if DEVICE.type != "cuda" and not args.tiny:
         parser.error("there is no GPU; --tiny runs without one")
@@ -156,13 +175,19 @@ def main() -> None:
     if args.tiny:
         runs = [("tiny", 2, 24, args.rows or [row for row in PLAIN + OTHERS if "compiled" not in row] + ["llama"])]
 
-    print(f"{torch.cuda.get_device_name() if DEVICE.type == 'cuda' else 'CPU'}; torch {torch.__version__}")
+    card = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU"
+    print(f"{card}; torch {torch.__version__}")
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    args.out.write_text("")
     for size, B, S, rows in runs:
         print(f"\n{size}, B = {B}, S = {S}. The last four columns are the profiler's, in ms.\n")
         print("| Model | ms a step | Tokens a second | Peak GiB | Products | Scan or attention | Rest | All kernels |")
         print("|---" * 8 + "|")
         for row in rows:
-            measure(row, SIZES[size], B, S, args.kernels)
+            if figures := measure(row, size, B, S, card, args.kernels):
+                setting = {"suite": "train", "row": row, "size": size, "B": B, "S": S, "card": card}
+                with args.out.open("a") as out:
+                    print(json.dumps(setting | figures), file=out)
             torch.compiler.reset()
             gc.collect()
             torch.cuda.empty_cache()

@@ -1,5 +1,6 @@
 """The examples and the model's benchmarks, run as their users run them."""
 
+import json
 import runpy
 import subprocess
 import sys
@@ -71,7 +72,6 @@ def test_continuous_batching_answers_as_generate_does(example, monkeypatch):
     [
         ("generate.py --kernels --batches 2", "| 2 | bfloat16 | yes |"),
         ("convergence.py", "agree within the noise"),
-        ("train.py siso mimo+autocast+packed+norm llama", "| llama |"),
     ],
 )
 def test_benchmarks(command, expected):
@@ -79,6 +79,23 @@ def test_benchmarks(command, expected):
     result = subprocess.run([sys.executable, ROOT / "benchmarks" / name, "--tiny", *arguments], capture_output=True)
     assert result.returncode == 0, result.stderr.decode()
     assert expected in result.stdout.decode()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(GPU, reason="with a GPU the benchmarks are run in full")
+def test_the_training_benchmark_writes_what_the_plot_draws(tmp_path):
+    def run(name, *arguments):
+        result = subprocess.run([sys.executable, ROOT / "benchmarks" / name, *arguments], capture_output=True)
+        assert result.returncode == 0, result.stderr.decode()
+        return result.stdout.decode()
+
+    results, image = tmp_path / "train.jsonl", tmp_path / "train.svg"
+    rows = ["siso", "mimo+autocast+packed+norm", "llama"]
+    assert "| llama |" in run("train.py", "--tiny", *rows, "--out", results)
+    assert [json.loads(line)["row"] for line in results.read_text().splitlines()] == rows
+    run("plot.py", results, image, "--note", "A remark")
+    drawn = image.read_text(encoding="utf-8")
+    assert "SISO, this package" in drawn and "A remark" in drawn and "MIMO" not in drawn
 
 
 def test_the_demo_leaves_another_model_alone(example, tmp_path, capsys):

@@ -27,3 +27,6 @@ _ROWS = {
 }
 
 PEER: dict[Case, Figures] = {SUITES["baselines"][name]: peer for name, peer in _ROWS.items()}
+
+# train.py's step by row, size, B and S: its time in ms, and its peak memory in GiB.
+PEER_STEPS = {("peer-siso", "1.5B", 4, 2048): (210.0, 36.6), ("peer-mimo", "1.5B", 4, 2048): (356.0, 27.6)}

@@ -54,6 +54,7 @@ def kernel_config() -> KernelConfig:
     """The `kernel_config` for `from_pretrained` or `set_use_kernels` of transformers' Mamba-2 and Mamba-1 families.
 
     It maps those of the convolutions, the scan and the state update that the model has, for inference and training.
+    It maps no other layer, and refuses a model without such a scan. One config serves any number of models.
     """
     return _ForAnyFamily(inherit_mapping=False)
 
