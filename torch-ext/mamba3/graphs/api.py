@@ -37,6 +37,9 @@ def capture(
     by argument name, the axis or axes whose size varies; all sizes share one set of buffers. `manager` counts and
     bounds the graphs, and None is `default_manager()`.
 
+    An operator's name may include an overload, as in "mylib::op.overload". An argument's dynamic axes apply to every
+    tensor inside it. Tensors must be plain and strided.
+
     A signature is each tensor's shape, strides, dtype and overlap with the others, each scalar's value, the stream, and
     torch's autocast, inference, TF32, determinism, default dtype and attention settings. An argument that is a
     `Parameter`, or shares the storage of a parameter, buffer or closed-over tensor, is read in place. A call also runs
@@ -50,7 +53,8 @@ def capture(
     In piecewise mode the splitting operators may wait for the GPU or write to their arguments, and tensors keep their
     strides and aliases across a cut. A function that calls none of them is one piece, with a warning. Changes are
     noticed by the guards of `torch.compile`, and by the address of every tensor that is read in place. One trace serves
-    every dynamic size above 1, and a function keeps its 32 most recent traces.
+    every dynamic size above 1, and a function keeps its 32 most recent traces. The sizes 0 and 1, and each new scalar,
+    dtype or other shape, are traced separately. Each piece runs the same kernels as eager code.
 
     >>> layer = mamba3.graphs.capture(dynamic_arg_dims={"input": 0})(torch.nn.Linear(8, 4))
     >>> layer(torch.ones(2, 8)).shape

@@ -189,6 +189,8 @@ class Mamba3ForCausalLM(Mamba3PreTrainedModel, GenerationMixin):
         `kwargs` say so, or else if `position_ids` start again. The loss never holds the logits, and covers every
         position whatever `logits_to_keep` is. Its sum is divided by `num_items_in_batch` if `kwargs` has that.
 
+        `logits_to_keep` is a number of last positions, or a tensor of positions.
+
         A position that does not increase starts a sequence, and positions have no other effect. The host reads the
         mask, seq_idx and position_ids, which waits for the GPU. Under `torch.compile` the last two break the graph. The
         loss takes `labels` or `shift_labels`, and skips padding and each sequence's first label. In training mode with

@@ -148,8 +148,9 @@ class Mamba3LM(LanguageModel):
         ranks' gradients is one process's.
 
         With last_only an empty sequence gets zeros, and with group every rank gets every sequence's last position. The
-        ranks must agree on the batch size, the configuration, the parameters' dtypes and shapes, which of them are
-        frozen, and the gradient and checkpointing modes, or all of them raise.
+        ranks must agree on the batch size, the configuration, cu_seqlens, last_only, whether there are labels, the
+        parameters' dtypes, shapes and devices, which of them are frozen, and the gradient and checkpointing modes, or
+        all of them raise.
 
         A mask's padding has zero logits. With a cache, the mask may have extra columns in front for earlier calls,
         which are ignored. A mask packs the rows into one, so the mixers get cu_seqlens. An eager call skips the packing

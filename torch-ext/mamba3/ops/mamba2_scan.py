@@ -70,6 +70,8 @@ def mamba_chunk_scan_combined(
     row's last real token, and then `return_varlen_states` that after each sequence's, in `state_dtype` or else C's
     dtype.
 
+    A run of negative numbers in seq_idx is scanned like any other sequence.
+
     The gradients of A and dt_bias are one sum for each head, of terms of both signs. In 16 bits its error is about 0.2%
     of the sum's usual size, so the relative error is larger where the sum happens to be small.
 
