@@ -1,5 +1,6 @@
 // The layout of the checkpoints that the forward pass leaves for the backward pass: (key blocks, intervals, units,
-// panels * 64 * 64), in bfloat16. For float32 they are in that, each state in the order of the registers that hold it.
+// panels * 64 * 64), in bfloat16. Those of float32 inputs are float32, each state in the order of the registers that
+// hold it.
 #pragma once
 
 #include "scan/problem.h"

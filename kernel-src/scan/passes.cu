@@ -215,9 +215,9 @@ class Backward : Pass {
     const int64_t slices = int64_t{p.G} * sweep.slicing.per_group * kSweepWarps * plane_size(p);
     arena.take(sweep.dkeys, slices);
     if (kernels.fused) {
-      fused.slots = std::min(blocks, card.processors);
-      arena.take(fused.keys.dkeys, slices);
-      arena.take(fused.states, int64_t{fused.slots} * replayed_states(p) * checkpoint_pieces(p.tiles));
+      fused_slots = std::min(blocks, card.processors);
+      arena.take(fused_dkeys, slices);
+      arena.take(replayed, int64_t{fused_slots} * replayed_states(p) * checkpoint_pieces(p.tiles));
     }
     if (normed) {
       take_carry(arena, p, outputs.carry);
@@ -266,8 +266,8 @@ class Backward : Pass {
 
     run_carry({sweep.carry, sweep.upstream}, true);
     if (kernels.fused) {
-      keys.dkeys = fused.keys.dkeys;
-      check(kernels.fused(p, {queries, keys, cut, fused.slots, keys.turns, fused.states}, stream));
+      keys.dkeys = fused_dkeys;
+      check(kernels.fused(p, {queries, keys, cut, fused_slots, keys.turns, replayed}, stream));
     } else {
       check(kernels.gradients(p, queries, false, stream));
     }
@@ -287,7 +287,10 @@ class Backward : Pass {
   const Cut cut;
   const int blocks;  // of a gradient sweep
   GradientSweep sweep{};
-  FusedSweep fused{};
+  // A fused sweep sums Q's and K's gradients at once, so K's need slices of their own.
+  uint2* fused_dkeys = nullptr;
+  int fused_slots = 0;
+  uint4* replayed = nullptr;  // FusedSweep::states
   OutputSweep outputs{};
   NormGradients norm{};
   StateGradients states{};

@@ -18,12 +18,12 @@ constexpr float kLowestStep = -128;
 struct TokenWeights {
   float dt, step, self, later;
 
-  MAMBA3_DEVICE TokenWeights(const Problem& p, bool mamba2, const Chunk& chunk, int head, int t) {
+  MAMBA3_DEVICE TokenWeights(const Problem& p, const Chunk& chunk, int head, int t) {
     const int at = chunk.start + t;
     self = later = dt = read(p.in.dt, chunk.batch, head, at);
     step = kLog2e * read(p.in.adt, chunk.batch, head, at);
     step = step < kLowestStep ? kLowestStep : step;  // not fmaxf, which would drop a NaN
-    if (mamba2) return;
+    if (p.mamba2) return;
     const bool followed = t + 1 < count(chunk) || !leaves_sequence<false>(chunk);
     const float owed =
         sigmoid(-read(p.in.trap, chunk.batch, head, at + followed)) * read(p.in.dt, chunk.batch, head, at + followed);
@@ -70,7 +70,7 @@ MAMBA3_DEVICE void write_tables(const Problem& p, const Chunk& chunk, int index,
   for (int i = 0; i < 2; ++i) {
     const int t = lane() + 32 * i;
     if (t > last) continue;
-    const TokenWeights token(p, p.mamba2, chunk, head, t);
+    const TokenWeights token(p, chunk, head, t);
     dt[i] = token.dt, level[i] = token.step, self[i] = token.self, later[i] = token.later;
   }
 

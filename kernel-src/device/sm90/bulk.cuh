@@ -77,11 +77,7 @@ MAMBA3_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" 
 MAMBA3_DEVICE void await_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 MAMBA3_DEVICE void await_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
-// These two bring data to L2.
-MAMBA3_DEVICE void prefetch(const void* source, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
-}
-
+// Brings a box to L2.
 MAMBA3_DEVICE void prefetch_box(const TensorMap& map, int column, int token, int head, int batch) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, 0, %3, %4}];" ::"l"(&map), "r"(column),
                "r"(token), "r"(head), "r"(batch));

@@ -58,7 +58,7 @@ MAMBA3_DEVICE void add_in_l2(Words* address, Words x) {
 
 // ---- For single warps, whose every instruction counts
 
-// row + position * stride, as one instruction. Neither is negative.
+// row + position * stride, by one widening multiply-add. Neither is negative.
 MAMBA3_DEVICE const char* advance(const char* row, int position, int stride) {
   asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(row) : "r"(position), "r"(stride));
   return row;

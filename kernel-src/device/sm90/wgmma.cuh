@@ -11,8 +11,8 @@ constexpr uint32_t kGroup = 1024 >> 4;  // between groups of 8 rows, in a descri
 // would derive it from the block's rank in a cluster, and then keep every descriptor in a register.
 constexpr uint32_t kSharedStart = 1024;
 
-// At a constant address, so that every tile's is one. Only ptxas may see that: the front end would turn sums into
-// bitwise operations, which no load takes as its offset.
+// Dynamic shared memory, as a constant, so that every tile's address is one. `opaque` hides the value until ptxas: the
+// compiler's front end would turn sums with it into bitwise operations, which a load cannot take as its offset.
 MAMBA3_DEVICE void* shared_start() {
   if (shared_address(dynamic_shared()) != kSharedStart) __trap();
   return __cvta_shared_to_generic(opaque(kSharedStart));

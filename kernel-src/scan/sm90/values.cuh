@@ -78,17 +78,14 @@ struct alignas(1024) ValueTile {
 };
 
 // The parameters on the values' side, in shared memory. With half = z mimo_z / 2 the gate is half (1 + tanh(half)), so
-// `o` has the product of mimo_o and `half_z`. Ranks and columns that do not exist are zero.
+// `o` has the product of mimo_o and `half_z`.
 template <class C, bool = C::R == 1>
 struct Factors {
   RankTable<C::R> v, o, half_z;
   float D;
 
   MAMBA3_DEVICE void fill(const Problem& p, const Unit& unit) {
-    const auto entry = [&](const Values& mimo, int h, int r) {
-      const float x = read_or(1, mimo, unit.head, min(r, p.R - 1), min(unit.column(h), p.P - 1));
-      return unit.column(h) < p.P && r < p.R ? x : 0.0f;
-    };
+    const MimoReader entry{p, unit};
     v.fill([&](int h, int r) { return entry(p.in.mimo_v, h, r); });
     o.fill([&](int h, int r) { return 0.5f * entry(p.in.mimo_z, h, r) * entry(p.in.mimo_o, h, r); });
     half_z.fill([&](int h, int r) { return 0.5f * entry(p.in.mimo_z, h, r); });

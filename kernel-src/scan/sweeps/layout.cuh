@@ -21,9 +21,10 @@ MAMBA3_DEVICE int lane_column() { return lane() % 4; }  // c
 struct Unit {
   int index, head, group;
   int first_column;
-  int moves;              // all bits set if the columns of the values that this lane moves exist
-  bool wide;              // they are float32; a constant of the kernel
-  bool in_order = false;  // they pass through shared memory, so that a warp's rows are its columns in order; likewise
+  int moves;  // all bits set if the columns of the values that this lane moves exist
+  bool wide;  // they are float32; a constant of the kernel
+  // They pass through shared memory, so that a warp's rows are its columns in order. Also a constant of the kernel.
+  bool in_order = false;
 
   MAMBA3_DEVICE Unit(const Problem& p, int index, bool wide)
       : index(index),

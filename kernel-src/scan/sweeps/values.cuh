@@ -193,17 +193,25 @@ class ValuePrefetch {
   uint32_t stride_;
 };
 
-// D, mimo_v, mimo_o and half of mimo_z: silu(2x) = x + x tanh(x). Ranks and columns that do not exist are zero.
+// Reads rank r of a mimo parameter at this thread's column h. Ranks and columns that do not exist are zero.
+struct MimoReader {
+  const Problem& p;
+  const Unit& unit;
+
+  MAMBA3_DEVICE float operator()(const Values& mimo, int h, int r) const {
+    const float x = read_or(1, mimo, unit.head, min(r, p.R - 1), min(unit.column(h), p.P - 1));
+    return unit.column(h) < p.P && r < p.R ? x : 0.0f;
+  }
+};
+
+// D, mimo_v, mimo_o and half of mimo_z: silu(2x) = x + x tanh(x).
 template <class C, bool = C::kMamba2>
 struct Mimo {
   RankTable<C::R> v, o, half_z;
   float D;
 
   MAMBA3_DEVICE void fill(const Problem& p, const Unit& unit) {
-    const auto entry = [&](const Values& mimo, int h, int r) {
-      const float x = read_or(1, mimo, unit.head, min(r, p.R - 1), min(unit.column(h), p.P - 1));
-      return unit.column(h) < p.P && r < p.R ? x : 0.0f;
-    };
+    const MimoReader entry{p, unit};
     v.fill([&](int h, int r) { return entry(p.in.mimo_v, h, r); });
     o.fill([&](int h, int r) { return entry(p.in.mimo_o, h, r); });
     half_z.fill([&](int h, int r) { return 0.5f * entry(p.in.mimo_z, h, r); });

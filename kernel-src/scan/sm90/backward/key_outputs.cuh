@@ -85,10 +85,10 @@ class KeyOutputs {
     }
   }
 
-  MAMBA3_DEVICE void store_bias(const BackwardBlock<C>& block, int key) const {
+  MAMBA3_DEVICE void store_bias(const BackwardBlock<C>& block) const {
     const Problem& p = block.p;
     const Unit unit = block.unit();
-    float* const target = (key == kQ ? block.sweep.queries : block.sweep.keys).bias +
+    float* const target = (key_ == kQ ? block.sweep.queries : block.sweep.keys).bias +
                           (unit.part(p, block.segment) * p.H + unit.head) * p.R * p.N;
 #pragma unroll
     for (int i = 0; i < 4 * C::kPanels; ++i) {

@@ -44,7 +44,7 @@ struct KeyWarpgroup : BackwardBlock<C> {
       if (has_panel) leave(Chunk{first});
       __syncwarp();  // frees `first`
     }
-    if constexpr (!C::kMamba2) outputs.store_bias(*this, key);
+    if constexpr (!C::kMamba2) outputs.store_bias(*this);
   }
 
  private:

@@ -1,6 +1,7 @@
 // The four warps that serve the fused sweep's warpgroups.
 #pragma once
 
+#include "device/copy_groups.cuh"
 #include "scan/sm90/backward/shared.cuh"
 #include "scan/sm90/landing.cuh"
 #include "scan/sweeps/state.cuh"
@@ -21,7 +22,7 @@ struct Supplier : BackwardBlock<C> {
   const int64_t first_sum = int64_t{unit.index} * p.tokens, first_weight = int64_t{unit.head} * p.tokens;
   Landing<C> landing{shared.landed[supply]};
   Progress at;
-  bool reversed[2] = {};  // the last two steps
+  bool reversed[2] = {};  // whether each of the last two steps was in reverse
 
   MAMBA3_DEVICE void run() {
     constexpr int kOpens = Chunk::kOpensInterval | Chunk::kOpensSequence;
@@ -58,8 +59,8 @@ struct Supplier : BackwardBlock<C> {
     if (!bulk::elect()) return;
     shared.steps[Block::stage(at.step)].subinterval = subinterval;
     if (has_checkpoint(subinterval.first))
-      bulk::prefetch(sweep.keys.checkpoints + checkpoint_offset<C>(p, subinterval.first, unit),
-                     C::kPanels * sizeof(Tile));
+      prefetch_range_to_l2(sweep.keys.checkpoints + checkpoint_offset<C>(p, subinterval.first, unit),
+                           C::kPanels * sizeof(Tile));
   }
 
   // Waits for the step that last used this one's stage, and writes out its results.
@@ -102,7 +103,7 @@ struct Supplier : BackwardBlock<C> {
       if (with_keys) fetch_keys(p.key_maps[key], chunk, unit.group, keys, barrier);
       if (with_values) values().fetch(sweep.value_maps[supply], chunk, unit, barrier);
       if (!C::kMamba2 && supply == kDy) fetch_phases(chunk, index, barrier);
-      // Two stages leave a replay no time for a trip to memory.
+      // With fewer than four stages a replay would wait for memory, so the previous interval's v is asked for now.
       if (kStages < 4 && reverses && supply == kV && chunk.start >> p.interval_shift)
         bulk::prefetch_box(sweep.value_maps[kV], unit.first_column, chunk.start - (1 << p.interval_shift), unit.head,
                            chunk.batch);

@@ -68,7 +68,6 @@ struct ValueWarpgroup : BackwardBlock<C> {
     const Keys<C>&sQ = this->keys(kQ, at), &sK = this->keys(kK, at);
     Tile &sX = this->template staged<kX>(at), &sdY = this->template staged<kDY>(at);
 
-    // D's gradient may nearly cancel, so it is taken before X and dY are rounded.
     shared.multiplied.await_earlier(at.chunks);  // frees the tiles
     const PerToken<C> in = own_tokens<C>(here.weights.in);
     const PerRank<C::R> mimo_v = shared.factors.v.get();
@@ -79,7 +78,8 @@ struct ValueWarpgroup : BackwardBlock<C> {
     const Accumulator rdY = upstream(early_gate);
     if constexpr (!C::kMamba2) store<kTransposed>(sdY, pack(rdY));
     store<kTransposed>(shared.staged[kDYIn], pack(scaled(rdY, in)));
-    add_products(sum_ranks<C>(rdY, mimo_v), v.numbers());
+    // D's gradient may nearly cancel, so it is taken from values that are not rounded.
+    add_to_dD(sum_ranks<C>(rdY, mimo_v), v.numbers());
     Block::publish_operands();
     if constexpr (!C::kMamba2)
       shared.keys_read.arrive_for_all(at.keys()), shared.keys_read.arrive_for_all(at.keys() + 1);
@@ -154,7 +154,7 @@ struct ValueWarpgroup : BackwardBlock<C> {
     return dz;
   }
 
-  MAMBA3_DEVICE void add_products(const PerValue<C>& dY, const PerValue<C>& v) {
+  MAMBA3_DEVICE void add_to_dD(const PerValue<C>& dY, const PerValue<C>& v) {
 #pragma unroll
     for (int i = 0; i < 4 * C::kTokenGroups; ++i) {
       const int k = i / 4, h = i / 2 % 2, e = i % 2;

@@ -26,7 +26,7 @@ struct ForwardSweep : OutputSweep {
   TensorMap v_map, z_map, y_map;
 };
 
-// That a warp takes over a chunk's tokens, a lane to each.
+// How many passes a warp needs for a chunk's tokens, with one token to a lane.
 template <class C>
 constexpr int kPasses = (C::T + 31) / 32;
 

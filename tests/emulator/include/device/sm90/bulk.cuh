@@ -98,7 +98,6 @@ inline void store(void* target, uint32_t source, int bytes) {
 inline void commit_stores() {}
 inline void await_reads() { finish(own_stores()); }
 inline void await_stores() { finish(own_stores()); }
-inline void prefetch(const void*, int) {}
 inline void prefetch_box(const TensorMap&, int, int, int, int) {}
 
 }  // namespace mamba3::bulk
