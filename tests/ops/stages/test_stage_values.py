@@ -68,7 +68,7 @@ def test_widths(form, sizes):
 
 @pytest.mark.parametrize("name", ["chunk_state", "chunk_scan"])
 def test_groups_of_more_heads_than_one_program_sums(form, name):
-    """17 heads make a team of 9 and one of 8."""
+    """17 heads make a split of 9 and one of 8."""
     sizes = {"batch": 2, "S": 300, "L": 128} if GPU else {"S": 20, "L": 16}
     check_stage(name, draw_stages(torch.bfloat16, H=34, G=2, P=16, N=16, **sizes))
 

@@ -4,7 +4,7 @@ With W[s, t] = (x_s · dy_t) exp(a_t − a_s), the scores' gradient is the sum o
 sum over t of W times the scores. That value times dt_s is what the pair adds to da_t and takes from da_s. Both come
 from one rounded value, so they cancel in the sum over later tokens that makes the gradient of A.
 
-A program takes one tile of pairs through one team of heads. A token of tile i of n then has these parts:
+A program takes one tile of pairs through one split of heads. A token of tile i of n then has these parts:
 
     j            for j ≤ i    what its da gains from the tokens of tile j
     1 + j        for j ≥ i    what its da loses to them
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ...._runtime.jit import cdiv, launch
 from ..args import ChunkScan
-from .tiles import Tiling, decay, inner_products, load_scalars, origin, team_of, tokens_in, unravel
+from .tiles import Tiling, decay, heads_of, inner_products, load_scalars, origin, tokens_in, unravel
 
 _TOKENS = 1024  # of a program that adds up the parts
 
@@ -26,22 +26,22 @@ _TOKENS = 1024  # of a program that adds up the parts
 def pair_gradients(
     a: ChunkScan, scores: Tensor, dy: Tensor, forms: Tensor, ddt: Tensor, ddA_cumsum: Tensor, tiles: Tiling
 ) -> Tensor:
-    """Fill in ddt and ddA_cumsum, which also gets the parts `forms`. Returns the reverse scores' gradient, by team."""
+    """Fill in ddt and ddA_cumsum, which also gets the parts `forms`. Returns the reverse scores' gradient, by split."""
     (batch, H, chunks, L), (_, S, G, _), P = a.dt.shape, a.B.shape, a.x.shape[3]
-    t_tiles, teams, block_p, dt = cdiv(L, tiles.tokens), tiles.teams(H // G), tiles.width, a.dt.contiguous()
-    dscores = scores.new_empty(teams, *scores.shape)
+    t_tiles, splits, block_p, dt = cdiv(L, tiles.tokens), tiles.splits(H // G), tiles.width, a.dt.contiguous()
+    dscores = scores.new_empty(splits, *scores.shape)
     parts = dscores.new_empty(2 * t_tiles + 1, *dt.shape, dtype=torch.float32)
     tensors = (a.x, a.x.stride(), dy, dy.stride(), dt, a.dA_cumsum.contiguous(), scores, dscores, parts)
-    sizes = (teams, batch, S, chunks, H, G, L, tiles.side(L), P, cdiv(P, block_p))
-    programs = batch * chunks * G * teams * t_tiles * (t_tiles + 1) // 2
-    constants = (tiles.precision, tiles.tokens, block_p, tiles.team)
+    sizes = (splits, batch, S, chunks, H, G, L, tiles.side(L), P, cdiv(P, block_p))
+    programs = batch * chunks * G * splits * t_tiles * (t_tiles + 1) // 2
+    constants = (tiles.precision, tiles.tokens, block_p, tiles.split_heads)
     launch(_pairs, programs, *tensors, *sizes, *constants, num_stages=tiles.stages)
     counts = (batch * H * chunks, L, len(forms))
     launch(_add_parts, cdiv(dt.numel(), _TOKENS), parts, forms, ddt, ddA_cumsum, *counts, tiles.tokens, _TOKENS)
     return dscores
 
 
-@triton.jit(do_not_specialize=["teams", "batch", "S", "chunks", "H", "G"])
+@triton.jit(do_not_specialize=["splits", "batch", "S", "chunks", "H", "G"])
 def _pairs(
     x: tl.tensor,
     x_strides: tl.tuple,
@@ -52,7 +52,7 @@ def _pairs(
     scores: tl.tensor,
     dscores: tl.tensor,
     parts: tl.tensor,
-    teams: tl.tensor,
+    splits: tl.tensor,
     batch: tl.tensor,
     S: tl.tensor,
     chunks: tl.tensor,
@@ -65,11 +65,11 @@ def _pairs(
     PRECISION: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_P: tl.constexpr,
-    TEAM: tl.constexpr,
+    BLOCK_H: tl.constexpr,
 ) -> None:
     t_tiles = tl.cdiv(L, BLOCK_T)
     index, pair = unravel(tl.program_id(0), t_tiles * (t_tiles + 1) // 2)
-    square, team = unravel(index, teams)
+    square, split = unravel(index, splits)
     index, g = unravel(square, G)
     index, c = unravel(index, chunks)
     s_tile, t_tile = pair.to(tl.int32), 0
@@ -82,12 +82,12 @@ def _pairs(
     rows = (square.to(tl.int64) * side + s) * side
     own_scores = tl.load(scores + rows[:, None] + t[None, :])
 
-    total, team_heads = tl.zeros((BLOCK_T, BLOCK_T), tl.float32), tl.arange(0, TEAM)[None, :]
-    gained = tl.zeros((BLOCK_T, TEAM), tl.float32)  # a column for each head, so that the loop stores nothing
+    total, columns = tl.zeros((BLOCK_T, BLOCK_T), tl.float32), tl.arange(0, BLOCK_H)[None, :]
+    gained = tl.zeros((BLOCK_T, BLOCK_H), tl.float32)  # a column for each head, so that the loop stores nothing
     lost, dsteps = gained, gained
-    leader, members = team_of(g, team, teams, H // G)
-    for member in range(members):
-        h = leader + member
+    first_head, heads = heads_of(g, split, splits, H // G)
+    for nth in range(heads):
+        h = first_head + nth
         first = ((b * H + h) * chunks + c) * L
         steps = load_scalars(dt + first, s[:, None], s[:, None] < L)
         spans = load_scalars(sums + first, t[None, :], t[None, :] < L)
@@ -97,18 +97,18 @@ def _pairs(
         W *= decay(spans)
         total += W * steps
         W *= own_scores.to(tl.float32)
-        dsteps = tl.where(team_heads == member, tl.sum(W, axis=1)[:, None], dsteps)
+        dsteps = tl.where(columns == nth, tl.sum(W, axis=1)[:, None], dsteps)
         W *= steps
         if s_tile == t_tile:  # the diagonal would only cancel, and leave its rounding behind
             W = tl.where(t[None, :] > s[:, None], W, 0.0)
-        of_rows, of_columns = _margins(W, PRECISION, TEAM)
-        lost = tl.where(team_heads == member, of_rows, lost)
-        gained = tl.where(team_heads == member, of_columns, gained)
+        of_rows, of_columns = _margins(W, PRECISION, BLOCK_H)
+        lost = tl.where(columns == nth, of_rows, lost)
+        gained = tl.where(columns == nth, of_columns, gained)
 
-    dscores += team * batch * chunks * G * side * side
+    dscores += split * batch * chunks * G * side * side
     tl.store(dscores + rows[:, None] + t[None, :], tl.where(t[None, :] >= s[:, None], total, 0.0))
-    parts += ((b * H + leader + team_heads) * chunks + c) * L
-    s_inside, t_inside = (team_heads < members) & (s < L)[:, None], (team_heads < members) & (t < L)[:, None]
+    parts += ((b * H + first_head + columns) * chunks + c) * L
+    s_inside, t_inside = (columns < heads) & (s < L)[:, None], (columns < heads) & (t < L)[:, None]
     tl.store(parts + s_tile * part + t[:, None], gained, mask=t_inside)
     tl.store(parts + (1 + t_tile) * part + s[:, None], -lost, mask=s_inside)
     tl.store(parts + (1 + t_tiles + t_tile) * part + s[:, None], dsteps, mask=s_inside)

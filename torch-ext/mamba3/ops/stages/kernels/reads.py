@@ -1,7 +1,7 @@
 """The gradients through w_t M q_t, a weighted read of each head's state M, to the q that a group's heads share.
 
 `chunk_scan` reads the entering state with C and w_t = exp(a_t). To the gradient, `chunk_state` reads the state's
-gradient with B and w_t = exp(a_e − a_t) dt_t. A program takes one tile of q through one team of heads.
+gradient with B and w_t = exp(a_e − a_t) dt_t. A program takes one tile of q through one split of heads.
 """
 
 import torch
@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._runtime.jit import cdiv, launch
-from .tiles import Tiling, decay, inner_products, load_scalars, load_tile, origin, team_of, tokens_in, unravel
+from .tiles import Tiling, decay, heads_of, inner_products, load_scalars, load_tile, origin, tokens_in, unravel
 
 
 def read_gradients(
@@ -22,19 +22,19 @@ def read_gradients(
     batch, H, c, L).
     """
     (batch, chunks, H, P, N), (S, G), L = states.shape, q.shape[1:3], dA_cumsum.shape[3]
-    teams, block_p, block_n = tiles.teams(H // G), tiles.width, tiles.depth_for(N)
-    dq = q.new_empty(teams, *q.shape, dtype=torch.float32)
+    splits, block_p, block_n = tiles.splits(H // G), tiles.width, tiles.depth_for(N)
+    dq = q.new_empty(splits, *q.shape, dtype=torch.float32)
     forms = dq.new_empty(cdiv(N, block_n), *dA_cumsum.shape)
     strided = [value for y in (left, states, q) for value in (y, y.stride())]
     tensors = (*strided, None if dt is None else dt.contiguous(), dA_cumsum.contiguous(), dq, forms)
-    sizes = (teams, batch, S, chunks, H, G, L, P, cdiv(P, block_p), N)
-    programs = batch * chunks * G * teams * cdiv(L, tiles.tokens) * len(forms)
+    sizes = (splits, batch, S, chunks, H, G, L, P, cdiv(P, block_p), N)
+    programs = batch * chunks * G * splits * cdiv(L, tiles.tokens) * len(forms)
     constants = (tiles.precision, tiles.tokens, block_p, block_n, tiles.stages)
     launch(_reads, programs, *tensors, *sizes, *constants, num_stages=tiles.stages)
     return dq, forms
 
 
-@triton.jit(do_not_specialize=["teams", "batch", "S", "chunks", "H", "G"])
+@triton.jit(do_not_specialize=["splits", "batch", "S", "chunks", "H", "G"])
 def _reads(
     left: tl.tensor,
     left_strides: tl.tuple,
@@ -46,7 +46,7 @@ def _reads(
     sums: tl.tensor,
     dq: tl.tensor,
     forms: tl.tensor,
-    teams: tl.tensor,
+    splits: tl.tensor,
     batch: tl.tensor,
     S: tl.tensor,
     chunks: tl.tensor,
@@ -64,7 +64,7 @@ def _reads(
 ) -> None:
     index, n_tile = unravel(tl.program_id(0), tl.cdiv(N, BLOCK_N))
     index, t_tile = unravel(index, tl.cdiv(L, BLOCK_T))
-    index, team = unravel(index, teams)
+    index, split = unravel(index, splits)
     index, g = unravel(index, G)
     index, c = unravel(index, chunks)
     b = index.to(tl.int64)
@@ -75,9 +75,9 @@ def _reads(
     l_pitch, m_pitch = (left_strides[1], left_strides[3]), (state_strides[4], state_strides[3])
 
     total = tl.zeros((BLOCK_T, BLOCK_N), tl.float32)
-    leader, members = team_of(g, team, teams, H // G)
-    for member in tl.range(members, num_stages=STAGES):  # given here, the stages prefetch the scalars too
-        h = leader + member
+    first_head, heads = heads_of(g, split, splits, H // G)
+    for nth in tl.range(heads, num_stages=STAGES):  # given here, the stages prefetch the scalars too
+        h = first_head + nth
         first = ((b * H + h) * chunks + c) * L
         own_sums = load_scalars(sums + first, t, t < L)
         if dt is None:
@@ -90,5 +90,5 @@ def _reads(
         read = inner_products(factor, t, present, l_pitch, state, n, n < N, m_pitch, P, p_tiles, PRECISION, BLOCK_P)
         total += read * weights[:, None]
         tl.store(forms + first + t, tl.sum(read * queries.to(tl.float32), axis=1) * decays, mask=t < L)
-    offsets = (((team * batch + b) * S + c * L + t[:, None]) * G + g) * N + n[None, :]
+    offsets = (((split * batch + b) * S + c * L + t[:, None]) * G + g) * N + n[None, :]
     tl.store(dq + offsets, total, mask=present[:, None] & (n < N)[None, :])

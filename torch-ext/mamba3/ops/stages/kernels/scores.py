@@ -37,11 +37,11 @@ def sum_key_gradient(
 ) -> None:
     """out_t = Σ parts_t + Σ_s dscores[s, t] k_s, or with `reverse` dscores[t, s]. Either term may be left out.
 
-    `parts` (teams, batch, S, G, N) and `dscores` (teams, batch, c, G, side, side) have a share from each team of heads.
+    `parts` (splits, batch, S, G, N) and `dscores` (splits, batch, c, G, side, side) have a share from each split.
     """
     (batch, S, G, N), (H, chunks, L) = out.shape, dt.shape[1:]
     programs = batch * chunks * G * cdiv(L, tiles.tokens) * cdiv(N, tiles.width)
-    sizes = (tiles.teams(H // G), batch, S, chunks, G, L, tiles.side(L), N)
+    sizes = (tiles.splits(H // G), batch, S, chunks, G, L, tiles.side(L), N)
     constants = (reverse, tiles.precision, tiles.tokens, tiles.width)
     tensors = (out, parts, dscores, k, None if k is None else k.stride())
     launch(_key_gradient, programs, *tensors, *sizes, *constants, num_stages=tiles.stages)
@@ -82,14 +82,14 @@ def _scores(
     tl.store(scores + (square.to(tl.int64) * side + t[:, None]) * side + s[None, :], tl.where(wanted, tile, 0.0))
 
 
-@triton.jit(do_not_specialize=["teams", "batch", "S", "chunks", "G"])
+@triton.jit(do_not_specialize=["splits", "batch", "S", "chunks", "G"])
 def _key_gradient(
     out: tl.tensor,
     parts: tl.tensor,
     dscores: tl.tensor,
     k: tl.tensor,
     k_strides: tl.tuple,
-    teams: tl.tensor,
+    splits: tl.tensor,
     batch: tl.tensor,
     S: tl.tensor,
     chunks: tl.tensor,
@@ -116,14 +116,14 @@ def _key_gradient(
         k = origin(k, k_strides, b, c * L, g)
         dscores += square.to(tl.int64) * side * side
         begin, end = top if REVERSE else 0, tokens if REVERSE else tl.minimum(top + BLOCK_T, tokens)
-        for step in range(tl.cdiv(tl.maximum(end - begin, 0), BLOCK_T) * teams):  # one loop, so that it is pipelined
-            s = begin + step // teams * BLOCK_T + tl.arange(0, BLOCK_T)
+        for step in range(tl.cdiv(tl.maximum(end - begin, 0), BLOCK_T) * splits):  # one loop, so that it is pipelined
+            s = begin + step // splits * BLOCK_T + tl.arange(0, BLOCK_T)
             rows, columns = (t[:, None], s[None, :]) if REVERSE else (s[None, :], t[:, None])
-            share = dscores + (step % teams).to(tl.int64) * batch * chunks * G * side * side
+            share = dscores + (step % splits).to(tl.int64) * batch * chunks * G * side * side
             keys = load_tile(k, s, s < tokens, k_strides[1], n, N, k_strides[3])
             total = dot(tl.load(share + rows.to(tl.int64) * side + columns), keys, total, PRECISION)
     if parts is not None:
-        for _ in range(teams):
+        for _ in range(splits):
             total += tl.load(parts + offsets, mask=inside, other=0.0)
             parts += batch.to(tl.int64) * S * G * N
     tl.store(out + offsets, total, mask=inside)

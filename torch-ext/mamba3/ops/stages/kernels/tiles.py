@@ -20,7 +20,7 @@ class Tiling(NamedTuple):
     depth: int  # the most channels that one product sums over
     stages: int  # of the loads in a long loop
     width: int = 64  # channels of a result
-    team: int = 16  # the most heads of a group that one program sums over
+    split_heads: int = 16  # the most heads of a group that one program sums over
 
     def depth_for(self, channels: int) -> int:
         return self.depth if channels > 64 else min(self.depth, 64)
@@ -29,9 +29,9 @@ class Tiling(NamedTuple):
         """Of a chunk's scores."""
         return cdiv(L, self.tokens) * self.tokens
 
-    def teams(self, group_size: int) -> int:
-        """It does not depend on the batch, so neither do a row's bits."""
-        return cdiv(group_size, self.team)
+    def splits(self, group_size: int) -> int:
+        """How many programs share a group's heads. It does not depend on the batch, so neither do a row's bits."""
+        return cdiv(group_size, self.split_heads)
 
 
 _TILINGS = {
@@ -60,10 +60,10 @@ def tokens_in(c: tl.tensor, S: tl.tensor, L: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def team_of(g: tl.tensor, team: tl.tensor, teams: tl.tensor, group_size: tl.tensor) -> tl.tuple:
-    """A team's first head, and how many it has."""
-    size = tl.cdiv(group_size, teams)
-    return g * group_size + team * size, tl.minimum(size, group_size - team.to(tl.int32) * size)
+def heads_of(g: tl.tensor, split: tl.tensor, splits: tl.tensor, group_size: tl.tensor) -> tl.tuple:
+    """A split's first head, and how many it has."""
+    size = tl.cdiv(group_size, splits)
+    return g * group_size + split * size, tl.minimum(size, group_size - split.to(tl.int32) * size)
 
 
 @triton.jit
