@@ -206,7 +206,7 @@ def small_kernels(B, S, H, dtype=BF16, rms=True):
     return trained(function, **inputs, residual=normal(B, S, d), dt_bias=normal(H))
 
 
-def mixer(B, S, H, R=1, sequences=0):
+def mixer(B, S, H, R=1, sequences=0, norm=True):
     """A layer between its projections, which sums the gradient of the angles over the heads."""
     cu_seqlens = offsets(ragged(S, sequences)) if sequences else None
     fixed = {"cu_seqlens": cu_seqlens, "seq_idx": None, "H": H, "P": 64, "R": R, "G": 1, "N": 128, "Na": 32}
@@ -215,6 +215,10 @@ def mixer(B, S, H, R=1, sequences=0):
     shapes |= dict.fromkeys(("q_bias", "k_bias"), (H, R, 128)) | dict.fromkeys(
         ("mimo_v", "mimo_o", "mimo_z"), (H, R, 64)
     )
+    if not norm:  # the published layers, which Hopper's sweeps serve
+        for name in ("norm_weight", *(("mimo_v", "mimo_o", "mimo_z") if R == 1 else ())):
+            fixed[name] = None
+            del shapes[name]
     return trained(
         lambda **inputs: {"y": ops.mamba3_mixer.mix(ops.mamba3_mixer.MixerArgs(**inputs, **fixed))},
         projection=normal(B, S, 131 * H + 256 * R + 32, dtype=BF16),
@@ -401,6 +405,8 @@ CALLS = {
     "small-kernels-full": (small_kernels, (4, 1024, 64), {}),
     "small-kernels-few": (small_kernels, (3, 1, 256), {"dtype": FP16, "rms": False}),
     "mixer-siso": (mixer, (4, 1024, 64), {}),
+    "mixer-siso-no-norm": (mixer, (4, 1024, 64), {"norm": False}),
+    "mixer-mimo-no-norm": (mixer, (1, 3001, 32), {"R": 4, "sequences": 9, "norm": False}),
     "mixer-mimo-packed": (mixer, (1, 3001, 22), {"R": 4, "sequences": 9}),
     "decoding-one": (decoding, (1, 3, 64), {}),
     "decoding-narrow": (decoding, (1, 3, 8), {"layers": 6}),
