@@ -1,4 +1,4 @@
-// A thread group of up to 32 lanes takes a tile of one channel's tokens, and each lane 16 bytes of it at a time. Packs
+// A thread group of up to 64 lanes takes a tile of one channel's tokens, and each lane 16 bytes of it at a time. Packs
 // follow the alignment of the result's row, so for any S only those at a row's ends are moved by the element. A lane
 // reads its neighbours' tokens again, from L1.
 #include "conv/layouts.h"
@@ -13,18 +13,25 @@ namespace {
 enum class Kind { Plain, General, Packed };
 
 constexpr int kThreads = 128;
-constexpr int kLanePacks = 16;  // enough to pay for reading the taps and adding the lanes' sums
-constexpr int kTilePacks = 32 * kLanePacks;
+constexpr int kTilePacks = 512;
 constexpr int kHalo = 4;  // tokens in the pack on either side
+
+// Packs of a lane: enough to pay for reading the taps, and in backward for adding the lanes' sums. With fewer, the
+// blocks that run together cover less memory, which float32's rows gain more by.
+constexpr int kForwardPacks = 8;
+constexpr int backward_packs(const Conv& c) { return c.x.dtype == Dtype::Float32 ? 8 : 16; }
 
 // Packs whose loads are in flight together. Blocks on a multiprocessor, which set the registers.
 constexpr int kForwardBatch = 4, kForwardBlocks = 6;
-template <Kind K>
-constexpr int kBackwardBatch = K == Kind::Plain    ? 4
-                               : K == Kind::Packed ? 3
-                                                   : 1;
-template <Kind K>
-constexpr int kBackwardBlocks = K == Kind::General ? 6 : 4;
+
+struct Tuning {
+  int batch, blocks;
+};
+
+constexpr Tuning backward_tuning(Dtype dtype, Kind kind) {
+  if (kind == Kind::Plain) return dtype == Dtype::Float32 ? Tuning{1, 8} : Tuning{4, 4};
+  return kind == Kind::Packed ? Tuning{3, 4} : Tuning{1, 6};
+}
 
 struct Grouping {
   int lanes, tiles;  // of a thread group, and in a row
@@ -32,10 +39,11 @@ struct Grouping {
   Grouping(const Conv& c, int lane_packs) : lanes(1) {
     const int V = c.x.dtype == Dtype::Float32 ? 4 : 8, packs = pieces(c.S + (c.S % V ? V - 1 : 0), V);
     while (lanes < 8 && lanes * kForwardBatch < packs) lanes *= 2;  // eight move a whole line of 128 bytes
-    while (lanes < 32 && lanes * lane_packs * 3 / 2 < packs) lanes *= 2;
+    while (lanes * lane_packs < kTilePacks && lanes * lane_packs * 3 / 2 < packs) lanes *= 2;
     tiles = pieces(packs, kTilePacks);
   }
 
+  constexpr int warps() const { return pieces(lanes, 32); }
   int64_t blocks(const Conv& c) const { return pieces(c.B * c.C * tiles, kThreads / lanes); }
 };
 
@@ -196,8 +204,9 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocks)
 
 // A pack's dx also needs the gradients at the next kReach tokens.
 template <Dtype D, Kind K>
-__global__ void __launch_bounds__(kThreads, kBackwardBlocks<K>)
+__global__ void __launch_bounds__(kThreads, backward_tuning(D, K).blocks)
     backward_kernel(const __grid_constant__ Conv c, const __grid_constant__ ConvGradients d, const Grouping grouping) {
+  constexpr int kBatch = backward_tuning(D, K).batch;
   using Input = Reader<D, K, true, true>;
   using Gradient = Reader<D, K, false, true>;
   const Place<D, K> p(c, grouping, d.x);
@@ -207,16 +216,16 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocks<K>)
   const Initial initial(c, p);
   Taps sums{};
 #pragma unroll 1
-  for (int first = p.start; first < p.end; first += kBackwardBatch<K> * p.step) {
-    typename Input::Loaded loaded[kBackwardBatch<K>];
-    typename Gradient::Loaded dloaded[kBackwardBatch<K>];
+  for (int first = p.start; first < p.end; first += kBatch * p.step) {
+    typename Input::Loaded loaded[kBatch];
+    typename Gradient::Loaded dloaded[kBatch];
 #pragma unroll
-    for (int j = 0; j < kBackwardBatch<K>; ++j) {
+    for (int j = 0; j < kBatch; ++j) {
       const int t = first + j * p.step;
       loaded[j] = input.load(t < p.end, t), dloaded[j] = gradient.load(t < p.end, t);
     }
 #pragma unroll
-    for (int j = 0; j < kBackwardBatch<K>; ++j) {
+    for (int j = 0; j < kBatch; ++j) {
       const int t = first + j * p.step;
       if (t >= p.end) break;
       const auto links = links_at<K>(c, p.batch, t);
@@ -231,13 +240,14 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocks<K>)
     }
   }
 #pragma unroll 1
-  for (int step = grouping.lanes / 2; step > 0; step /= 2) {
+  for (int step = min(grouping.lanes, 32) / 2; step > 0; step /= 2) {
 #pragma unroll
     for (int k = 0; k < kTaps; ++k) sums.weight[k] += __shfl_xor_sync(kAllLanes, sums.weight[k], step);
     sums.bias += __shfl_xor_sync(kAllLanes, sums.bias, step);
   }
-  if (p.present && (threadIdx.x & (grouping.lanes - 1)) == 0) {
-    write_part(d, c.filter.W, p.batch * grouping.tiles + p.tile, p.channel, sums);
+  const int in_group = threadIdx.x & (grouping.lanes - 1);
+  if (p.present && in_group % 32 == 0) {  // each warp of a group has a part
+    write_part(d, c.filter.W, (p.batch * grouping.tiles + p.tile) * grouping.warps() + in_group / 32, p.channel, sums);
   }
 }
 
@@ -249,7 +259,7 @@ bool is_plain(const Conv& c, const Values& t) {
 }  // namespace
 
 cudaError_t forward(const Conv& c, const Values& out, cudaStream_t stream) {
-  const Grouping grouping(c, kLanePacks / 2);  // it has no sums to spread over many packs
+  const Grouping grouping(c, kForwardPacks);
   return pick_dtype(c.x.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
     return launch(c.flags ? forward_kernel<D, Kind::Packed> : forward_kernel<D, Kind::General>, grouping.blocks(c),
@@ -257,10 +267,13 @@ cudaError_t forward(const Conv& c, const Values& out, cudaStream_t stream) {
   });
 }
 
-int64_t parts(const Conv& c) { return c.B * Grouping(c, kLanePacks).tiles; }
+int64_t parts(const Conv& c) {
+  const Grouping grouping(c, backward_packs(c));
+  return c.B * grouping.tiles * grouping.warps();
+}
 
 cudaError_t backward(const Conv& c, const ConvGradients& d, cudaStream_t stream) {
-  const Grouping grouping(c, kLanePacks);
+  const Grouping grouping(c, backward_packs(c));
   return pick_dtype(c.x.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
     auto kernel = c.flags ? backward_kernel<D, Kind::Packed> : backward_kernel<D, Kind::General>;

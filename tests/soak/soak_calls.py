@@ -396,6 +396,7 @@ CALLS = {
     "conv-last-full": (conv, (4, 1024, 68), {"channel_last": True}),
     "conv-last-cut": (conv, (1, 8191, 4), {"channel_last": True, "dtype": FP16, "by_seq_idx": 9, "W": 3}),
     "conv-first-full": (conv, (4, 1024, 68), {"channel_last": False, "dtype": FP16}),
+    "conv-first-float32": (conv, (2, 2048, 68), {"channel_last": False, "dtype": FP32}),
     "conv-first-cut": (conv, (1, 8191, 4), {"channel_last": False, "by_seq_idx": 9}),
     "conv-update": (conv_update, (256, 1, 68), {}),
     "conv-update-ring": (conv_update, (64, 3, 68), {"L": 7, "ring": True}),

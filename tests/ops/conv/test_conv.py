@@ -52,6 +52,13 @@ def test_lengths_with_states(layout, dtype, backend):
         check(draw(layout, dtype, B=1, C=8, S=S, initial=True), backend)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("S", [1600, 2048, 4104])
+def test_long_rows_that_two_warps_share(dtype, S, backend):
+    check(draw("first", dtype, C=3, S=S), backend)
+    check(draw("first", dtype, C=3, S=S, seq_idx=numbered([130, S - 130], [S - 1, 1])), backend)
+
+
 @layouts
 @pytest.mark.parametrize("W", [1, 2, 3, 4])
 @pytest.mark.parametrize("activation", [None, "swish"])
