@@ -7,7 +7,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.nn import functional
 
-from harness import DEVICE, assert_close, mamba3
+from harness import DEVICE, GPU, assert_close, mamba3
 
 add_norm, swiglu, swiglu_linear = (
     mamba3.ops.add_norm.add_norm,
@@ -109,9 +109,11 @@ def test_swiglu_linear_keeps_only_its_inputs(dtype, backend):
 
 
 @dtypes
-@pytest.mark.parametrize("vectors, N, H", [(4, 128, 64), (1, 18, 3), (3, 200, 33)])
+@pytest.mark.parametrize(
+    "S, vectors, N, H", [(11, 4, 128, 64), (11, 1, 18, 3), (11, 3, 200, 33), (4501 if GPU else 37, 1, 16, 40)]
+)  # in the last, a warp takes several tiles
 @pytest.mark.parametrize("skip", [2, 8])
-def test_scan_inputs(vectors, N, H, skip, dtype):
+def test_scan_inputs(S, vectors, N, H, skip, dtype):
     def formula(x, k_weight, q_weight, dt_bias):
         k, q, dt, a = x.split([vectors * N, vectors * N, H, H], dim=-1)
         k, q = (
@@ -121,7 +123,7 @@ def test_scan_inputs(vectors, N, H, skip, dtype):
         dt = functional.softplus(dt + dt_bias)
         return k, q, dt, -torch.where(a >= 0, 1 + a, 1 / (1 + a.abs())).clamp(min=0.26) * dt
 
-    x = normal(2, 11, 2 * (vectors * N + H) + skip, dtype=dtype)[..., skip:]
+    x = normal(2, S, 2 * (vectors * N + H) + skip, dtype=dtype)[..., skip:]
     x[0, 0, -2 * H :], x[0, 1, -2 * H :] = 30, -30
     inputs = x, *normal(2, N, dtype=dtype), normal(H)
     got, want = check(lambda *given: scan_inputs(InputArgs(*given, 0.1, 0.26)), formula, *inputs)

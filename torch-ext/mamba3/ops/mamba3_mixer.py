@@ -113,10 +113,18 @@ def mix(args: MixerArgs) -> Tensor:
     return _operator(args)[0]
 
 
+def _empty_steps(args: MixerArgs) -> tuple[Tensor, ...]:
+    """dt and A·dt, or their gradients, (B, S, H). They lie by head, as the scan reads and writes them."""
+    B, S, _ = args.projection.shape
+    return args.projection.new_empty(2, args.H, B, S, dtype=torch.float32).permute(0, 2, 3, 1).unbind()
+
+
 def _prepared(args: MixerArgs) -> tuple[InputArgs, ScanArgs]:
     parts = columns(args, args.projection)
     inputs = input_args(args, parts.inputs)
-    results = scan_inputs.forward.function(inputs)
+    B, S, _ = args.projection.shape
+    k, q = args.projection.new_empty(2, B, S, args.R * args.G, args.N).unbind()
+    results = k, q, *_empty_steps(args)
     scan_inputs.forward.fill(inputs, *results)
     return inputs, scan_args(args, parts, *results)
 
@@ -150,10 +158,10 @@ def _empty_gradients(args: MixerArgs, saved: Tensor, dy: Tensor) -> Gradients:
 
 def _backward(args: MixerArgs, saved: Tensor, dy: Tensor) -> Gradients:
     grads: dict[str, Any] = _empty_gradients(args, saved, dy)
-    (inputs, call), (B, S, _) = _prepared(args), dy.shape
+    inputs, call = _prepared(args)
     parts, width = columns(args, grads["projection"]), args.R * args.G * args.N
     dk, dq = parts.inputs[..., : 2 * width].unflatten(2, (2, -1, args.N)).unbind(2)
-    ddt, dadt = dy.new_empty(2, args.H, B, S, dtype=torch.float32).permute(0, 2, 3, 1).unbind()  # a head at a time
+    ddt, dadt = _empty_steps(args)
     targets = scan_args(args._replace(**{name: grads[name] for name in _SCAN_PARAMETERS}), parts, dk, dq, ddt, dadt)
     cuda.fill_gradients(call, saved, dy.unflatten(2, (args.H, args.P)), NO_STATE, targets.floating)
     scan_inputs.backward.fill(inputs, dk, dq, ddt, dadt, parts.inputs, *[grads[name] for name in _INPUT_PARAMETERS])
