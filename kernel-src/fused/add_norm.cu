@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "device/dependent_launch.cuh"
-#include "device/launch.cuh"
 #include "device/vec4.cuh"
 #include "device/warp.cuh"
 #include "fused.h"
@@ -102,6 +101,7 @@ MAMBA3_DEVICE void store_part(const Partials& partials, const Vec4 (&sums)[kVec4
 template <bool Aligned, bool Plain>
 __global__ void __launch_bounds__(kMostThreads) add_norm_backward_kernel(const __grid_constant__ AddNormGradients a) {
   __shared__ Shares shares[2];
+  await_primary();
   using Row = Vec4Row<Aligned>;
   Vec4 dweight[kVec4s] = {}, dbias[kVec4s] = {};
   int turn = 0;
@@ -146,6 +146,11 @@ __global__ void __launch_bounds__(kMostThreads) add_norm_backward_kernel(const _
   if (!Plain) store_part(a.dbias, dbias);
 }
 
+template <bool Aligned, bool Plain>
+cudaError_t launch_backward(const AddNormGradients& g, cudaStream_t stream) {
+  return launch_dependent<add_norm_backward_kernel<Aligned, Plain>>(g.parts, row_threads(g), 0, stream, g);
+}
+
 }  // namespace
 
 cudaError_t add_norm(const AddNorm& a, cudaStream_t stream) {
@@ -162,10 +167,10 @@ int add_norm_parts(const Norm& n, int processors) {
 
 cudaError_t add_norm_backward(const AddNormGradients& g, cudaStream_t stream) {
   const bool aligned = fit_vec4s(g.width, g.total, g.weight, g.dnormed, g.dtotal, g.dx, g.dresidual);
-  const auto kernel = !aligned                 ? add_norm_backward_kernel<false, false>
-                      : g.rms && !g.dbias.data ? add_norm_backward_kernel<true, true>
-                                               : add_norm_backward_kernel<true, false>;
-  const cudaError_t error = launch(kernel, g.parts, row_threads(g), 0, stream, g);
+  const auto start = !aligned                 ? launch_backward<false, false>
+                     : g.rms && !g.dbias.data ? launch_backward<true, true>
+                                              : launch_backward<true, false>;
+  const cudaError_t error = start(g, stream);
   return error == cudaSuccess ? sum_parameters({{g.dweight, g.dbias}}, stream) : error;
 }
 

@@ -1,6 +1,6 @@
 // a silu(b), where a and b are the halves of a row. A thread takes one pack of each half.
+#include "device/dependent_launch.cuh"
 #include "device/functions.cuh"
-#include "device/launch.cuh"
 #include "device/pack.cuh"
 #include "fused.h"
 
@@ -11,6 +11,7 @@ constexpr int kGateThreads = 128;
 
 template <Dtype D, int V, bool Backward>
 __global__ void __launch_bounds__(kGateThreads) swiglu_kernel(const __grid_constant__ Swiglu s, int row_blocks) {
+  await_primary();
   const int row = blockIdx.x / row_blocks, column = V * (blockIdx.x % row_blocks * kGateThreads + threadIdx.x);
   if (column >= s.width) return;
   const auto at = [&](const Values& t, int half) { return elements<D>(t, offset(t, row) + half * s.width + column); };
@@ -41,8 +42,9 @@ cudaError_t launch_swiglu(const Swiglu& s, cudaStream_t stream) {
     const bool aligned = s.width % V == 0 && fits_packs(s.x, 1, V) && fits_packs(s.result, 1, V) &&
                          fits_packs(s.dresult, 1, V) && fits_packs(s.dx, 1, V);
     const int row_blocks = pieces(s.width, kGateThreads * (aligned ? V : 1));
-    return launch(aligned ? swiglu_kernel<D, V, Backward> : swiglu_kernel<D, 1, Backward>, s.rows * row_blocks,
-                  kGateThreads, 0, stream, s, row_blocks);
+    const int64_t blocks = s.rows * row_blocks;
+    return aligned ? launch_dependent<swiglu_kernel<D, V, Backward>>(blocks, kGateThreads, 0, stream, s, row_blocks)
+                   : launch_dependent<swiglu_kernel<D, 1, Backward>>(blocks, kGateThreads, 0, stream, s, row_blocks);
   });
 }
 

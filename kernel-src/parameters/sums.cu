@@ -1,5 +1,5 @@
 // The parameters' gradients from their partial sums, added in a fixed order.
-#include "device/launch.cuh"
+#include "device/dependent_launch.cuh"
 #include "device/values.cuh"
 #include "device/warp.cuh"
 #include "parameters.h"
@@ -21,6 +21,7 @@ __global__ void __launch_bounds__(32 * kParameterWarps) parameters_kernel(const 
   const Partials& partials = sums.each[which];
   const int element = 32 * block + lane();
   float sum = 0;
+  await_primary();
   if (element < partials.size) {
 #pragma unroll kBatch
     for (int64_t part = warp(); part < partials.parts; part += kParameterWarps) {
@@ -40,7 +41,7 @@ cudaError_t sum_parameters(const ParameterSums& sums, cudaStream_t stream) {
   int64_t blocks = 0;
   for (const Partials& partials : sums.each) blocks += parameter_blocks(partials);
   if (blocks == 0) return cudaSuccess;
-  return launch(parameters_kernel, blocks, 32 * kParameterWarps, 0, stream, sums);
+  return launch_dependent<parameters_kernel>(blocks, 32 * kParameterWarps, 0, stream, sums);
 }
 
 }  // namespace mamba3
