@@ -107,6 +107,16 @@ struct CrossEntropy {
 
 cudaError_t cross_entropy(const CrossEntropy& a, cudaStream_t stream);
 
+// ---- result = factor x, rounded once
+
+struct Scale {
+  int64_t size;
+  Values x, result;  // (1, size)
+  const float* factor;
+};
+
+cudaError_t scale(const Scale& a, cudaStream_t stream);
+
 // ---- The first column of each row's highest logit
 
 struct Argmax {

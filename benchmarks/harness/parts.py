@@ -4,7 +4,7 @@ import re
 
 PARTS = ("products", "scan", "rest")  # "scan" is the mixing along the sequence, and so a Transformer's attention
 
-_SMALL = re.compile("add_norm|swiglu|scan_inputs|cross_entropy")
+_SMALL = re.compile("add_norm|swiglu|scan_inputs|cross_entropy|scale_kernel")
 _MIXING = re.compile("mamba3|_ssd_|chunk_|flash|fmha|sdpa", re.IGNORECASE)
 _PRODUCTS = re.compile("gemm|nvjet|cutlass|cublas", re.IGNORECASE)
 

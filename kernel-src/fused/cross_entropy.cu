@@ -1,5 +1,6 @@
 // A thread block takes one row of logits. It reads the row once for the softmax's divisor, and once more, from the far
-// end, which L2 still holds, to write softmax - one-hot in its place.
+// end, which L2 still holds, to write softmax - one-hot in its place. A batch is loaded while the one before it is
+// used.
 #include <algorithm>
 
 #include "device/functions.cuh"
@@ -40,25 +41,28 @@ struct Logits {
   static constexpr int V = kWidestPack<D>;
   Element<D>* const row;
   const int width;
+  const int batches = pieces<int>(width, kBatch * V * blockDim.x);
+  Pack<D, V> packs[kBatch] = {};
 
-  MAMBA3_DEVICE int batches() const { return pieces<int>(width, kBatch * V * blockDim.x); }
+  MAMBA3_DEVICE int column(int batch, int i) const { return V * ((kBatch * batch + i) * blockDim.x + threadIdx.x); }
 
-  // Calls body(column, logits) for each pack, with -inf past the end of the row.
+  MAMBA3_DEVICE void load(int batch, int i) { packs[i].load_once(column(batch, i) < width, row + column(batch, i)); }
+
+  // Calls body(column, logits) for each pack of the loaded batch, with -inf past the end of the row. The batch `next`
+  // takes its place, if there is one.
   template <class Body>
-  MAMBA3_DEVICE void each(int batch, Body body) const {
-    const auto column = [&](int i) { return static_cast<int>(V * ((kBatch * batch + i) * blockDim.x + threadIdx.x)); };
-    Pack<D, V> packs[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) packs[i].load_once(column(i) < width, row + column(i));
+  MAMBA3_DEVICE void each(int batch, int next, Body body) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
+      const int first = column(batch, i);
       float x[V];
       packs[i].get(x);
-      if (MAMBA3_SELDOM(column(i) + V > width)) {
+      if (next >= 0 && next < batches) load(next, i);
+      if (MAMBA3_SELDOM(first + V > width)) {
 #pragma unroll
-        for (int v = 0; v < V; ++v) x[v] = column(i) + v < width ? x[v] : -INFINITY;
+        for (int v = 0; v < V; ++v) x[v] = first + v < width ? x[v] : -INFINITY;
       }
-      body(column(i), x);
+      body(first, x);
     }
   }
 };
@@ -67,15 +71,17 @@ template <Dtype D>
 __global__ void __launch_bounds__(kMostThreads, 1) cross_entropy_kernel(const __grid_constant__ CrossEntropy a) {
   constexpr int V = Logits<D>::V;
   __shared__ float2 shares[kMostThreads / 32];
-  const Logits<D> logits{elements<D>(a.logits, offset(a.logits, blockIdx.x)), a.width};
+  Logits<D> logits{elements<D>(a.logits, offset(a.logits, blockIdx.x)), a.width};
   const int64_t label = read(a.targets, blockIdx.x);
   const bool ignored = label == CrossEntropy::kIgnored, held = label >= 0 && label < a.width;
   const int target = held ? static_cast<int>(label) : -1;
   const float picked = held && threadIdx.x == 0 ? logits.row[target].get() : NAN;
 
   Divisor divisor;
-  for (int batch = 0; batch < (ignored ? 0 : logits.batches()); ++batch) {
-    logits.each(batch, [&](int, const float (&x)[V]) {
+#pragma unroll
+  for (int i = 0; i < kBatch; ++i) logits.load(0, i);
+  for (int batch = 0; batch < (ignored ? 0 : logits.batches); ++batch) {
+    logits.each(batch, batch + 1, [&](int, const float (&x)[V]) {
       float highest = x[0];
 #pragma unroll
       for (int v = 1; v < V; ++v) highest = fmaxf(highest, x[v]);
@@ -93,8 +99,8 @@ __global__ void __launch_bounds__(kMostThreads, 1) cross_entropy_kernel(const __
   if (a.scale == 0) return;
 
   const float factor = a.scale / divisor.sum;
-  for (int batch = logits.batches() - 1; batch >= 0; --batch) {
-    logits.each(batch, [&](int column, float (&x)[V]) {
+  for (int batch = logits.batches - 1; batch >= 0; --batch) {  // the last one is still loaded
+    logits.each(batch, ignored ? -1 : batch - 1, [&](int column, float (&x)[V]) {
 #pragma unroll
       for (int v = 0; v < V; ++v)
         x[v] = ignored ? 0 : fmaf(divisor.share(x[v]), factor, column + v == target ? -a.scale : 0);

@@ -6,7 +6,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from harness import DEVICE, GPU, error, mamba3, offsets
+from harness import DEVICE, GPU, error, mamba3, offsets, poisoned
 from models import gradients, ids, small
 
 loss, next_token_loss = mamba3.ops.loss, mamba3.nn.loss.next_token_loss
@@ -58,6 +58,27 @@ def test_float16_keeps_small_probabilities_for_the_loss_scale(sliced):
     got = torch.autograd.grad(2**12 * next_token_loss(hidden, head, labels, None), head.weight)[0]
     want = torch.autograd.grad(2**12 * plain(hidden.double() @ wide.T, labels), wide)[0]
     assert error(got, want) < 0.002 and error(got[500:], want[500:]) < 0.002
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(("T", "words", "d"), [(0, 8, 4), (1, 1, 1), (7, 1003, 5), (3, 70_000, 4)])
+def test_backward_scales_the_gradients_with_one_rounding(dtype, T, words, d, backend):
+    torch.manual_seed(0)
+    inputs = [torch.randn(rows, d, device=DEVICE).to(dtype).requires_grad_() for rows in (T, words)]
+    targets, factor = torch.randint(words, (T,), device=DEVICE), torch.tensor(1 / 3, device=DEVICE)
+    total, *slopes = loss.token_losses(*inputs, targets, True, True)
+    with poisoned():
+        got = torch.autograd.grad(total, inputs, factor)
+    for gradient, slope in zip(got, slopes, strict=True):
+        assert torch.equal(gradient, (slope.float() * (factor / loss._scale(inputs[0]))).to(dtype))
+
+
+@pytest.mark.parametrize(("dtype", "allowed"), [(torch.float32, 1e-5), (torch.bfloat16, 0.015)])
+def test_a_vocabulary_of_several_batches(dtype, allowed, backend):
+    """The kernel's block takes 32,768 logits of 16 bits at a time."""
+    hidden, head, labels = problem(dtype, 70_001, S=7)
+    want = plain(hidden.double() @ head.weight.double().T, labels)
+    assert_matches(next_token_loss(hidden, head, labels, None), want, (hidden, head.weight), allowed)
 
 
 def test_a_graph_traced_without_gradients_trains():

@@ -77,6 +77,8 @@ def fused():
     sum(y.sum() for y in (*results, *ops.scan_inputs.scan_inputs(inputs))).backward()
     logits, targets = x.detach().new_ones(3, 1304)[:, :1299], torch.tensor([1298, -100, 1299], device=DEVICE)
     mamba3._runtime.compiled.launch("cuda_cross_entropy", logits, logits, targets, weight.new_empty(3), 1.0)
+    for size in (5001, 5004):
+        mamba3._runtime.compiled.launch("cuda_scale", x, x.new_ones(size), x.new_empty(size), weight.detach()[:1])
     fields = {"H": 5, "P": 12, "R": 1, "G": 1, "N": 16, "Na": 3, "eps": 1e-5, "A_floor": 1e-4, "chunk_size": 0}
     fields |= {"k_weight": weight[:16], "q_weight": weight[:16], "dt_bias": weight[:5], "D": weight[:5]}
     fields |= dict.fromkeys(("q_bias", "k_bias"), weight[:80].view(5, 1, 16))

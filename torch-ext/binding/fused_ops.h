@@ -169,6 +169,15 @@ inline void run_cross_entropy(BoxedCall& call) {
   launch_beside(call, *logits, cross_entropy, a);
 }
 
+constexpr char kScale[] = MAMBA3_SCHEMA("scale", "Tensor x, Tensor! result, Tensor factor");
+
+inline void run_scale(BoxedCall& call) {
+  const Tensor* x = call.tensor();
+  const Scale a{x->numel(), one_row(call, x), one_row(call, call.tensor()),
+                static_cast<const float*>(call.tensor()->data_ptr())};
+  launch_beside(call, *x, scale, a);
+}
+
 constexpr char kArgmax[] = MAMBA3_SCHEMA("argmax", "Tensor logits, Tensor! columns");
 
 inline void run_argmax(BoxedCall& call) {

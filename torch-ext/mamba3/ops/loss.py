@@ -121,8 +121,13 @@ def _fill_backward(
         # A graph that was traced without gradients, and is now trained.
         _, hidden_slope, weight_slope = token_losses.function(hidden, weight, targets, needs_hidden, needs_weight)
     factor = (dtotal / _scale(hidden)).view(1)  # with no axis, torch would round it to the slopes' dtype
+    on_kernel = use_cuda("auto", hidden, _refusal, hidden, warn_device=False)
     for slope, gradient in zip((hidden_slope, weight_slope), gradients, strict=True):
-        if slope is not None and gradient is not None:
+        if slope is None or gradient is None:
+            continue
+        if on_kernel:
+            compiled.launch("cuda_scale", slope, slope.reshape(-1), gradient.view(-1), factor.float())
+        else:
             torch.mul(slope, factor, out=gradient)
 
 
