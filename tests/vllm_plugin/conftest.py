@@ -1,6 +1,6 @@
 """These tests run vLLM's real engine on the CPU, in the environment that `make test-vllm` makes.
 
-With VLLM_TARGET_DEVICE=cuda and a whole installation, only the tests of CUDA graphs run.
+With VLLM_TARGET_DEVICE=cuda and a whole installation, only the tests of CUDA graphs and of the server run.
 """
 
 import os
@@ -22,11 +22,12 @@ os.environ.update(
     NCCL_SOCKET_IFNAME="lo",
 )
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # a process more would import everything again
-GPU_TESTS = "test_vllm_graphs.py"
+GPU_ONLY = "test_vllm_graphs.py"
+ON_GPU = (GPU_ONLY, "test_vllm_server.py")
 if os.environ.get("VLLM_TARGET_DEVICE") == "cuda":
-    collect_ignore = [path.name for path in Path(__file__).parent.glob("test_*.py") if path.name != GPU_TESTS]
+    collect_ignore = [path.name for path in Path(__file__).parent.glob("test_*.py") if path.name not in ON_GPU]
 else:
-    collect_ignore = [GPU_TESTS]
+    collect_ignore = [GPU_ONLY]
     os.environ.update(
         VLLM_TARGET_DEVICE="cpu",
         TRITON_INTERPRET="1",

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import os
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,10 +15,11 @@ from vllm import LLM, SamplingParams
 import mamba3
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-TOLERANCE = 1e-5  # of a log-probability, in float32
+ON_GPU = os.environ["VLLM_TARGET_DEVICE"] == "cuda"
+TOLERANCE = 1e-3 if ON_GPU else 1e-5  # of a log-probability in float32, which a GPU may multiply as TF32
 BLOCK, BUDGET = 32, 48  # the tokens of a cached block, and of one step
 OPTIONS = {
-    "worker_cls": "cpu_worker.Worker",
+    **({"gpu_memory_utilization": 0.1} if ON_GPU else {"worker_cls": "cpu_worker.Worker"}),
     "dtype": "float32",
     "max_model_len": 256,
     "max_num_seqs": 4,
@@ -75,7 +77,7 @@ class Engine:
         generator = torch.Generator().manual_seed(seed)
         return [torch.randint(self.model.config.vocab_size, (n,), generator=generator).tolist() for n in lengths]
 
-    def check(self, prompts, counts, tolerance=TOLERANCE):
+    def check(self, prompts, counts):
         """Serves the prompts together. Each must get `generate`'s tokens, and the model's log-probabilities."""
         counts = [counts] * len(prompts) if isinstance(counts, int) else counts
         sampling = [SamplingParams(temperature=0, max_tokens=n, logprobs=3, detokenize=False) for n in counts]
@@ -87,7 +89,7 @@ class Engine:
             assert list(output.token_ids) == tokens
             for top, row in zip(output.logprobs, exact, strict=True):
                 got = [entry.logprob for entry in top.values()]
-                assert got == pytest.approx(row[list(top)].tolist(), abs=tolerance)
+                assert got == pytest.approx(row[list(top)].tolist(), abs=TOLERANCE)
         return results
 
     def calls(self, kind):

@@ -69,6 +69,17 @@ def test_the_defaults(tmp_path):
     assert configured(tmp_path, {}, max_model_len=1 << 20).model_config.max_model_len == 1 << 20
 
 
+def test_the_scheduler_is_replaced_only_where_a_request_keeps_its_slots(tmp_path):
+    def scheduler(changes, **options):
+        return configured(tmp_path, changes, **options).scheduler_config.scheduler_cls
+
+    plain = {"attn_layer_idx": []}
+    assert scheduler(plain) == "mamba3.vllm.scheduler.make_scheduler"
+    assert scheduler(plain, scheduler_cls="my.Scheduler") == "my.Scheduler"
+    assert scheduler(plain, enable_prefix_caching=True) is None
+    assert scheduler({}, enable_prefix_caching=False) is None
+
+
 def test_the_default_number_of_requests_fits_the_memory(tmp_path, monkeypatch):
     """The 1.5B MIMO shape has 3 GB of weights, and 67 MiB of states a request."""
     shape = {"d_model": 2048, "n_layer": 24, "d_intermediate": 3824, "vocab_size": 128_256, "attn_layer_idx": []}

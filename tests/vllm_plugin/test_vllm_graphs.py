@@ -6,11 +6,22 @@ import pytest
 import torch
 from vllm import SamplingParams
 
-from engines import BLOCK, BUDGET, DRAFTS, HYBRID, MAMBA2, SISO, VOCABULARY, Engine, random_checkpoint, running
+from engines import (
+    BLOCK,
+    BUDGET,
+    DRAFTS,
+    HYBRID,
+    MAMBA2,
+    SISO,
+    VOCABULARY,
+    Engine,
+    preemptions,
+    random_checkpoint,
+    running,
+)
 
 MIMO = {"ssm_cfg": {"d_state": 32, "headdim": 16, "is_mimo": True}}
-OPTIONS = {"worker_cls": "auto", "gpu_memory_utilization": 0.1, "enable_prefix_caching": True}
-TOLERANCE = 1e-3  # of a log-probability; vLLM's attention multiplies float32 as TF32
+OPTIONS = {"enable_prefix_caching": True}
 TOKENS = 24
 
 
@@ -26,14 +37,30 @@ def test_decoding_replays_graphs(entries, drafts, tmp_path, monkeypatch):
     with running(path, **OPTIONS | options) as engine:
         if drafts:
             engine.script_drafts(monkeypatch)
-        engine.check(engine.prompts(1, BLOCK - 6, BUDGET + 12, 12, BLOCK - 2, seed=0), TOKENS, TOLERANCE)
+        engine.check(engine.prompts(1, BLOCK - 6, BUDGET + 12, 12, BLOCK - 2, seed=0), TOKENS)
         assert any(map(any, engine.calls("prefill")))
 
         (prompt,) = engine.prompts(2 * BLOCK - 5, seed=1)
-        (first,) = engine.check([prompt], TOKENS, TOLERANCE)
+        (first,) = engine.check([prompt], TOKENS)
         assert len(engine.steps) < 6, "a step that only decodes runs no Python"
-        (second,) = engine.check([[*prompt, *first.outputs[0].token_ids, 1, 2]], 4, TOLERANCE)
+        (second,) = engine.check([[*prompt, *first.outputs[0].token_ids, 1, 2]], 4)
         assert second.num_cached_tokens >= BLOCK
+
+
+def test_requests_come_and_go_without_a_prefix_cache(tmp_path):
+    """These are a MIMO model's defaults. Three requests replay the graph for four, and slots are used again."""
+    path = random_checkpoint(tmp_path, vocab_size=VOCABULARY, tie_embeddings=False, **MIMO)
+    with running(path, num_gpu_blocks_override=5) as engine:
+        counts = [TOKENS, 9, 40, 1, 17, 4, 30]
+        engine.check(engine.prompts(1, 5, BUDGET + 12, 2, 17, 1, 9, seed=0), counts)
+        assert len(engine.steps) < 12, "a step that only decodes runs no Python"
+
+
+def test_a_preempted_request_resumes(tmp_path):
+    path = random_checkpoint(tmp_path, vocab_size=VOCABULARY, tie_embeddings=False, **MIMO)
+    with running(path, **OPTIONS, disable_log_stats=False, num_gpu_blocks_override=7) as engine:
+        engine.check(engine.prompts(*[BLOCK // 4] * 4, seed=2), BLOCK + 8)
+        assert preemptions(engine)
 
 
 def test_prompts_replay_graphs_in_pieces(tmp_path, monkeypatch):
@@ -43,7 +70,7 @@ def test_prompts_replay_graphs_in_pieces(tmp_path, monkeypatch):
     with closing(Engine(path, **OPTIONS, compilation_config=sizes)) as engine:
         eager_steps = []
         engine.llm.apply_model(lambda model: model.backbone.register_forward_pre_hook(lambda *_: eager_steps.append(1)))
-        engine.check(engine.prompts(1, BLOCK - 6, BUDGET + 12, 12, BLOCK - 2, seed=0), TOKENS, TOLERANCE)
+        engine.check(engine.prompts(1, BLOCK - 6, BUDGET + 12, 12, BLOCK - 2, seed=0), TOKENS)
         assert not eager_steps
 
 

@@ -18,6 +18,9 @@ class EngineDefaults(MambaModelConfig):
         limit_requests(vllm_config)
         # The model runs on fused kernels already. Without a compiler, vLLM captures whole decoding steps.
         vllm_config.compilation_config.mode = CompilationMode.NONE
+        scheduler, caches = vllm_config.scheduler_config, vllm_config.cache_config.enable_prefix_caching
+        if scheduler.scheduler_cls is None and vllm_config.model_config.is_attention_free and not caches:
+            scheduler.scheduler_cls = f"{__package__}.scheduler.make_scheduler"
         super().verify_and_update_config(vllm_config)
 
 

@@ -30,6 +30,25 @@ class Builder(ShortConvAttentionMetadataBuilder):
 
     needs_causal_conv1d_metadata = False
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.one_slot = not (self.use_spec_decode or self.vllm_config.cache_config.enable_prefix_caching)
+        self.steps: dict[tuple[int, int], Any] = {}
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False, **kwargs: Any) -> Any:
+        """Where each request has one slot and only decodes, two steps of one size differ only in their slots."""
+        batch, build = common_attn_metadata, super().build
+        if not self.one_slot or batch.max_query_len > 1 or batch.is_prefilling.any():
+            return build(common_prefix_len, batch, fast_build, **kwargs)
+        size = batch.num_reqs, batch.num_actual_tokens
+        if (step := self.steps.get(size)) is not None:
+            step.state_indices_tensor_d.copy_(batch.block_table_tensor[:, :1])
+            return step
+        step = build(common_prefix_len, batch, fast_build, **kwargs)
+        if step.state_indices_tensor_d.data_ptr() == self.state_indices_tensor_d.data_ptr():  # which the graphs read
+            self.steps[size] = step
+        return step
+
 
 class Backend(AttentionBackend):
     @staticmethod

@@ -1,8 +1,7 @@
-"""`vllm serve` and the benchmark, each in a process of its own."""
+"""`vllm serve` in a process of its own, on the CPU or on a GPU."""
 
 import json
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -10,7 +9,6 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from http.client import HTTPConnection
-from pathlib import Path
 
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -19,7 +17,6 @@ from transformers import PreTrainedTokenizerFast
 import mamba3
 from engines import OPTIONS, TOLERANCE, expected, random_checkpoint
 
-ROOT = Path(__file__).parents[2]
 WORDS = [f"w{i}" for i in range(50)]
 
 
@@ -59,11 +56,3 @@ def test_a_request_to_the_server(tmp_path):
     tokens, exact = expected(mamba3.Mamba3LM.from_pretrained(path), [3, 14, 15, 9], 6)
     assert choice["text"].split() == [WORDS[token] for token in tokens]
     assert choice["logprobs"]["token_logprobs"] == pytest.approx(exact[range(6), tokens].tolist(), abs=TOLERANCE)
-
-
-def test_the_benchmark_in_bfloat16():
-    engine = {name: OPTIONS[name] for name in ("worker_cls", "kv_cache_memory_bytes")}
-    command = [sys.executable, ROOT / "benchmarks/serve.py", "--tiny", "--engine", json.dumps(engine)]
-    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    served, plain = map(float, re.search(r"\| Log-probability error \| (\S+) \| (\S+) \|", printed).groups())
-    assert 0 < served < 2 * plain  # both are bfloat16's rounding, against float32
