@@ -62,6 +62,11 @@ def vllm_rate(llm: Any, prompts: torch.Tensor, tokens: int) -> float:
     return (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
 
 
+def median_rate(run: Callable[[], float]) -> float:
+    """Of three runs, after one that warms up."""
+    return statistics.median([run() for _ in range(4)][1:])
+
+
 def median_ms(call: Callable[[torch.Tensor], Any], prompts: torch.Tensor) -> float:
     """Each call has another prompt, so that no prefix is cached. The first warms up."""
     return statistics.median([meters.wall_ms(partial(call, row[None]), DEVICE) for row in prompts][1:])
@@ -107,17 +112,20 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder, safe_serialization=True)
         exact_model = mamba3.Mamba3LM.from_pretrained(folder, DEVICE, torch.float32, backend="portable")
+        # Half of the GPU is for the two models here. `vllm serve` keeps statistics, which `LLM` by default does not.
         limits = {"max_num_seqs": batch, "max_model_len": 2 * long, "gpu_memory_utilization": 0.5}
-        llm = vllm.LLM(folder, skip_tokenizer_init=True, dtype="bfloat16", **limits | args.engine)
+        settings = limits | {"dtype": "bfloat16", "skip_tokenizer_init": True, "disable_log_stats": False} | args.engine
+        llm = vllm.LLM(folder, **settings)
 
-    plain_rate = [generate_rate(model, prompts, tokens) for _ in range(2)][-1]
+    plain_rate = median_rate(partial(generate_rate, model, prompts, tokens))
     plain_ms = median_ms(lambda prompt: model.generate(prompt, 1), documents)
-    rate = [vllm_rate(llm, prompts, tokens) for _ in range(2)][-1]
+    rate = median_rate(partial(vllm_rate, llm, prompts, tokens))
     ms = median_ms(lambda prompt: llm.generate(requests(prompt), greedy(1), use_tqdm=False), documents)
     error, plain_error = errors(llm, model, exact_model, prompts, tokens)
 
     graphs = llm.llm_engine.vllm_config.compilation_config.cudagraph_mode
     print(f"\n{torch.cuda.get_device_name() if on_gpu else 'CPU'}, vLLM {vllm.__version__}, CUDA graphs {graphs}")
+    print(", ".join(f"{name}={value}" for name, value in settings.items()))
     print(f"{sum(p.numel() for p in model.parameters()):,} random parameters in bfloat16\n")
     print("| Figure | vLLM | generate | Ratio |\n|---|---|---|---|")
     for name, served, plain, form in (
