@@ -65,6 +65,7 @@ def pages_copy() -> Any:
 def check_engine(vllm_config: VllmConfig) -> None:
     """Refuses what cannot be served, before any worker starts."""
     ssm_dtype(vllm_config)
+    check_draft_model(vllm_config)
     if (method := vllm_config.model_config.quantization) is not None:
         raise ValueError(f"mamba3's vLLM plugin serves no quantised weights, got the quantization {method!r}")
     drafted = 0 if vllm_config.speculative_config is None else vllm_config.speculative_config.num_speculative_tokens
@@ -80,6 +81,19 @@ def check_engine(vllm_config: VllmConfig) -> None:
         _check_split("Mamba-3", layer.nheads, layer.num_bc_heads, ranks)
     if attention is not None:
         _check_split("attention", attention.num_heads, attention.num_heads_kv, ranks)
+
+
+def check_draft_model(vllm_config: VllmConfig) -> None:
+    drafts = vllm_config.speculative_config
+    if (
+        drafts is not None
+        and drafts.method == "draft_model"
+        and isinstance(drafts.draft_model_config.hf_config, Config)
+    ):
+        raise ValueError(
+            f"{drafts.model} cannot be the draft model, since vLLM does not take rejected tokens back out of a draft "
+            "model's states. Use n-grams, or a draft model that has only attention"
+        )
 
 
 def mixers_on_meta(config: Mamba3Config) -> tuple[Any, Any]:

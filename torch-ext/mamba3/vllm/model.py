@@ -22,7 +22,7 @@ from ..nn.wrappers import plain_name
 from ..ops.swiglu import swiglu
 from . import states
 from .attention import PagedMHA
-from .config import architecture, pages_copy
+from .config import architecture, check_draft_model, pages_copy
 from .mamba2 import Mamba2Mixer
 from .mixer import Mixer
 from .parallel import InProjection, OutProjection, Segment, ShardedConv1d
@@ -65,6 +65,7 @@ class _LanguageModel(nn.Module):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
+        check_draft_model(vllm_config)  # `check_engine` does not run where the main model is another's
         self.config = vllm_config.model_config.hf_config
         self.architecture = config = architecture(vllm_config)
         self.backbone = Backbone(vllm_config, config, maybe_prefix(prefix, "backbone"))
