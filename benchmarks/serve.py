@@ -117,9 +117,9 @@ def main() -> None:
         settings = limits | {"dtype": "bfloat16", "skip_tokenizer_init": True, "disable_log_stats": False} | args.engine
         llm = vllm.LLM(folder, **settings)
 
-    plain_rate = median_rate(partial(generate_rate, model, prompts, tokens))
+    plain_rate, plain_one = (median_rate(partial(generate_rate, model, x, tokens)) for x in (prompts, prompts[:1]))
     plain_ms = median_ms(lambda prompt: model.generate(prompt, 1), documents)
-    rate = median_rate(partial(vllm_rate, llm, prompts, tokens))
+    rate, one = (median_rate(partial(vllm_rate, llm, x, tokens)) for x in (prompts, prompts[:1]))
     ms = median_ms(lambda prompt: llm.generate(requests(prompt), greedy(1), use_tqdm=False), documents)
     error, plain_error = errors(llm, model, exact_model, prompts, tokens)
 
@@ -130,6 +130,7 @@ def main() -> None:
     print("| Figure | vLLM | generate | Ratio |\n|---|---|---|---|")
     for name, served, plain, form in (
         (f"Tokens/s, {batch} requests at once", rate, plain_rate, ",.0f"),
+        ("Tokens/s, one request", one, plain_one, ",.0f"),
         (f"First token after {long} tokens, ms", ms, plain_ms, ".1f"),
         ("Log-probability error", error, plain_error, ".2e"),
     ):
