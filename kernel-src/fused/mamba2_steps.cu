@@ -15,19 +15,34 @@ using Square = float[kSide][kSide + 1];  // (token, head), padded against confli
 
 constexpr int squares(int size) { return (size + kSide - 1) / kSide; }
 
+// A thread's i-th element, in the block's square and in the tensors.
+struct Place {
+  int i, t, h, token, head;
+  bool exists;
+};
+
 struct Block {
   const Mamba2Steps& a;
   const int part = blockIdx.x / squares(a.H), first_head = blockIdx.x % squares(a.H) * kSide;
   const int batch = part / squares(a.S), first_token = part % squares(a.S) * kSide;
 
-  // Calls body(t, h, token, head) for this thread's elements that exist. Its warp's lanes run along the heads, or not.
+  // Calls body(Place) for this thread's elements. Its warp's lanes run along the heads, or not.
+  // Past the ends the last token and head repeat, so that no branch lies between the loads.
   template <bool AlongHeads, class Body>
   MAMBA3_DEVICE void each(Body body) const {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const int across = kEach * warp() + i, t = AlongHeads ? across : lane(), h = AlongHeads ? lane() : across;
-      if (first_token + t < a.S && first_head + h < a.H) body(t, h, first_token + t, first_head + h);
+      const int token = first_token + t, head = first_head + h;
+      body(Place{i, t, h, min(token, a.S - 1), min(head, a.H - 1), token < a.S && head < a.H});
     }
+  }
+
+  MAMBA3_DEVICE void load_biased(float (&biased)[kEach]) const {
+    each<true>([&](const Place& at) { biased[at.i] = read(a.raw, batch, at.token, at.head); });
+    const float bias = read_or(0, a.bias, min(first_head + lane(), a.H - 1));
+#pragma unroll
+    for (float& x : biased) x += bias;
   }
 
   struct Step {
@@ -35,8 +50,7 @@ struct Block {
   };
 
   // A NaN passes the clamp.
-  MAMBA3_DEVICE Step step(int token, int head) const {
-    const float biased = read(a.raw, batch, token, head) + read_or(0, a.bias, head);
+  MAMBA3_DEVICE Step step(float biased) const {
     const Step free = a.softplus ? Step{softplus(biased), sigmoid(biased)} : Step{biased, 1};
     return free.dt < a.lowest ? Step{a.lowest, 0} : free.dt > a.highest ? Step{a.highest, 0} : free;
   }
@@ -45,10 +59,15 @@ struct Block {
 __global__ void __launch_bounds__(32 * kStepWarps) mamba2_steps_kernel(const __grid_constant__ Mamba2Steps a) {
   __shared__ Square dt;
   const Block block{a};
-  block.each<true>([&](int t, int h, int token, int head) { dt[t][h] = block.step(token, head).dt; });
+  float biased[kEach], A[kEach];
+  block.each<false>([&](const Place& at) { A[at.i] = read(a.A, at.head); });
+  block.load_biased(biased);
+  block.each<true>([&](const Place& at) { dt[at.t][at.h] = block.step(biased[at.i]).dt; });
   __syncthreads();  // publishes dt
-  block.each<false>([&](int t, int h, int token, int head) {
-    write(dt[t][h], a.dt, block.batch, head, token), write(dt[t][h] * read(a.A, head), a.adt, block.batch, head, token);
+  block.each<false>([&](const Place& at) {
+    if (!at.exists) return;
+    write(dt[at.t][at.h], a.dt, block.batch, at.head, at.token);
+    write(dt[at.t][at.h] * A[at.i], a.adt, block.batch, at.head, at.token);
   });
 }
 
@@ -57,20 +76,26 @@ __global__ void __launch_bounds__(32 * kStepWarps)
   __shared__ Square ddt, dadt;
   __shared__ float shares[2][kStepWarps][kSide];
   const Block block{a};
-  block.each<false>([&](int t, int h, int token, int head) {
-    ddt[t][h] = read(a.dt, block.batch, head, token), dadt[t][h] = read(a.adt, block.batch, head, token);
+  const int head = block.first_head + lane();
+  const float A = read(a.A, min(head, a.H - 1));
+  float2 loaded[kEach];
+  block.each<false>([&](const Place& at) {
+    loaded[at.i] = {read(a.dt, block.batch, at.head, at.token), read(a.adt, block.batch, at.head, at.token)};
   });
+  float biased[kEach];
+  block.load_biased(biased);
+  block.each<false>([&](const Place& at) { ddt[at.t][at.h] = loaded[at.i].x, dadt[at.t][at.h] = loaded[at.i].y; });
   __syncthreads();  // publishes the gradients
   float dA = 0, dbias = 0;
-  block.each<true>([&](int t, int h, int token, int head) {
-    const Block::Step step = block.step(token, head);
-    const float draw = step.slope == 0 ? 0 : fmaf(dadt[t][h], read(a.A, head), ddt[t][h]) * step.slope;
-    write(draw, g.raw, block.batch, token, head);
-    dA = fmaf(dadt[t][h], step.dt, dA), dbias += draw;
+  block.each<true>([&](const Place& at) {
+    if (!at.exists) return;
+    const Block::Step step = block.step(biased[at.i]);
+    const float draw = step.slope == 0 ? 0 : fmaf(dadt[at.t][at.h], A, ddt[at.t][at.h]) * step.slope;
+    write(draw, g.raw, block.batch, at.token, at.head);
+    dA = fmaf(dadt[at.t][at.h], step.dt, dA), dbias += draw;
   });
   shares[0][warp()][lane()] = dA, shares[1][warp()][lane()] = dbias;
   __syncthreads();  // publishes the warps' shares
-  const int head = block.first_head + lane();
   float* const partials = warp() == 0 ? g.A.data : warp() == 1 ? g.bias.data : nullptr;
   if (!partials || head >= a.H) return;
   float sum = 0;

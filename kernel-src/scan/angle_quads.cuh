@@ -42,24 +42,23 @@ class QuadPlace {
   MAMBA3_DEVICE int read_pair(int Na) const { return min(pair, (Na - 1) & -4); }
 
   // Replaces each of a lane's terms by the sum from its token on. `carried` is the sum over the later batches.
-  template <class Number>
-  MAMBA3_DEVICE void add_later(Quad<Number> (&terms)[kLaneTokens], Quad<Number>& carried) const {
-    Quad<Number> total{};  // of an aligned group of lanes, which doubles
+  MAMBA3_DEVICE void add_later(Quad<float> (&terms)[kLaneTokens], Quad<float>& carried) const {
+    Quad<float> total{};  // of an aligned group of lanes, which doubles
 #pragma unroll
     for (int i = kLaneTokens - 1; i >= 0; --i) total.add(terms[i]), terms[i] = total;
-    Quad<Number> others = carried;
+    Quad<float> others = carried;
 #pragma unroll 1
     for (int apart = width; apart < 32; apart *= 2) {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const Number other = __shfl_xor_sync(kAllLanes, total.x[j], apart);
+        const float other = __shfl_xor_sync(kAllLanes, total.x[j], apart);
         if (!(lane() & apart)) others.x[j] += other;
         total.x[j] += other;
       }
     }
     carried.add(total);
 #pragma unroll
-    for (Quad<Number>& term : terms) term.add(others);
+    for (Quad<float>& term : terms) term.add(others);
   }
 };
 

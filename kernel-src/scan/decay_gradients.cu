@@ -16,15 +16,25 @@ namespace {
 
 constexpr int kDecayWarps = 4;
 
-// A lane has tokens 2 lane and 2 lane + 1 of a chunk.
-MAMBA3_DEVICE float2 load_sums(const Problem& p, const float* sums, int head, const Chunk& chunk) {
-  float2 total{};
-  for (int unit = head * p.head_units; unit < (head + 1) * p.head_units; ++unit) {
-    const float* own = sums + int64_t{unit} * p.tokens + first_token(p, chunk) + 2 * lane();
-    total.x += load_if(2 * lane() < count(chunk), own), total.y += load_if(2 * lane() + 1 < count(chunk), own + 1);
+// The warps that share an interval's chunks. Only a fused sweep leaves those independent.
+constexpr int interval_warps(const TokenGradients& g) { return g.fused ? kDecayWarps : 1; }
+
+// Over a head's units. A lane has tokens 2 lane and 2 lane + 1 of a chunk.
+struct LaneSums {
+  float2 reads{}, writes{}, ddt{};
+
+  MAMBA3_DEVICE LaneSums(const Problem& p, const DecaySums& sums, int head, const Chunk& chunk) {
+#pragma unroll 1
+    for (int unit = head * p.head_units; unit < (head + 1) * p.head_units; ++unit) {
+      const int64_t own = int64_t{unit} * p.tokens + first_token(p, chunk) + 2 * lane();
+      const auto add = [&](float2& total, const float* terms) {
+        total.x += load_if(2 * lane() < count(chunk), terms + own);
+        total.y += load_if(2 * lane() + 1 < count(chunk), terms + own + 1);
+      };
+      add(reads, sums.read), add(writes, sums.write), add(ddt, sums.dt);
+    }
   }
-  return total;
-}
+};
 
 // <dS, S> of the state that enters a sequence or an interval.
 MAMBA3_DEVICE float entering_product(const Problem& p, const TokenGradients& g, int head, const Chunk& chunk) {
@@ -47,15 +57,15 @@ MAMBA3_DEVICE float sum_others(float x) {
 
 __global__ void __launch_bounds__(32 * kDecayWarps)
     decay_gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ TokenGradients g) {
-  const int64_t task = int64_t{blockIdx.x} * kDecayWarps + warp();
-  const int head = static_cast<int>(task % p.H), interval = static_cast<int>(task / p.H);
+  const int warps = interval_warps(g);
+  const unsigned task = warps > 1 ? blockIdx.x : blockIdx.x * kDecayWarps + warp();
+  const int head = task % p.H, interval = task / p.H;
   if (interval >= p.intervals) return;
-  const DecaySums& sums = g.sums.mamba2;
   float entering = 0;
-  for (int index = p.interval_chunk[interval], end = p.interval_chunk[interval + 1]; index < end; ++index) {
+  const int end = p.interval_chunk[interval + 1];
+  for (int index = p.interval_chunk[interval] + (warps > 1 ? warp() : 0); index < end; index += warps) {
     const Chunk chunk = p.chunks[index];
-    const float2 reads = load_sums(p, sums.read, head, chunk), writes = load_sums(p, sums.write, head, chunk),
-                 ddt = load_sums(p, sums.dt, head, chunk);
+    const auto [reads, writes, ddt] = LaneSums(p, g.sums.mamba2, head, chunk);
     if (!g.fused && chunk.bits & (Chunk::kOpensInterval | Chunk::kOpensSequence))
       entering = entering_product(p, g, head, chunk);
     const int t = 2 * lane(), last = count(chunk) - 1, position = chunk.start + t;
@@ -77,7 +87,7 @@ __global__ void __launch_bounds__(32 * kDecayWarps)
 }  // namespace
 
 cudaError_t decay_gradients(const Problem& p, const TokenGradients& g, cudaStream_t stream) {
-  const int64_t blocks = (int64_t{p.intervals} * p.H + kDecayWarps - 1) / kDecayWarps;
+  const int64_t blocks = (int64_t{p.intervals} * p.H * interval_warps(g) + kDecayWarps - 1) / kDecayWarps;
   return launch(decay_gradients_kernel, blocks, 32 * kDecayWarps, 0, stream, p, g);
 }
 

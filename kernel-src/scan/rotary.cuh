@@ -7,7 +7,9 @@
 namespace mamba3 {
 
 // Good to about 1e-7, absolute. fast_tanh would not do: its error adds up along the sequence.
-MAMBA3_DEVICE float precise_tanh(float x) { return 1 - 2 * fast_reciprocal(1 + fast_exp2(2 * kLog2e * x)); }
+MAMBA3_DEVICE float precise_tanh(float x, float factor = 1) {
+  return fmaf(-2 * factor, fast_reciprocal(1 + fast_exp2(2 * kLog2e * x)), factor);
+}
 
 // For a gate. The hardware's tanh is good to 2^-11, which float32 would show.
 template <bool Wide>
@@ -19,6 +21,9 @@ MAMBA3_DEVICE float gate_tanh(float x) {
 MAMBA3_DEVICE uint32_t to_phase(float turns) {
   return static_cast<uint32_t>(__float2int_rn((turns - rintf(turns)) * 0x1p32f));
 }
+
+// The same from 2^-32 turns. A conversion to 64 bits drops the whole turns from its lower half.
+MAMBA3_DEVICE uint32_t wrap_phase(float phase) { return static_cast<uint32_t>(__float2ll_rn(phase)); }
 
 // In [0, 2 pi). It rounds to the nearest, since a state's angle may pass through it at every token.
 MAMBA3_DEVICE float to_radians(uint32_t phase) {

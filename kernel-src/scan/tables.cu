@@ -87,23 +87,25 @@ MAMBA3_DEVICE void clear_counters(const Problem& p) {
 
 constexpr int kChunkWarps = 4;
 
-// The chunks that have blocks of their own. Where seq_idx makes more chunks, those take turns.
-constexpr int chunk_blocks(const Problem& p) { return p.likely_chunks + (p.seq_idx.data ? p.likely_chunks / 2 : 0); }
+// The chunks that have warps of their own. Where seq_idx makes more chunks, those take turns.
+constexpr int expected_chunks(const Problem& p) { return p.likely_chunks + (p.seq_idx.data ? p.likely_chunks / 2 : 0); }
 
+// A warp takes `each` chunks.
 template <Dtype D, bool Wide>
 __global__ void __launch_bounds__(32 * kChunkWarps, kMaxWarps / kChunkWarps)
-    chunks_kernel(const __grid_constant__ Problem p) {
+    chunks_kernel(const __grid_constant__ Problem p, int each) {
+  __shared__ __align__(16) float turns[kChunkWarps][kChunkRows];
   clear_counters(p);
   const unsigned head_groups = (p.H + kChunkWarps - 1) / kChunkWarps;
-  const int head = blockIdx.x % head_groups * kChunkWarps + warp();
+  const int own_warp = __shfl_sync(kAllLanes, warp(), 0), head = blockIdx.x % head_groups * kChunkWarps + own_warp;
   if (head >= p.H) return;
+  const auto find = [&](unsigned index, bool once) {
+    if (p.packed) return p.chunks[index];
+    return dense_chunk(p, index / dense_chunks(p), index % dense_chunks(p), head == 0 && once);
+  };
   const int chunks = total_chunks(p);
-  for (int index = blockIdx.x / head_groups; index < chunks; index += chunk_blocks(p)) {
-    const Chunk chunk =
-        p.packed ? p.chunks[index]
-                 : dense_chunk(p, index / dense_chunks(p), index % dense_chunks(p), head == 0 && lane() == 0);
-    write_tables<D, Wide>(p, chunk, index, head);
-  }
+  for (int first = blockIdx.x / head_groups * each; first < chunks; first += gridDim.x / head_groups * each)
+    TableWriter<D, Wide>(p, head, {first, min(first + each, chunks)}, turns[own_warp], find).write();
 }
 
 __global__ void __launch_bounds__(32 * kMaxWarps)
@@ -118,14 +120,17 @@ __global__ void __launch_bounds__(32 * kMaxWarps)
   }
 }
 
+constexpr int kShortRow = 16;  // chunks, at most kMaxWarps
+
 // Both in one, for dense rows so short that a block has a warp for each chunk. There a launch costs more than the work.
 template <Dtype D, bool Wide>
 __global__ void __launch_bounds__(32 * kMaxWarps)
     short_rows_kernel(const __grid_constant__ Problem p, const __grid_constant__ State final) {
+  __shared__ __align__(16) float turns[kShortRow][kChunkRows];
   clear_counters(p);
   const int batch = blockIdx.x / p.H, head = blockIdx.x % p.H, chunks = dense_chunks(p), first = batch * chunks;
-  if (warp() < chunks)
-    write_tables<D, Wide>(p, dense_chunk(p, batch, warp(), head == 0 && lane() == 0), first + warp(), head);
+  const auto find = [&](int, bool once) { return dense_chunk(p, batch, warp(), head == 0 && once); };
+  if (warp() < chunks) TableWriter<D, Wide>(p, head, {first + warp(), first + warp() + 1}, turns[warp()], find).write();
   __syncthreads();  // publishes the chunks' tables
   link_sequence(p, final, batch, batch, head, {first, first + chunks},
                 [&] { return dense_chunk(p, batch, chunks - 1, false); });
@@ -150,9 +155,10 @@ cudaError_t finish_states(const Problem& p, const State& final, cudaStream_t str
 }
 
 cudaError_t build_tables(const Problem& p, const State& final, cudaStream_t stream) {
-  constexpr int kShortRow = 16;     // chunks, at most kMaxWarps
-  constexpr int kBlocksPerRow = 8;  // with seq_idx, where they take turns
+  constexpr int kBlocksPerRow = 8;    // with seq_idx, where they take turns
+  constexpr int kEnoughWarps = 4096;  // to fill a card
   const int chunks = p.likely_chunks / p.sequences;
+  const int each = static_cast<int>(std::clamp<int64_t>(int64_t{p.likely_chunks} * p.H / kEnoughWarps, 1, p.ranks));
   const int64_t sequences = int64_t{p.sequences} * p.H * (p.seq_idx.data ? kBlocksPerRow : 1),
                 head_groups = (p.H + kChunkWarps - 1) / kChunkWarps;
   const auto threads = [&](int warps) { return 32 * std::clamp(warps, final.ssm ? 4 : 1, kMaxWarps); };
@@ -161,8 +167,9 @@ cudaError_t build_tables(const Problem& p, const State& final, cudaStream_t stre
     if (!p.packed && chunks <= kShortRow)
       return launch(p.wide ? short_rows_kernel<D, true> : short_rows_kernel<D, false>, sequences, threads(chunks), 0,
                     stream, p, final);
-    const cudaError_t error = launch(p.wide ? chunks_kernel<D, true> : chunks_kernel<D, false>,
-                                     chunk_blocks(p) * head_groups, 32 * kChunkWarps, 0, stream, p);
+    const cudaError_t error =
+        launch(p.wide ? chunks_kernel<D, true> : chunks_kernel<D, false>,
+               (expected_chunks(p) + each - 1) / each * head_groups, 32 * kChunkWarps, 0, stream, p, each);
     if (error != cudaSuccess || (p.mamba2 && !final.ssm)) return error;
     return launch(sequences_kernel, sequences, threads((chunks + kBatch - 1) / kBatch), 0, stream, p, final);
   });

@@ -64,26 +64,32 @@ struct Piece {
       g.ends ? ends_of(leaving_row<false>(p, p.chunks[p.first_chunk[first.sequence + 1] - 1])) : nullptr;
   const int tokens = last.start + count(last) - first.start;
   const bool opens = enters_sequence<false>(first), closes = leaves_sequence<false>(last);
+  const float dowed = opens && start ? start->later : 0;  // of the weight of the initial state's key
 
   float level = 0;       // its gradient's sum over the tokens behind
   float correction = 0;  // of that sum, for each unit of a term's square
 
   MAMBA3_DEVICE void run() {
-    start_level();
-    __syncwarp();  // publishes dt
+    load_scalars();
+    __syncwarp();  // publishes them
     if (Usual || p.Na > 0) sweep_angles();
     __syncwarp();  // publishes the angles' share of dt's gradient
     for (int base = (tokens - 1) / 32 * 32; base >= 0; base -= 32) step_scalars(base);
-    __syncwarp();  // frees it
+    __syncwarp();  // frees the scalars
   }
 
  private:
   using Angles = Quad<Element<D>>;
 
-  // Each token's dt, and then in its place what the angles add to dt's gradient.
-  static MAMBA3_DEVICE float* of_token() {
-    __shared__ float numbers[kTokenWarps][kLongestPiece];
-    return numbers[warp()];
+  // What is kept of each token, so that its sums are loaded once.
+  struct alignas(16) Scalars {
+    float dt, ddt;
+    float dlevel, square;  // the gradient of its level, and the size of the two terms whose difference that is
+  };
+
+  static MAMBA3_DEVICE Scalars* scalars() {
+    __shared__ Scalars tokens[kTokenWarps][kLongestPiece];
+    return tokens[warp()];
   }
 
   MAMBA3_DEVICE const Ends* ends_of(int row) const {
@@ -108,33 +114,46 @@ struct Piece {
     return sum;
   }
 
-  // The gradient of a token's level, and the size of the two terms whose difference it is.
-  struct LevelTerm {
-    float value, square;
-  };
-
-  MAMBA3_DEVICE LevelTerm level_term(int t) const {
+  // Also returns the gradient of trap.
+  MAMBA3_DEVICE Scalars load_token(int t, float& dtrap) const {
+    const int position = first.start + t;
+    const bool preceded = t > 0 || !opens;
+    const float dt = read(p.in.dt, first.batch, head, position), trap = read(p.in.trap, first.batch, head, position);
     const float weight = p.weights[int64_t{head} * p.tokens + first_token(p, first) + t].later;
-    const float as_query = of_head(g.sums.level, t), as_key = weight * of_head(g.sums.later, t);
-    return {as_query - as_key, as_query * as_query + as_key * as_key};
+    const float dlater = of_head(g.sums.later, t), dnow = dlater + of_head(g.sums.self, t);
+    const float earlier = of_head(g.sums.later, t - preceded), dbefore = preceded ? earlier : dowed;
+    const float as_query = of_head(g.sums.level, t), as_key = weight * dlater;
+    const float now = sigmoid(trap), before = sigmoid(-trap);
+    dtrap = dt * now * before * (dnow - dbefore);
+    return {dt, now * dnow + before * dbefore, as_query - as_key, as_query * as_query + as_key * as_key};
   }
 
   // The level's sum is known at both ends of the piece. What the terms between miss of that difference is their
   // rounding, which is given back to each in proportion to its square.
-  MAMBA3_DEVICE void start_level() {
+  MAMBA3_DEVICE void load_scalars() {
+    constexpr int kBatch = Usual ? 4 : 1;  // a lane's tokens in flight at once
     const auto of_level = [](const BoundaryProducts& share) { return share.level[0] + share.level[1]; };
     const float at_start = !opens ? boundary(interval, of_level) : start ? start->level_at_start : 0;
     level = !closes ? boundary(interval + 1, of_level) : end ? end->level_at_end : 0;
     float sum = 0, squares = 0;
-#pragma unroll 4
-    for (int t = lane(); t < tokens; t += 32) {
-      const LevelTerm term = level_term(t);
-      sum += term.value, squares += term.square;
-      of_token()[t] = read(p.in.dt, first.batch, head, first.start + t);
+    for (int base = lane(); base < tokens; base += 32 * kBatch) {
+      Scalars own[kBatch];
+      float dtrap[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) own[i] = load_token(min(base + 32 * i, tokens - 1), dtrap[i]);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int t = base + 32 * i;
+        if (t >= tokens) break;
+        sum += own[i].dlevel, squares += own[i].square, scalars()[t] = own[i];
+        if (present) put(adds(), dtrap[i], g.trap, first.batch, head, first.start + t);
+      }
     }
     correction = (at_start - level - sum_lanes(sum)) / sum_lanes(squares);
     if (!(fabsf(correction) < INFINITY)) correction = 0;
   }
+
+  MAMBA3_DEVICE bool adds() const { return !Usual && continues(p); }
 
   // A lane's quad, from the piece's first token on.
   struct Columns {
@@ -218,7 +237,7 @@ struct Piece {
     float ddt[kLaneTokens] = {};
 #pragma unroll
     for (int i = 0; i < kLaneTokens; ++i) {
-      const float dt = 4 * kPi * of_token()[min(own + i, tokens - 1)];
+      const float dt = 4 * kPi * scalars()[min(own + i, tokens - 1)].dt;
       Quad<float> gradients;
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
@@ -243,10 +262,9 @@ struct Piece {
 #pragma unroll
       for (float& sum : ddt) sum += __shfl_xor_sync(kAllLanes, sum, apart);
     }
-    __syncwarp();  // ends the reads of dt
 #pragma unroll
     for (int i = 0; i < kLaneTokens; ++i) {
-      if (place.pair == 0 && i < live) of_token()[own + i] = kPi * ddt[i];
+      if (place.pair == 0 && i < live) scalars()[own + i].ddt += kPi * ddt[i];
     }
   }
 
@@ -254,14 +272,8 @@ struct Piece {
   MAMBA3_DEVICE void step_scalars(int base) {
     const bool live = base + lane() < tokens;
     const int t = min(base + lane(), tokens - 1), position = first.start + t;
-    const bool preceded = t > 0 || !opens;
-    const float dt = read(p.in.dt, first.batch, head, position), trap = read(p.in.trap, first.batch, head, position);
-    const float dnow = of_head(g.sums.later, t) + of_head(g.sums.self, t);
-    float dbefore = of_head(g.sums.later, t - preceded);
-    const LevelTerm term = level_term(t);
-    if (!preceded) dbefore = start ? start->later : 0;
-
-    float dlevel = !live ? 0 : correction == 0 ? term.value : fmaf(correction, term.square, term.value);
+    const Scalars own = scalars()[t];
+    float dlevel = !live ? 0 : correction == 0 ? own.dlevel : fmaf(correction, own.square, own.dlevel);
 #pragma unroll
     for (int apart = 1; apart < 32; apart *= 2) {
       const float behind = __shfl_down_sync(kAllLanes, dlevel, apart);
@@ -270,11 +282,8 @@ struct Piece {
     dlevel += level;
     level = __shfl_sync(kAllLanes, dlevel, 0);
     if (!present || !live) return;
-    const bool adds = !Usual && continues(p);
-    const float now = sigmoid(trap), before = sigmoid(-trap), through_angles = Usual || p.Na > 0 ? of_token()[t] : 0;
-    put(adds, preceded || (p.in.initial.ssm && start) ? dlevel : 0, g.adt, first.batch, head, position);
-    put(adds, now * dnow + before * dbefore + through_angles, g.dt, first.batch, head, position);
-    put(adds, dt * now * before * (dnow - dbefore), g.trap, first.batch, head, position);
+    put(adds(), t > 0 || !opens || (p.in.initial.ssm && start) ? dlevel : 0, g.adt, first.batch, head, position);
+    put(adds(), own.ddt, g.dt, first.batch, head, position);
   }
 };
 
