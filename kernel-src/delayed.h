@@ -35,6 +35,9 @@ enum class Decay : int { Adt, A, RawRate };
 
 // From 1 to kLongestDraft tokens of each sequence, and no more than the window.
 struct DelayedStep {
+  // In an array, since each quarter of a warp loads one of them.
+  enum Scalar : int { kDt, kDecay, kTrap, kDtBias, kSkip, kScalars };
+
   DelayedPool pool;
   Slots slots;            // with a second axis, of size J: see `settled`
   Integers cu_seqlens;    // may be absent
@@ -47,7 +50,7 @@ struct DelayedStep {
   float norm_eps, A_floor, dt_lowest, dt_highest;
 
   Rows q, k, v, z;                   // (B, S, R, G, N) and (B, S, H, P), in the pool's dtype; z may be absent
-  Values scalars[5];                 // (B, H, S): dt, the decay's, trap, dt's bias and D. The last three may be absent
+  Values scalars[kScalars];          // (B, H, S). The last three may be absent
   Values angles;                     // (B, S, H, Na)
   Values D;                          // (H, P), in place of that scalar; or absent
   Parameter biases[2];               // (H, R, N), of q and of k; absent means zeros

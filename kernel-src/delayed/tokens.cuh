@@ -132,7 +132,7 @@ struct Tokens {
           fetch_mimo(layout.mimo_z, s.mimo_z, 3);
     }
     if (ring_warp() != 0) return;
-    const Values& t = s.scalars[3 + lane() % 2];
+    const Values& t = s.scalars[s.kDtBias + lane() % 2];
     prefetch_to_l2_if(t.data, static_cast<const char*>(t.data) + head * t.stride[1] * bytes_of(t.dtype));
   }
 
@@ -193,16 +193,16 @@ struct Tokens {
     const Rates rates = load_rates(0);
     await_copies();
     const float loaded =
-        source.data || lane() / 8 != 2 ? number.get(source.dtype) : INFINITY;  // no trap is a whole step
+        source.data || lane() / 8 != s.kTrap ? number.get(source.dtype) : INFINITY;  // no trap is a whole step
     const auto scalar = [&](int which) {
       return __shfl_sync(kAllLanes, loaded, 8 * which + ((lane() - mark.count) & 7));
     };
-    float dt = scalar(0) + __shfl_sync(kAllLanes, loaded, 24);
+    float dt = scalar(s.kDt) + __shfl_sync(kAllLanes, loaded, 8 * s.kDtBias);
     if (s.dt_softplus) dt = softplus(dt);
     dt = dt < s.dt_lowest ? s.dt_lowest : dt > s.dt_highest ? s.dt_highest : dt;
     if (turns) find_rotations(mark, dt, has_angle(mark) ? last_angle() : 0, rates);
     if (ring_warp() != kWeightWarp) return;
-    const float decay = scalar(1), trap = scalar(2);
+    const float decay = scalar(s.kDecay), trap = scalar(s.kTrap);
     Scalars entry{};
     if (lane() < mark.count) entry = earlier();
     if (lane() >= mark.count && lane() < mark.count + T) {

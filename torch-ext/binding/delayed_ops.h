@@ -66,7 +66,7 @@ inline Values take_heads(BoxedCall& call) {
 // The next argument, D, which is (H) or (H, P).
 inline void take_skip(BoxedCall& call, DelayedStep& s) {
   const Values D = call.values(call.maybe_tensor());
-  if (D.stride[1] == 0) s.scalars[4] = {D.data, {0, D.stride[0]}, D.dtype};
+  if (D.stride[1] == 0) s.scalars[s.kSkip] = {D.data, {0, D.stride[0]}, D.dtype};
   if (D.stride[1] != 0) s.D = D;
 }
 
@@ -87,7 +87,8 @@ inline void run_delayed_step(BoxedCall& call) {
   const Tensor *y = take_step(call, s), *q = call.tensor();
   const auto vectors = [&](const Tensor* t) { return call.rows(t, code_of(s.pool.dtype), 2); };
   const auto parameters = [&](auto&... t) { ((t = take_parameter(call)), ...); };
-  Values &dt = s.scalars[0], &decay = s.scalars[1], &trap = s.scalars[2], &dt_bias = s.scalars[3];
+  Values &dt = s.scalars[s.kDt], &decay = s.scalars[s.kDecay], &trap = s.scalars[s.kTrap],
+         &dt_bias = s.scalars[s.kDtBias];
   s.G = narrow(q->size(3)), s.q = vectors(q), s.k = vectors(call.tensor()), s.v = vectors(call.tensor());
   parameters(s.biases[0], s.biases[1], s.mimo_v, s.mimo_o);
   s.angles = call.values(call.maybe_tensor()), decay = call.values(call.maybe_tensor());
@@ -113,7 +114,7 @@ inline void run_delayed_projection(BoxedCall& call) {
   const Tensor* y = take_step(call, s);
   const Values x = call.values(call.tensor());
   const auto parameters = [&](auto&... t) { ((t = take_parameter(call)), ...); };
-  parameters(s.key_weights[1], s.key_weights[0]), s.scalars[3] = take_heads(call);
+  parameters(s.key_weights[1], s.key_weights[0]), s.scalars[s.kDtBias] = take_heads(call);
   parameters(s.biases[0], s.biases[1], s.mimo_v, s.mimo_o, s.mimo_z);
   take_skip(call, s), parameters(s.norm_weight);
   s.G = narrow(call.scalar<int64_t>());
