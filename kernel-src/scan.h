@@ -57,6 +57,9 @@ struct CheckpointLayout {
 // `wide` is whether the dtype is float32.
 CheckpointLayout checkpoint_layout(bool wide, int R, int P, int N);
 
+// Whether scan_forward would take these v and z however their rows are aligned.
+bool reads_unaligned_values(const Shape& shape, const Operands& in, const Rows& y, int device);
+
 // `final` and `checkpoints` may be absent. These functions throw std::runtime_error if a launch fails.
 void scan_forward(const Shape& shape, const Operands& in, const Rows& y, const State& final, void* checkpoints,
                   const Queue& queue);

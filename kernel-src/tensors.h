@@ -28,4 +28,8 @@ struct Rows {
   uint32_t token, rank;
 };
 
+inline bool is_aligned(const Rows& t, int bytes = 16) {
+  return (reinterpret_cast<intptr_t>(t.data) | t.batch | t.head | t.token | t.rank) % bytes == 0;
+}
+
 }  // namespace mamba3

@@ -34,6 +34,13 @@ MAMBA3_DEVICE void copy_async_16(uint32_t target, const void* source, bool valid
                : "memory");
 }
 
+// The same for the first `bytes` of 16, and zeros after those.
+MAMBA3_DEVICE void copy_async_bytes_if(bool wanted, uint32_t target, const void* source, int bytes) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2;}" ::"r"(target),
+               "l"(source), "r"(bytes), "r"(int{wanted})
+               : "memory");
+}
+
 MAMBA3_DEVICE void copy_async_8(uint32_t target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(target), "l"(source) : "memory");
 }

@@ -90,7 +90,7 @@ MAMBA3_DEVICE Span segment_span(const Problem& p, const Cut& cut, int segment) {
   if (cut.by != Cut::kChunks) {
     const int* const starts = cut.by == Cut::kRows ? p.row_chunk : p.interval_chunk;
     const int items = cut.by == Cut::kRows ? p.sequences : p.intervals;
-    const auto start = [&](int nth) { return starts[min(nth * cut.length / cut.parts, items)]; };
+    const auto start = [&](int nth) { return starts[min(nth * cut.length, items)]; };
     return {start(segment), start(segment + 1)};
   }
   const int chunks = total_chunks(p);

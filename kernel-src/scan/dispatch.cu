@@ -37,7 +37,7 @@ bool suits_hopper(const Call& call) {
 
 Kernels hopper_forward(const Call& call) {
   const Capacity capacity{call.card.processors, sm90::forward_blocks(call.p), 0.35};
-  return {{sm90::carry, sm90::outputs}, sm90::encode_key_maps, capacity, false};
+  return {{sm90::carry, sm90::outputs}, sm90::encode_key_maps, capacity, false, true};
 }
 
 Kernels hopper_backward(const Call& call) {

@@ -14,7 +14,7 @@ struct Card {
 
 struct Job {
   enum Kind { kForward, kBackward, kSummary } kind;
-  bool aligned;  // all values and their gradients lie at multiples of 16 bytes
+  bool aligned;  // y, or in a backward pass all values and their gradients, lie at multiples of 16 bytes
 };
 
 // The stages that carry the state. stages.h describes each beside its record.
@@ -28,6 +28,7 @@ struct Kernels : Sweeps {
   cudaError_t (*prepare)(Problem&);  // before a call's first sweep
   Capacity capacity;
   bool needs_tables = true;
+  bool reads_unaligned = false;  // v and z, at any multiple of 2 bytes
   cudaError_t (*fused)(const Problem&, const FusedSweep&, cudaStream_t) = nullptr;  // in place of `gradients`
 };
 

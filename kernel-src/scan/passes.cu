@@ -22,9 +22,7 @@ Card read_card(int device) {
 }
 
 bool aligned(std::initializer_list<Rows> tensors) {
-  return std::all_of(tensors.begin(), tensors.end(), [](const Rows& t) {
-    return (reinterpret_cast<intptr_t>(t.data) | t.batch | t.head | t.token) % 16 == 0;
-  });
+  return std::all_of(tensors.begin(), tensors.end(), [](const Rows& t) { return is_aligned(t); });
 }
 
 // Hands out pieces of one allocation.
@@ -76,7 +74,7 @@ void take_tables(Arena& arena, Problem& p) {
 }
 
 void take_carry(Arena& arena, const Problem& p, Carry& carry, bool with_phases = false) {
-  const int64_t slots = carry.cut.whole ? 0 : int64_t{carry.cut.segments} * p.units;
+  const int64_t slots = carry.cut.whole ? 0 : int64_t{carry.cut.segments} * carry.parts * p.units;
   arena.take(carry.links, slots);
   arena.take(carry.states, slots * unit_state_size(p));
   arena.take(carry.phases, with_phases ? slots * kPanelPairs : 0);
@@ -134,7 +132,7 @@ class Pass {
   void run_carry(const CarrySweep& sweep, bool reverse) const {
     if (sweep.carry.cut.whole) return;
     check(kernels.carry(p, sweep, reverse, stream));
-    if (handing_segments(sweep.carry.cut) > 1) check(join_carry(p, sweep.carry, reverse, stream));
+    if (handing_parts(sweep.carry) > 1) check(join_carry(p, sweep.carry, reverse, stream));
   }
 
   void run_outputs(OutputSweep sweep, const State& final) {
@@ -171,7 +169,7 @@ class Backward : Pass {
         grad(grad),
         cut(cut_backward(p, kernels.capacity)),
         blocks(cut.segments * p.units) {
-    sweep.carry.cut = kernels.fused ? refine_carry(p, cut, card.processors) : cut;
+    sweep.carry = {cut, kernels.fused ? backward_parts(p, cut, card.processors) : 1};
     sweep.slicing = slice_units(p, cut, kernels.fused);
     p.counter_count = 2 * (1 + blocks);  // the turns of both sweeps, or a fused one's and then its slots
     sweep.checkpoints = static_cast<const uint4*>(checkpoints);
@@ -212,7 +210,7 @@ class Backward : Pass {
     arena.take(p.mamba2 ? sweep.sums.mamba2.dt : sweep.sums.self, unit_tokens);
     arena.take(sweep.sums.dtheta, (unit_tokens + kChunkRows) * kPanelPairs * p.rotated_panels);  // see add_angles
     arena.take(sweep.sums.boundaries, int64_t{p.intervals} * p.units * kSweepWarps);
-    const int64_t slices = int64_t{p.G} * sweep.slicing.per_group * kSweepWarps * plane_size(p);
+    const int64_t slices = int64_t{p.G} * sweep.slicing.per_group * sweep.slicing.planes * plane_size(p);
     arena.take(sweep.dkeys, slices);
     if (kernels.fused) {
       fused_slots = std::min(blocks, card.processors);
@@ -267,13 +265,13 @@ class Backward : Pass {
     run_carry({sweep.carry, sweep.upstream}, true);
     if (kernels.fused) {
       keys.dkeys = fused_dkeys;
-      check(kernels.fused(p, {queries, keys, cut, fused_slots, keys.turns, replayed}, stream));
-    } else {
-      check(kernels.gradients(p, queries, false, stream));
+      check(kernels.fused(p, {queries, keys, fused_slots, keys.turns, replayed}, stream));
+      return check(sum_slices(p, {sweep.slicing, 2, {{queries.dkeys, grad.q}, {keys.dkeys, grad.k}}}, stream));
     }
-    check(sum_slices(p, queries.dkeys, sweep.slicing, grad.q, stream));
-    if (!kernels.fused) check(kernels.gradients(p, keys, true, stream));
-    check(sum_slices(p, keys.dkeys, sweep.slicing, grad.k, stream));
+    check(kernels.gradients(p, queries, false, stream));
+    check(sum_slices(p, {sweep.slicing, 1, {{queries.dkeys, grad.q}}}, stream));
+    check(kernels.gradients(p, keys, true, stream));
+    check(sum_slices(p, {sweep.slicing, 1, {{keys.dkeys, grad.k}}}, stream));
   }
 
   void run_states(int block) {
@@ -305,14 +303,19 @@ CheckpointLayout checkpoint_layout(bool wide, int R, int P, int N) {
   return {1 << interval_shift(R), 16 * blocks * ceil_div(P, kUnitWidth) * checkpoint_pieces(panels << wide)};
 }
 
+bool reads_unaligned_values(const Shape& shape, const Operands& in, const Rows& y, int device) {
+  return choose_kernels(size_problem(shape, in), read_card(device), {Job::kForward, is_aligned(y)}).reads_unaligned;
+}
+
 void scan_forward(const Shape& shape, const Operands& in, const Rows& y, const State& final, void* checkpoints,
                   const Queue& queue) {
-  Pass pass(shape, in, queue, {Job::kForward, aligned({in.v, in.z, y})});
+  Pass pass(shape, in, queue, {Job::kForward, is_aligned(y)});
   Problem& p = pass.p;
   const Capacity& capacity = pass.kernels.capacity;
   const bool tables = pass.kernels.needs_tables;
+  const Cut cut = cut_forward(p, capacity);
   OutputSweep sweep{
-      {cut_forward(p, capacity)}, y, pass.normed || p.by_rank, final.ssm, static_cast<uint4*>(checkpoints)};
+      {cut, forward_parts(p, cut)}, y, pass.normed || p.by_rank, final.ssm, static_cast<uint4*>(checkpoints)};
   sweep.block_floats = pass.normed && p.dtype == Dtype::Float16, sweep.angle = final.angle;
   const bool allocated = Arena::allocate(queue, [&](Arena& arena) {
     tables ? take_tables(arena, p) : take_chunks(arena, p);

@@ -105,14 +105,10 @@ struct Cut {
   int segments;
   int length;  // 0 divides the chunks evenly on the device
   By by;
-  bool whole;     // no sequence crosses a segment's end
-  int parts = 1;  // for a carry in reverse whose sweep has longer segments: each `length` intervals make this many
+  bool whole;  // no sequence crosses a segment's end
 };
 
-// The segments that hand something on. Unless that is wanted, those at the sweep's far end do not.
-constexpr int handing_segments(const Cut& cut) { return cut.segments - (cut.by == Cut::kInRows ? 0 : cut.parts); }
-
-// What a segment hands to its neighbour in the direction of the sweep.
+// What a segment, or a part of one, hands to its neighbour in the direction of the sweep.
 struct Link {
   // No state; that of a sequence which began in this segment; or one that also passes through all of it.
   enum Kind : int { kNothing, kFresh, kContinued };
@@ -122,11 +118,23 @@ struct Link {
 
 struct Carry {
   Cut cut;
-  Link* links;    // (segments, units)
-  float* states;  // (segments, units, panels * 64 * 64), in register order
-  // (segments, units, 32), from a carry that needs no tables: the phase at the segment's end. Until the join, that and
-  // the state of a continued sequence count their angles from the segment's start.
+  int parts = 1;  // thread blocks that share one segment's work for a unit
+  Link* links;    // (segments, parts, units)
+  float* states;  // (segments, parts, units, panels * 64 * 64), in register order
+  // (segments, parts, units, 32), from a carry that needs no tables: the phase at the part's end. Until the join, that
+  // and the state of a continued sequence count their angles from the part's start.
   uint32_t* phases;
 };
+
+// The parts that hand something on. Unless that is wanted, those of the segment at the sweep's far end do not.
+constexpr int handing_parts(const Carry& carry) {
+  return (carry.cut.segments - (carry.cut.by != Cut::kInRows)) * carry.parts;
+}
+
+// The part that hands a segment its state.
+template <bool Reverse>
+constexpr int entering_part(const Carry& carry, int segment) {
+  return Reverse ? (segment + 1) * carry.parts : segment * carry.parts - 1;
+}
 
 }  // namespace mamba3

@@ -128,21 +128,28 @@ inline Cut cut_backward(const Problem& p, const Capacity& capacity) {
 }
 
 // A fused sweep has too few segments for its carry's small blocks to fill the card.
-inline Cut refine_carry(const Problem& p, Cut cut, int processors) {
-  if (cut.whole) return cut;
-  const int64_t parts = int64_t{kCarryBlocksPerSm} * processors / (int64_t{handing_segments(cut)} * p.units);
-  cut.parts = static_cast<int>(std::clamp<int64_t>(parts, 1, cut.length)), cut.segments *= cut.parts;
-  return cut;
+inline int backward_parts(const Problem& p, const Cut& cut, int processors) {
+  if (cut.whole) return 1;
+  const int64_t parts = int64_t{kCarryBlocksPerSm} * processors / ((cut.segments - 1) * int64_t{p.units});
+  return static_cast<int>(std::clamp<int64_t>(parts, 1, cut.length));
+}
+
+// Where sequences are shorter than segments, a carry's work differs from one segment to the next. In parts it spreads
+// over the card.
+inline int forward_parts(const Problem& p, const Cut& cut) {
+  constexpr int kParts = 4;
+  return p.cu_seqlens.data && !cut.whole && p.sequences >= 2 * cut.segments ? kParts : 1;
 }
 
 // Long slices leave less to sum afterwards. But each unit rounds the running sum to bfloat16 once more, and runs about
 // half a chunk behind the one before it, which a short segment feels. A fused sweep holds the slices of dq and of dk at
-// once, so its slices are twice as long.
+// once, so its slices are twice as long, unless the keys are so narrow that their sum costs little.
 inline Slicing slice_units(const Problem& p, const Cut& cut, bool fused) {
   constexpr int kChunksForEach = 4;
-  const int group_units = p.units / p.G, longest = fused || (p.wide && p.ranks > 1) ? 8 : 4;
+  const int group_units = p.units / p.G;
+  const int longest = fused ? std::clamp(p.ranks * p.N / 8, 2, 8) : p.wide && p.ranks > 1 ? 8 : 4;
   const int per_group = ceil_div(group_units, std::min(longest, 1 + p.likely_chunks / cut.segments / kChunksForEach));
-  return {ceil_div(group_units, per_group), per_group};
+  return {ceil_div(group_units, per_group), per_group, fused ? std::min(p.pairs / 8, kSweepWarps) : kSweepWarps};
 }
 
 // Parts of the tokens for the norm's kernels, whose blocks are small and bound by memory.

@@ -17,6 +17,24 @@ MAMBA3_DEVICE Span row_span(const Problem& p, int row) {
   return p.packed ? Span{p.row_chunk[row], p.row_chunk[row + 1]} : sequence_span(p, row);
 }
 
+// One part's share of the chunks that reach the state which its segment hands on: those of the sequence that crosses
+// the segment's end. Of a short one, the parts far from that end get nothing.
+template <bool Reverse>
+MAMBA3_DEVICE Span handed_span(const Problem& p, const Carry& carry, int part) {
+  constexpr int kFewestChunks = 4;
+  const Span whole = segment_span(p, carry.cut, part / carry.parts);
+  if (whole.begin == whole.end) return {};
+  const Chunk edge = chunk_at(p, Reverse ? whole.begin : whole.end - 1);
+  if (leaves_sequence<Reverse>(edge)) return {};
+  const Span sequence = sequence_span(p, edge.sequence);
+  const int begin = max(whole.begin, sequence.begin), end = min(whole.end, sequence.end), nth = part % carry.parts;
+  const int length = max((end - begin + carry.parts - 1) / carry.parts, kFewestChunks);
+  const auto border = [&](int i) {
+    return Reverse ? min(begin + i * length, end) : max(end - (carry.parts - i) * length, begin);
+  };
+  return {border(nth), border(nth + 1)};
+}
+
 // The weight with which a sequence's first token adds the initial state's last key.
 MAMBA3_DEVICE float owed_weight(const Problem& p, const Chunk& chunk, int head) {
   return sigmoid(-read(p.in.trap, chunk.batch, head, chunk.start)) * read(p.in.dt, chunk.batch, head, chunk.start);

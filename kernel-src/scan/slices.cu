@@ -11,20 +11,22 @@ constexpr int kBatch = 4;  // slices in flight at once
 
 template <class C>
 __global__ void __launch_bounds__(kThreads* C::kPanels)
-    slices_kernel(const __grid_constant__ Problem p, uint2* dkeys, int per_group, const __grid_constant__ Rows result) {
+    slices_kernel(const __grid_constant__ Problem p, const __grid_constant__ SliceSums sums) {
   constexpr int kPieces = 8 * C::kTiles, kPieceColumns = C::kWide ? 4 : 8;
   __shared__ uint4 rows[kTile][kPieces + 1];  // (rank, token) x column of the key block; padded against conflicts
-  const int index = blockIdx.x / p.G, group = blockIdx.x % p.G;
+  const auto& [dkeys, result] = sums.each[blockIdx.x % sums.count];
+  const int index = blockIdx.x / sums.count / p.G, group = blockIdx.x / sums.count % p.G;
+  const int per_group = sums.slicing.per_group;
   if (index >= total_chunks(p)) return;
   const Chunk chunk = p.chunks[index];
 
-  uint2* plane = slice_plane(p, dkeys, group * per_group, warp() % kWarps, chunk);
+  uint2* plane = slice_plane(p, dkeys, sums.slicing, group * per_group, warp() % kWarps, chunk);
   const int tokens = 8 * warp() < p.pairs ? count(chunk) : 0;  // a sweep need not write a plane that has no pairs
   Accumulator sum{};
   for (int base = 0; base < per_group; base += kBatch) {
     typename SliceSum<C>::Share parts[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i, plane += kWarps * plane_size(p)) {
+    for (int i = 0; i < kBatch; ++i, plane += sums.slicing.planes * plane_size(p)) {
       parts[i] = SliceSum<C>(plane, warp() / kWarps).load(base + i < per_group ? tokens : 0);
     }
 #pragma unroll
@@ -57,12 +59,11 @@ __global__ void __launch_bounds__(kThreads* C::kPanels)
 
 }  // namespace
 
-cudaError_t sum_slices(const Problem& p, uint2* dkeys, const Slicing& slicing, const Rows& result,
-                       cudaStream_t stream) {
+cudaError_t sum_slices(const Problem& p, const SliceSums& sums, cudaStream_t stream) {
+  const int64_t blocks = int64_t{p.max_chunks} * p.G * sums.count;
   return with_types(p, [&](auto io, auto r) {
     return with_config<decltype(io), decltype(r)::value>(p, [&](auto config) {
-      return launch(slices_kernel<decltype(config)>, int64_t{p.max_chunks} * p.G, kThreads * p.panels, 0, stream, p,
-                    dkeys, slicing.per_group, result);
+      return launch(slices_kernel<decltype(config)>, blocks, kThreads * p.panels, 0, stream, p, sums);
     });
   });
 }

@@ -28,8 +28,9 @@ MAMBA3_DEVICE int64_t slice_slot(const Problem& p, const Chunk& chunk) {
   return int64_t{static_cast<unsigned>(first_token(p, chunk) + chunk.sequence) / 2} * (p.tiles * 8 * p.ranks);
 }
 
-MAMBA3_DEVICE uint2* slice_plane(const Problem& p, uint2* dkeys, int slice, int plane, const Chunk& chunk) {
-  return dkeys + (int64_t{slice} * kSweepWarps + plane) * plane_size(p) + slice_slot(p, chunk);
+MAMBA3_DEVICE uint2* slice_plane(const Problem& p, uint2* dkeys, const Slicing& slicing, int slice, int plane,
+                                 const Chunk& chunk) {
+  return dkeys + (int64_t{slice} * slicing.planes + plane) * plane_size(p) + slice_slot(p, chunk);
 }
 
 // One panel of one chunk of a plane.

@@ -83,6 +83,7 @@ cudaError_t normalize_backward(const Problem& p, const NormGradients& g, cudaStr
 struct Slicing {
   int length;     // units a slice
   int per_group;  // slices
+  int planes;     // of a slice: one for each warp that writes any
 };
 
 // The 8-byte elements that one warp's share of a slice's sum takes.
@@ -124,7 +125,7 @@ struct GradientSweep {
   const uint4* checkpoints;
   TokenSums sums;
   Rows dvalue;   // dz or dv
-  uint2* dkeys;  // (slices, 4 warps, plane_size): see slices.cuh
+  uint2* dkeys;  // (slices, planes, plane_size): see slices.cuh
   float* ssm;    // where a sweep leaves a sequence: the final state, or the initial one's gradient; may be null
   float* bias;   // (segments * head_units, H, R, N)
   float* mimo;   // (segments, H, R, P): mimo_o's or mimo_v's; may be null, as may the next two
@@ -136,7 +137,6 @@ struct GradientSweep {
 // and keeps them in a slot that it holds while it runs.
 struct FusedSweep {
   GradientSweep queries, keys;  // they share the turns of the first
-  Cut cut;                      // the carry's may have several parts for each of these segments
   int slots;
   int* taken;     // (slots), zeros
   uint4* states;  // (slots, replayed_states, checkpoint_pieces)
@@ -145,8 +145,17 @@ struct FusedSweep {
 // The most chunks that one sequence has in one interval.
 constexpr int replayed_states(const Problem& p) { return (1 << p.interval_shift) / p.chunk_tokens + 1; }
 
-// dq or dk from the slices' sums.
-cudaError_t sum_slices(const Problem& p, uint2* dkeys, const Slicing& slicing, const Rows& result, cudaStream_t stream);
+// dq or dk from the slices' sums, or both.
+struct SliceSums {
+  Slicing slicing;
+  int count;
+  struct {
+    uint2* dkeys;
+    Rows result;
+  } each[2];
+};
+
+cudaError_t sum_slices(const Problem& p, const SliceSums& sums, cudaStream_t stream);
 
 // What a sequence's two states add to the gradients of one head's tokens.
 struct Ends {

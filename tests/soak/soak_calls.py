@@ -60,6 +60,12 @@ def scan(*sizes, **others):
     return partial(harness.evaluate, mamba3.forward, scan_problem(*sizes, **others))
 
 
+def unaligned_scan(*sizes, **others):
+    problem = scan_problem(*sizes, **others)
+    views = {name: harness.unaligned(problem.inputs[name]) for name in "vz"}
+    return partial(harness.outputs, mamba3.forward, problem.with_inputs(views))
+
+
 def summary(*sizes, **others):
     """What one rank of a split scan tells the later ranks, and the earlier ones."""
     problem, backends = scan_problem(*sizes, states=True, **others), mamba3.ops.scan.backends
@@ -353,6 +359,9 @@ CALLS = {
         {"N": 16, "Na": 4, "P": 32, "sequences": 5, "states": True, **SISO_LAYER},
     ),
     "scan-r2-layer": (scan, (2, 3001, 10), {"R": 2, "P": 128, "G": 2, "states": True}),
+    "scan-siso-layer-packed": (scan, (1, 8191, 32), {"sequences": 24, **SISO_LAYER}),
+    "scan-unaligned": (unaligned_scan, (4, 1030, 31), {}),
+    "scan-unaligned-siso": (unaligned_scan, (8, 1100, 31), SISO_LAYER),
     "scan-few-heads": (scan, (1, 8191, 8), {}),
     "scan-full-r1-norm": (scan, (8, 520, 32), {"R": 1, "N": 64, "norm": True, "states": True, **INTERLEAVED}),
     "scan-full-r2-p128": (scan, (8, 300, 16), {"R": 2, "P": 128, "G": 2, "gate": False}),

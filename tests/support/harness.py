@@ -193,6 +193,13 @@ def padded_axes(x):
     return x.new_full([size + 8 for size in x.shape], math.nan)[tuple(map(slice, x.shape))].copy_(x)
 
 
+def unaligned(x):
+    """The same (B, S, ...) numbers among NaN, in rows that start at every multiple of an element in turn."""
+    width = x[0, 0].numel()
+    rows = x.new_full((*x.shape[:2], width // 2 * 2 + 5), math.nan)
+    return rows[..., 1 : 1 + width].unflatten(-1, x.shape[2:]).copy_(x)
+
+
 def start(problem):
     """A copy of the initial state."""
     return mamba3.State(*(problem.inputs[f"initial.{name}"].clone() for name in FIELDS))

@@ -25,8 +25,20 @@ class ScanCall {
     return {call.values(t.angle), call.floats(t.ssm), call.values(t.k), call.values(t.v)};
   }
 
-  Operands view(const OperandTensors& t) {
-    const int alignment = &t == &inputs ? input_alignment() : value_alignment();
+  Operands view(const OperandTensors& t) { return view(t, &t == &inputs ? input_alignment() : value_alignment()); }
+
+  // v and z are copied only if the forward pass cannot read them where they are.
+  Operands forward_inputs(const Rows& y) {
+    if (!can_realign(inputs.v, code_of(*inputs.v))) return view(inputs);
+    Operands in = view(inputs, kElement);
+    if (is_aligned(in.v) && is_aligned(in.z)) return in;
+    if (reads_unaligned_values(shape, in, y, device_.index)) return in;
+    in.v = aligned(inputs.v, in.v, input_alignment()), in.z = aligned(inputs.z, in.z, input_alignment());
+    return in;
+  }
+
+  // `alignment` is that of v and z.
+  Operands view(const OperandTensors& t, int alignment) {
     const int32_t dtype = code_of(*t.v);
     return {rows(t.q, dtype, kKeyAlignment),
             rows(t.k, dtype, kKeyAlignment),
@@ -75,14 +87,18 @@ class ScanCall {
   bool taken() const { return shape.B > 0; }
 
  private:
+  static bool can_realign(const Tensor* t, int32_t dtype) {
+    return t && dtype != kFloat32 && t->sizes().back() % 8 == 0;
+  }
+
   // As call.rows, with a faster copy for 16-bit rows.
   Rows rows(const Tensor* t, int32_t dtype, int alignment) {
-    const bool realigns = t && dtype != kFloat32 && t->sizes().back() % 8 == 0;
-    const Rows given = call.rows(t, dtype, realigns ? 2 : alignment);
-    const int64_t offsets =
-        reinterpret_cast<intptr_t>(given.data) | given.batch | given.head | given.token | given.rank;
-    if (offsets % alignment == 0) return given;
+    return aligned(t, call.rows(t, dtype, can_realign(t, dtype) ? kElement : alignment), alignment);
+  }
 
+  // `given`, or a copy of it.
+  Rows aligned(const Tensor* t, const Rows& given, int alignment) {
+    if (is_aligned(given, alignment)) return given;
     const auto sizes = t->sizes();
     const int ranks = sizes.size() == 5 ? narrow(sizes[2]) : 1, heads = narrow(sizes[sizes.size() - 2]),
               width = narrow(sizes.back());
@@ -93,7 +109,7 @@ class ScanCall {
     return {target, shape.S * token, head, static_cast<uint32_t>(token), static_cast<uint32_t>(rank)};
   }
 
-  static constexpr int kKeyAlignment = 16;
+  static constexpr int kKeyAlignment = 16, kElement = 2;  // bytes
 
   bool wide() const { return shape.dtype == Dtype::Float32; }
   int value_alignment() const { return wide() ? 16 : 8; }
@@ -142,7 +158,8 @@ inline bool run_forward(BoxedCall& call) {
   const StateTensors final(call);
   const Tensor* checkpoints = call.maybe_tensor();
   if (!scan.taken()) return false;
-  scan_forward(scan.shape, scan.view(scan.inputs), scan.output(y), scan.view(final), scan.checkpoints(checkpoints),
+  const Rows result = scan.output(y);
+  scan_forward(scan.shape, scan.forward_inputs(result), result, scan.view(final), scan.checkpoints(checkpoints),
                scan.queue());
   return true;
 }

@@ -20,6 +20,11 @@ MAMBA3_DEVICE void sync(int name, int groups) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(kSize * groups) : "memory");
 }
 
+// Counts towards such a barrier, without waiting for it.
+MAMBA3_DEVICE void arrive(int name, int groups) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(kSize * groups) : "memory");
+}
+
 // Each thread starts with 128 registers. A warpgroup that asks for more waits until others have given them up.
 template <int Count>
 MAMBA3_DEVICE void take_registers() {

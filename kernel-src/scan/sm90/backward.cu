@@ -13,7 +13,8 @@ cudaError_t gradients(const Problem& p, const FusedSweep& record, cudaStream_t s
   if (error != cudaSuccess) return error;
   return with_sizes(p, [&](auto config) {
     using C = decltype(config);
-    return launch_sweep<backward_kernel<C>, BackwardShared<C>>(int64_t{sweep.cut.segments} * p.units, p, sweep, stream);
+    const int64_t blocks = int64_t{sweep.keys.carry.cut.segments} * p.units;
+    return launch_sweep<backward_kernel<C>, BackwardShared<C>>(blocks, p, sweep, stream);
   });
 }
 

@@ -43,7 +43,8 @@ class PanelLoader {
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        load_matrices<true>(raw.x + 4 * i, fetched.panel[0].address() + offsets_[panel] + 2048 * i);
+        load_matrices<true>(raw.x + 4 * i,
+                            fetched.panel[0].address() + (panel ? offsets_[C::kPanels - 1] : offsets_[0]) + 2048 * i);
     }
     return raw;
   }
@@ -56,11 +57,11 @@ class PanelLoader {
 struct BlockRotations {
   Rotation at[2][2];
 
-  // From two words of two 16-bit phases each. Below the upper phase, the lower one is less than its last bit.
-  MAMBA3_DEVICE BlockRotations(uint32_t first, uint32_t second, float poison) {
+  // In 2^-32 turns.
+  MAMBA3_DEVICE BlockRotations(const uint32_t (&first)[2], const uint32_t (&second)[2], float poison) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int phase = static_cast<int>((i / 2 ? second : first) << (i % 2 ? 0 : 16));
+      const int phase = static_cast<int>((i / 2 ? second : first)[i % 2]);
       at[i / 2][i % 2] = rotation_by(fmaf(static_cast<float>(phase), 2 * kPi * 0x1p-32f, poison));
     }
   }
@@ -97,7 +98,11 @@ struct PairPhases {
   uint32_t two[C::kTokenGroups];
   float poison = 0;
 
-  MAMBA3_DEVICE BlockRotations of(int block) const { return {two[2 * block], two[2 * block + 1], poison}; }
+  // Below the upper phase, the lower one is less than its last bit.
+  MAMBA3_DEVICE BlockRotations of(int block) const {
+    const uint32_t first = two[2 * block], second = two[2 * block + 1];
+    return {{first << 16, first}, {second << 16, second}, poison};
+  }
 
   // The first panel of Q or K.
   MAMBA3_DEVICE Fragment prepare(Fragment keys, const PerRank<C::R>& bias) const {

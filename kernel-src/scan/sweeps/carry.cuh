@@ -17,12 +17,18 @@ struct CarryShared {
   uint64_t arrivals;
 };
 
-// A row has at least as many chunks as segments.
+// As handed_span, for a carry that runs to the ends of the rows. A row has at least as many chunks as segments.
+template <bool Reverse>
 MAMBA3_DEVICE Span span_in_row(const Problem& p, const Cut& cut, int segment) {
   const Span row = row_span(p, segment / cut.length);
   const int nth = segment % cut.length, each = (row.end - row.begin) / cut.length,
             more = (row.end - row.begin) % cut.length;
-  return {row.begin + nth * each + min(nth, more), row.begin + (nth + 1) * each + min(nth + 1, more)};
+  const Span whole{row.begin + nth * each + min(nth, more), row.begin + (nth + 1) * each + min(nth + 1, more)};
+  if (whole.begin == whole.end) return {};
+  const Chunk edge = p.chunks[Reverse ? whole.begin : whole.end - 1];
+  if (leaves_sequence<Reverse>(edge) && leaving_row<Reverse>(p, edge) == kNoRow) return {};
+  const Span sequence = sequence_span(p, edge.sequence);
+  return {max(whole.begin, sequence.begin), min(whole.end, sequence.end)};
 }
 
 MAMBA3_DEVICE float span_decay(const Problem& p, Span span, int head) {
@@ -43,18 +49,14 @@ __global__ void __launch_bounds__(kThreads, C::kWide&& C::R == 1 ? kSweepsPerSm 
   const Unit unit(p, blockIdx.x % p.units, C::kWide);
   const Cut& cut = sweep.carry.cut;
   const bool to_ends = cut.by == Cut::kInRows;
-  const int segment = blockIdx.x / p.units + (Reverse && !to_ends ? cut.parts : 0);
-  Link& link = sweep.carry.links[int64_t{segment} * p.units + unit.index];
+  const int part = blockIdx.x / p.units + (Reverse && !to_ends ? sweep.carry.parts : 0);
+  Link& link = sweep.carry.links[int64_t{part} * p.units + unit.index];
 
-  const Span whole = to_ends ? span_in_row(p, cut, segment) : segment_span(p, cut, segment);
-  const bool empty = whole.begin == whole.end;
-  const Chunk edge = empty ? Chunk{} : p.chunks[Reverse ? whole.begin : whole.end - 1];
-  if (empty || (leaves_sequence<Reverse>(edge) && !(to_ends && leaving_row<Reverse>(p, edge) != kNoRow))) {
+  const Span span = to_ends ? span_in_row<Reverse>(p, cut, part) : handed_span<Reverse>(p, sweep.carry, part);
+  if (span.begin == span.end) {
     if (threadIdx.x == 0) link = {Link::kNothing, 0};
     return;
   }
-  const Span sequence = sequence_span(p, edge.sequence);
-  const Span span = {max(whole.begin, sequence.begin), min(whole.end, sequence.end)};
   // The sweep starts at the edge, so that the decay falls on each chunk's values and not on the larger state.
   auto chunks = iterate_chunks<!Reverse>(p, shared.descriptors, span, [&](ChunkDescriptor& descriptor, int index) {
     descriptor.fill(p, index, unit.afresh(), sweep.upstream.dy);
@@ -148,7 +150,7 @@ __global__ void __launch_bounds__(kThreads, C::kWide&& C::R == 1 ? kSweepsPerSm 
   await_copies();
 
   ranges.settle(rS);
-  rS.store(p, sweep.carry, segment, unit);
+  rS.store(p, sweep.carry, part, unit);
   if (threadIdx.x == 0) link = {fresh ? Link::kFresh : Link::kContinued, decay};
 }
 

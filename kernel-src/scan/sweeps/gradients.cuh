@@ -403,7 +403,7 @@ struct GradientSweeper {
     descriptor.dvalue = descriptor.locate(sweep.dvalue, own);
 #pragma unroll
     for (int w = 0; w < kWarps; ++w)
-      descriptor.dkeys[w] = slice_plane(p, sweep.dkeys, opaque(slice), w, descriptor.chunk);
+      descriptor.dkeys[w] = slice_plane(p, sweep.dkeys, sweep.slicing, opaque(slice), w, descriptor.chunk);
     descriptor.dtheta = sweep.sums.dtheta + pairs_offset(p, own.index, 0, token);
     descriptor.token = int64_t{own.index} * p.tokens + token;
     descriptor.checkpoint =
@@ -413,7 +413,7 @@ struct GradientSweeper {
   // Takes up a sequence in its middle.
   MAMBA3_DEVICE void resume(const GradientDescriptor& descriptor) {
     if constexpr (Reverse) {
-      rS.load(p, sweep.carry, segment + 1, unit);
+      rS.load(p, sweep.carry, entering_part<true>(sweep.carry, segment), unit);
     } else {
       rS.each([&](int m, Accumulator& sums) { sums = Checkpoint<C>(descriptor.checkpoint, m, unit).state(); });
     }

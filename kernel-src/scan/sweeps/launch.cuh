@@ -31,7 +31,7 @@ Sweeps compiled_sweeps() {
   return {
       [](const Problem& p, const CarrySweep& sweep, bool reverse, cudaStream_t stream) {
         return with_config<Io, R, Mamba2>(p, [&](auto config) {
-          const int64_t blocks = int64_t{handing_segments(sweep.carry.cut)} * p.units;
+          const int64_t blocks = int64_t{handing_parts(sweep.carry)} * p.units;
           using C = decltype(config);
           if (reverse) return launch_sweep<carry_kernel<C, true>, CarryShared<C>>(blocks, p, sweep, stream);
           return with_rounding<C>(sweep.as_gradients, [&](auto chosen) {

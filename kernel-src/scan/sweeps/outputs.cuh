@@ -49,7 +49,8 @@ struct OutputSweeper {
 
     fetch_keys(Source(chunks.here()), 0, [] {});
     fetch_v(chunks.here());
-    if (!enters_sequence<false>(chunks.here().chunk)) rS.load(p, sweep.carry, segment - 1, unit);
+    if (!enters_sequence<false>(chunks.here().chunk))
+      rS.load(p, sweep.carry, entering_part<false>(sweep.carry, segment), unit);
 
     const int events = Chunk::kOpensSequence | (sweep.checkpoints ? Chunk::kOpensInterval : 0);
     do {

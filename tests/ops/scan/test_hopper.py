@@ -13,7 +13,7 @@ from test_properties import cases, examples
 from test_properties import check as check_example
 
 import mamba2_problems
-from harness import GPU, STATEFUL, Case, Target, assert_same_bits, check, draw, run, tokens
+from harness import GPU, STATEFUL, Case, Target, assert_same_bits, check, draw, needs_gpu, run, tokens, unaligned
 from properties import for_all, lengths, packings, widths
 
 TARGET = Target("cuda", torch.bfloat16)
@@ -59,6 +59,43 @@ LONG = [
 def test_segments_and_slices(case, processors, monkeypatch):
     monkeypatch.setenv("EMULATED_PROCESSORS", str(processors))
     check(TARGET, case)
+
+
+# Short sequences beside ones that span several segments, so that a carry's parts have no, few and many chunks.
+UNEVEN = (3, 0, 1, 40, 700, 0, 90, 17, 1, 330, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [replace(MIMO, N=32, Na=9), replace(SISO, N=32, Na=9)], ids=str)
+def test_a_carry_in_parts(case, monkeypatch):
+    monkeypatch.setenv("EMULATED_PROCESSORS", "5")
+    lengths = tuple(length * (2 if case.R == 1 else 1) for length in UNEVEN)
+    check(TARGET, replace(case, lengths=lengths))
+
+
+@needs_gpu
+@pytest.mark.parametrize("case", [MIMO, SISO], ids=str)
+def test_a_carry_in_parts_on_a_full_card(case):
+    check(TARGET, replace(case, H=32, lengths=(*UNEVEN, 2500, *UNEVEN)))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [replace(MIMO, S=200, H=3, P=72), replace(MIMO, lengths=(5, 33), R=2, N=32, Na=3), replace(SISO, B=2, S=70, P=24)],
+    ids=str,
+)
+@pytest.mark.parametrize("names", [("v", "z", "angles"), ("z",)], ids="+".join)
+def test_unaligned_rows_give_the_same_bits(case, names, monkeypatch):
+    monkeypatch.setenv("EMULATED_PROCESSORS", "9")
+    problem = draw(case, TARGET.dtype)
+    views = {name: unaligned(problem.inputs[name]) for name in names}
+    assert_same_bits(run(TARGET, problem.with_inputs(views), False), run(TARGET, problem, False))
+
+
+def test_unaligned_rows_give_mamba2_the_same_bits():
+    problem = mamba2_problems.draw(replace(MAMBA2, S=150, H=3, P=40), TARGET.dtype)
+    moved = problem.with_inputs({"x": unaligned(problem.inputs["x"])})
+    assert_same_bits(mamba2_problems.run("cuda", moved, False), mamba2_problems.run("cuda", problem, False))
 
 
 @pytest.mark.parametrize(

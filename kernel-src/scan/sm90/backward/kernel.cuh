@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(warpgroups::kSize* warpgroups::kCount, 1)
                                unit.index,
                                place.slice,
                                place.turn,
-                               segment_span(p, sweep.cut, segment),
+                               segment_span(p, sweep.keys.carry.cut, segment),
                                __shfl_sync(kAllLanes, warp(), 0),
                                __shfl_sync(kAllLanes, shared.slot, 0)};
   if (role == 3) {

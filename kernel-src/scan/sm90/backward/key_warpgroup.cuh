@@ -25,24 +25,29 @@ struct KeyWarpgroup : BackwardBlock<C> {
   const bool has_panel = C::kPanels > 1 || key == kQ;
 
   const PanelLoader<C> loader{p};
-  const ReplayedStates<C> replayed{p, sweep, this->slot, panel, has_panel && this->own_warp == 3};
   KeyOutputs<C> outputs{*this, key};
   Progress at;
   Accumulator rdS{};
 
   MAMBA3_DEVICE void run() {
-    while (at.chunks < this->span.end - this->span.begin) {
-      const Subinterval subinterval = this->await_subinterval(at.step);
-      Chunk& first = shared.first_chunks[key][this->own_warp];
+    Chunk& first = shared.first_chunks[key][this->own_warp];
+    for (;;) {
+      // The next subinterval's checkpoint is under way while the last one is left.
+      const bool more = at.chunks < this->span.end - this->span.begin;
+      const Subinterval subinterval = more ? this->await_subinterval(at.step) : Subinterval{};
+      Fragment checkpoint{};
+      if (has_panel && has_checkpoint(subinterval.first))
+        checkpoint =
+            own_panel().request(sweep.keys.checkpoints + checkpoint_offset<C>(p, subinterval.first, this->unit()));
+      if (has_panel && at.chunks > 0) leave(Chunk{first});
+      if (!more) break;
+      __syncwarp();  // frees `first`
       if (lane() == 0) first = subinterval.first;
-      replay(subinterval);
+      replay(subinterval, checkpoint);
       const Chunk last = this->await_step(at.step).chunk;
       if (has_panel) enter(last);
 #pragma unroll 1
-      for (int nth = subinterval.chunks - 1; nth >= 0; --nth, ++at.step, ++at.chunks)
-        reverse_step(nth, nth + 1 < subinterval.chunks);
-      if (has_panel) leave(Chunk{first});
-      __syncwarp();  // frees `first`
+      for (int left = subinterval.chunks; left > 0; --left, ++at.step, ++at.chunks) reverse_step();
     }
     if constexpr (!C::kMamba2) outputs.store_bias(*this);
   }
@@ -50,76 +55,73 @@ struct KeyWarpgroup : BackwardBlock<C> {
  private:
   MAMBA3_DEVICE TransposedPanel<C> own_panel() const { return {p, this->unit(), panel}; }
 
-  MAMBA3_DEVICE void replay(const Subinterval& subinterval) {
-    Accumulator rS{};
-    if (has_panel && has_checkpoint(subinterval.first)) {
-      rS = own_panel().load(sweep.keys.checkpoints + checkpoint_offset<C>(p, subinterval.first, this->unit()));
-    } else if (has_panel) {
-      rS = own_panel().open(subinterval.first);
-    }
+  MAMBA3_DEVICE void replay(const Subinterval& subinterval, const Fragment& checkpoint) {
+    Accumulator rS = TransposedPanel<C>::receive(checkpoint);
+    if (has_panel && MAMBA3_SELDOM(!has_checkpoint(subinterval.first))) rS = own_panel().open(subinterval.first);
     shared.multiplied.await_earlier(at.chunks);  // frees the tiles
-    // With two stages, the next step's values arrive too late to be staged during this step's product.
-    constexpr bool kAhead = Block::Shared::kStages > 2;
-    float decay = kAhead && subinterval.replays > 0 ? stage_replay(at) : 0;
+    const PerRank<C::R> bias = shared.bias[kK].panel[panel].get();
 #pragma unroll 1
     for (int nth = 0; nth < subinterval.replays; ++nth, ++at.step) {
-      if constexpr (!kAhead) decay = stage_replay(at);
-      Tile& sS = entering_state(subinterval.chunks - 1 - nth);
-      if (has_panel) store<kTransposed>(sS, pack(rS));
-      scale(rS, decay);
-      replayed.await_stores();
-      Block::publish_operands();  // also frees the other turn's tiles, and Mamba-3's k
-      begin_products(rS);
-      multiply<kAdd, kTransposed, kPlain>(rS, this->replayed_keys(at).panel[panel], shared.dA[at.step & 1]);
-      end_products();
-      if (nth + 1 < subinterval.chunks) replayed.store(nth, sS);
-      if constexpr (!C::kMamba2) shared.step_done.arrive(at.step);
-      if (kAhead && nth + 1 < subinterval.replays) decay = stage_replay({at.step + 1, at.chunks});
-      await_products<0>(rS);
-      if constexpr (C::kMamba2) shared.step_done.arrive(at.step);
+      if (has_panel) store<kTransposed>(entering_state(subinterval.chunks - 1 - nth), pack(rS));
+      replay_step(rS, bias);
     }
     if (has_panel && MAMBA3_SELDOM(subinterval.replays == subinterval.chunks)) {
       own_panel().store(sweep.queries.ssm, leaving_row<false>(p, Chunk{this->await_step(at.step).chunk}), rS);
     } else if (has_panel) {
       store<kTransposed>(entering_state(0), pack(rS));
     }
-    replayed.await_stores();
-    warpgroups::sync(3, 2);  // frees the tiles of K and of dS
+    Block::await_replay();
   }
 
-  // The value warpgroup rotates K. Of these two, one weighs X and the other adds K's bias where it is not rotated.
-  // Returns the chunk's decay.
-  MAMBA3_DEVICE float stage_replay(const Progress& when) const {
-    const Step& here = this->await_step(when.step);
+  // S^T = decay S^T + K^T (X out). Mamba-3's panel of K never leaves the registers.
+  MAMBA3_DEVICE void replay_step(Accumulator& rS, const PerRank<C::R>& bias) const {
+    const Step& here = this->await_step(at.step);
+    const Keys<C>& sk = this->fetched(kK, at);
+    const Tile& sX_out = shared.dA[at.step & 1];
     const float decay = here.weights.decay();
-    if (key == kQ) {
-      const ValueFragment<C> v = shared.values[Block::stage(when.step)][kV].load();
-      store<kTransposed>(shared.dA[when.step & 1], weigh_values(v, shared.factors, here.weights.out));
-    } else if constexpr (C::kPanels > 1 && !C::kMamba2) {
-      const Fragment raw = loader.load(this->fetched(kK, when), 1);
-      store<kTransposed>(this->replayed_keys(when).panel[1], unrotated<C>(raw, shared.bias[kK].panel[1].get()));
+    if constexpr (C::kMamba2) {
+      scale(rS, decay);
+      Block::publish_operands();  // also frees the other turn's X out
+      begin_products(rS);
+      multiply<kAdd, kTransposed, kPlain>(rS, sk.panel[panel], sX_out);
+      end_products();
+      await_products<0>(rS);
+      shared.step_done.arrive(at.step);
+    } else {
+      const Phases phases(here);
+      const Fragment raw = loader.load(sk, panel);
+      scale(rS, decay);
+      Fragment rK{};
+      if (key == kQ && this->has_pairs()) rK = phases.own.prepare(raw, bias);
+      if (key == kK && C::kPanels > 1) rK = unrotated<C>(raw, bias);
+      Block::publish_operands();  // also frees k, and the other turn's X out
+      begin_products(rS, rK);
+      multiply<kAdd, kPlain>(rS, rK, sX_out);
+      end_products();
+      shared.step_done.arrive(at.step);
+      await_products<0>(rS, rK);
     }
-    return decay;
   }
 
-  // The replay takes the tiles of S and of dS by turns, so that the last chunk's state ends where it is needed.
-  MAMBA3_DEVICE Tile& entering_state(int chunks_behind) const { return shared.states[chunks_behind & 1].panel[panel]; }
+  MAMBA3_DEVICE Tile& entering_state(int chunks_behind) const {
+    return Block::entering_state(chunks_behind).panel[panel];
+  }
 
   // At a subinterval's last chunk.
   MAMBA3_DEVICE void enter(const Chunk& chunk) {
     if (enters_sequence<true>(chunk)) {
       rdS = own_panel().load(sweep.keys.upstream.dssm, entering_row<true>(p, chunk));
     } else if (at.chunks == 0) {
-      rdS = own_panel().load(sweep.keys.carry, (this->segment + 1) * sweep.keys.carry.cut.parts);
+      rdS = own_panel().load(sweep.keys.carry, entering_part<true>(sweep.keys.carry, this->segment));
     }
   }
 
   // A load from shared memory waits behind the products that are under way, so each comes before them.
-  MAMBA3_DEVICE void reverse_step(int nth, bool stored) {
+  MAMBA3_DEVICE void reverse_step() {
     constexpr int kLast = C::kPanels - 1;
     Step& here = this->await_step(at.step);
     const Phases phases(here);
-    stage_operands(here, phases, nth, stored);
+    stage_operands(here, phases);
     const Mask mask(here.weights, shared.factors.D, this->own_warp, 2 * key);
     outputs.locate(p, Chunk{here.chunk});
     Block::publish_operands();  // also frees Mamba-3's q and k
@@ -194,10 +196,9 @@ struct KeyWarpgroup : BackwardBlock<C> {
                                              shared.staged[key == kQ ? kDYIn : kXOut]);
   }
 
-  // Leaves this warpgroup's keys and its panel of dS in shared memory, fetches its panel of S, and decays dS.
-  MAMBA3_DEVICE void stage_operands(const Step& here, const Phases& phases, int nth, bool stored) {
+  // Leaves this warpgroup's keys and its panel of dS in shared memory, and decays dS.
+  MAMBA3_DEVICE void stage_operands(const Step& here, const Phases& phases) {
     shared.multiplied.await_earlier(at.chunks);  // frees the tiles
-    replayed.fetch(nth, stored, entering_state(0), shared.state_fetched.at(at.chunks));
     const float decay = here.weights.decay();
     const auto stage_state = [&] {
       if (has_panel) store<kTransposed>(shared.states[kK].panel[panel], pack(rdS));

@@ -82,7 +82,7 @@ struct BackwardShared {
   static constexpr int kKeySlots = C::kMamba2 || C::kPanels == 1 ? 4 : C::R == 1 ? 2 : 3;
 
   Keys<C> fetched[kKeySlots];            // k, and in reverse then q
-  Keys<C> prepared[C::kMamba2 ? 1 : 2];  // a replay has K in each by turns. Mamba-2 has what rounding drops of dS
+  Keys<C> prepared[C::kMamba2 ? 1 : 2];  // Q and K. Mamba-2 has what rounding drops of dS
   Keys<C> states[2];                     // S and dS, which Q and K read
   Tile staged[C::kMamba2 ? 2 : 4];       // see Staged
   Tile A, dA[2];                         // transposed, but for K's dA. A replay has X out in each dA by turns
@@ -103,7 +103,7 @@ struct BackwardShared {
   MAMBA3_DEVICE void init() {
     step_fetched.init(kSupplies + 32), step_done.init(3 * kWarps);  // each lane of one warp copies weights
     keys_read.init(1), multiplied.init(3 * kWarps), turn.init(1), added.init(2 * kWarps);
-    state_fetched.init(C::kPanels), scored.init(2 * kWarps);
+    state_fetched.init(1), scored.init(2 * kWarps);
     for (Signal<1>& signal : landed) signal.init(1);
   }
 };
@@ -153,7 +153,8 @@ struct BackwardBlock {
     }
   }
 
-  MAMBA3_DEVICE Keys<C>& replayed_keys(const Progress& at) const { return keys(C::kMamba2 ? kK : at.step & 1, at); }
+  // The replay takes the tiles of S and of dS by turns, so that the last chunk's state ends where it is needed.
+  MAMBA3_DEVICE Keys<C>& entering_state(int chunks_behind) const { return shared.states[chunks_behind & 1]; }
 
   MAMBA3_DEVICE BackwardStep<C>& await_step(int step) const {
     shared.step_fetched.await(step);
@@ -167,8 +168,12 @@ struct BackwardBlock {
             __shfl_sync(kAllLanes, subinterval.replays, 0)};
   }
 
-  // The one barrier of the three warpgroups.
+  // The barrier of the three warpgroups in each step.
   static MAMBA3_DEVICE void publish_operands() { fence_tiles(), warpgroups::sync(1, 3); }
+
+  // After a replay. The value warpgroup frees the tiles that its copies have read, and the other two wait for that.
+  static MAMBA3_DEVICE void free_replay() { warpgroups::arrive(2, 3); }
+  static MAMBA3_DEVICE void await_replay() { warpgroups::sync(2, 3); }
 };
 
 }  // namespace mamba3::sm90

@@ -55,19 +55,23 @@ class TransposedPanel {
 
   // ---- A checkpoint: see checkpoints.h
 
-  MAMBA3_DEVICE Accumulator load(const uint4* checkpoint) const {
+  // In two steps, so that other work can lie between them.
+  MAMBA3_DEVICE Fragment request(const uint4* checkpoint) const {
     const int w = thread_ / 32;
-    uint2 sides[8];
+    Fragment words;
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
       const uint4* piece = checkpoint + checkpoint_piece(panel_, w / 2, 8 * j + thread_ % 32 / 4, thread_ % 4);
-      sides[j] = reinterpret_cast<const uint2*>(piece)[w % 2];
+      const uint2 sides = reinterpret_cast<const uint2*>(piece)[w % 2];
+      words.at(j, 0) = sides.x, words.at(j, 1) = sides.y;
     }
-    Fragment state;
+    return words;
+  }
+
+  static MAMBA3_DEVICE Accumulator receive(Fragment words) {
 #pragma unroll
-    for (int j = 0; j < 8; ++j)
-      state.at(j, 0) = transpose_matrix(sides[j].x), state.at(j, 1) = transpose_matrix(sides[j].y);
-    return unpack(state);
+    for (uint32_t& word : words.x) word = transpose_matrix(word);
+    return unpack(words);
   }
 
   // ---- What the tile sweeps' carry hands on, in the order of their registers: see Unit::column
@@ -110,19 +114,17 @@ class TransposedPanel {
   const int panel_, thread_;
 };
 
-// One panel of the states that enter a subinterval's chunks, which pass between their tile and the block's slot. One
-// thread of a warpgroup moves them.
+// The states that enter a subinterval's chunks, which pass between their tiles and the block's slot. One thread of a
+// warpgroup moves them.
 template <class C>
 class ReplayedStates {
  public:
-  MAMBA3_DEVICE ReplayedStates(const Problem& p, const FusedSweep& sweep, int slot, int panel, bool wanted)
-      : first_(reinterpret_cast<char*>(sweep.states) +
-               (int64_t{slot} * replayed_states(p) * C::kPanels + panel) * sizeof(Tile)),
-        wanted_(wanted) {}
+  MAMBA3_DEVICE ReplayedStates(const Problem& p, const FusedSweep& sweep, int slot, bool wanted)
+      : first_(reinterpret_cast<Keys<C>*>(sweep.states) + int64_t{slot} * replayed_states(p)), wanted_(wanted) {}
 
-  // The tile has been published.
-  MAMBA3_DEVICE void store(int nth, const Tile& tile) const {
-    move([&] { bulk::store(place(nth), tile.address(), sizeof tile), bulk::commit_stores(); });
+  // The tiles have been published.
+  MAMBA3_DEVICE void store(int nth, const Keys<C>& state) const {
+    move([&] { bulk::store(first_ + nth, shared_address(&state), sizeof state), bulk::commit_stores(); });
   }
 
   // A barrier after this frees the tiles.
@@ -131,11 +133,11 @@ class ReplayedStates {
   }
 
   // One arrival, with that state if it is `stored`.
-  MAMBA3_DEVICE void fetch(int nth, bool stored, Tile& tile, uint32_t barrier) const {
+  MAMBA3_DEVICE void fetch(int nth, bool stored, Keys<C>& state, uint32_t barrier) const {
     move([&] {
       bulk::await_stores();
-      bulk::expect(barrier, stored ? sizeof tile : 0);
-      if (stored) bulk::copy(tile.address(), place(nth), sizeof tile, barrier);
+      bulk::expect(barrier, stored ? sizeof state : 0);
+      if (stored) bulk::copy(shared_address(&state), first_ + nth, sizeof state, barrier);
     });
   }
 
@@ -149,9 +151,7 @@ class ReplayedStates {
     __syncwarp();
   }
 
-  MAMBA3_DEVICE char* place(int nth) const { return first_ + nth * int{C::kPanels * sizeof(Tile)}; }
-
-  char* const first_;
+  Keys<C>* const first_;
   const bool wanted_;  // in this warp
 };
 

@@ -1,10 +1,12 @@
 // The warpgroup on the values' side. It stages X and dY, and finds
 //   dX^T = (dS K^T) out + dY^T A
 //   Y^T  = (S Q^T) in + X^T A^T
-// and from those dv, dz and the gradients of the parameters beside them. In a replay it rotates K.
+// and from those dv, dz and the gradients of the parameters beside them. In a replay it stages X out. It also moves
+// the replayed states to the block's slot and back.
 #pragma once
 
 #include "scan/sm90/backward/shared.cuh"
+#include "scan/sm90/backward/state.cuh"
 
 namespace mamba3::sm90 {
 
@@ -14,6 +16,7 @@ struct ValueWarpgroup : BackwardBlock<C> {
   using Block::p, Block::sweep, Block::shared;
   using Step = BackwardStep<C>;
 
+  const ReplayedStates<C> replayed{p, sweep, this->slot, this->own_warp == 3};
   Progress at;
   // This thread's shares of the parameters' gradients. Those of mimo_o and mimo_z still lack each other's half.
   PerRank<C::R> dmimo_v = {}, dmimo_o = {}, dmimo_z = {};
@@ -22,10 +25,10 @@ struct ValueWarpgroup : BackwardBlock<C> {
   MAMBA3_DEVICE void run() {
     while (at.chunks < this->span.end - this->span.begin) {
       const Subinterval subinterval = this->await_subinterval(at.step);
-      const int last = at.chunks + subinterval.chunks;
-      replay(subinterval.replays);
+      replay(subinterval);
 #pragma unroll 1
-      for (; at.chunks < last; ++at.step, ++at.chunks) reverse_step(this->await_step(at.step));
+      for (int nth = subinterval.chunks - 1; nth >= 0; --nth, ++at.step, ++at.chunks)
+        reverse_step(nth, nth + 1 < subinterval.chunks);
     }
     store_parameter_gradients();
   }
@@ -43,32 +46,32 @@ struct ValueWarpgroup : BackwardBlock<C> {
     }
   };
 
-  MAMBA3_DEVICE void replay(int steps) {
-    const PanelLoader<C> loader(p);
+  MAMBA3_DEVICE void replay(const Subinterval& subinterval) {
     shared.multiplied.await_earlier(at.chunks);  // frees the tiles
 #pragma unroll 1
-    for (const int last = at.step + steps; at.step < last; ++at.step) {
+    for (int nth = 0; nth < subinterval.replays; ++nth, ++at.step) {
       const Step& here = this->await_step(at.step);
-      if constexpr (!C::kMamba2) {
-        if (this->has_pairs()) {
-          const Fragment raw = loader.load(this->fetched(kK, at), 0);
-          store<kTransposed>(this->replayed_keys(at).panel[0],
-                             StepPhases<C>(here).own.prepare(raw, shared.bias[kK].panel[0].get()));
-        }
-      }
+      const ValueFragment<C> v = shared.values[Block::stage(at.step)][kV].load();
+      store<kTransposed>(shared.dA[at.step & 1], weigh_values(v, shared.factors, here.weights.out));
+      replayed.await_stores();
       Block::publish_operands();
+      if (nth + 1 < subinterval.chunks) replayed.store(nth, this->entering_state(subinterval.chunks - 1 - nth));
       if constexpr (!C::kMamba2) shared.keys_read.arrive_for_all(at.keys());
       shared.step_done.arrive(at.step);
     }
+    replayed.await_stores();
+    Block::free_replay();
   }
 
   // A load from shared memory waits behind the products that are under way, so each comes before them.
-  MAMBA3_DEVICE void reverse_step(Step& here) {
+  MAMBA3_DEVICE void reverse_step(int nth, bool stored) {
+    shared.multiplied.await_earlier(at.chunks);  // frees the tiles
+    replayed.fetch(nth, stored, this->entering_state(0), shared.state_fetched.at(at.chunks));
+    Step& here = this->await_step(at.step);
     auto& tiles = shared.values[Block::stage(at.step)];
     const Keys<C>&sQ = this->keys(kQ, at), &sK = this->keys(kK, at);
     Tile &sX = this->template staged<kX>(at), &sdY = this->template staged<kDY>(at);
 
-    shared.multiplied.await_earlier(at.chunks);  // frees the tiles
     const PerToken<C> in = own_tokens<C>(here.weights.in);
     const PerRank<C::R> mimo_v = shared.factors.v.get();
     ValueFragment<C> v = tiles[kV].load();

@@ -23,7 +23,8 @@ struct Consumer : ForwardBlock<C, Outputs> {
   MAMBA3_DEVICE void run() {
     own.factors.fill(p, unit());
     warpgroups::sync(1 + nth, 1);  // publishes the factors
-    if (Outputs && !enters_sequence<false>(chunk_at(p, span.begin))) rS.load(p, sweep.carry, this->segment - 1, unit());
+    if (Outputs && !enters_sequence<false>(chunk_at(p, span.begin)))
+      rS.load(p, sweep.carry, entering_part<false>(sweep.carry, this->segment), unit());
 
     // What seldom happens stays outside the inner loop, and so out of the instruction cache.
     const int events = Chunk::kOpensSequence | (sweep.checkpoints ? Chunk::kOpensInterval : 0);
@@ -33,8 +34,7 @@ struct Consumer : ForwardBlock<C, Outputs> {
       int left;
 #pragma unroll 1
       do {
-        const Weights<C>& weights = own.steps[step % unsigned{Block::Shared::kSteps}].weights;
-        Outputs ? sweep_chunk(weights, step) : carry_chunk(weights, step);
+        Outputs ? sweep_chunk(shared.record(step, nth), step) : carry_chunk(shared.record(step, nth), step);
         left = bits;
         bits = ++step < this->steps() ? await_step(step) : events;
       } while (!(bits & events));
@@ -51,7 +51,7 @@ struct Consumer : ForwardBlock<C, Outputs> {
   // Returns the chunk's bits.
   MAMBA3_DEVICE int await_step(int step) const {
     own.v_fetched.await(step);
-    return own.steps[step % unsigned{Block::Shared::kSteps}].bits;
+    return shared.record(step, nth).bits;
   }
 
   MAMBA3_DEVICE void enter(int index, int bits) {
@@ -65,8 +65,17 @@ struct Consumer : ForwardBlock<C, Outputs> {
     });
   }
 
-  MAMBA3_DEVICE void carry_chunk(const Weights<C>& weights, int step) {
-    const auto v = shared.v[nth][step % unsigned{Block::Shared::kValueStages}].load();
+  static MAMBA3_DEVICE ValueFragment<C> load(const typename Block::Shared::Fetched& tile, const Skipped& skipped) {
+    if constexpr (kUnaligned<C>) {
+      return tile.load(skipped);
+    } else {
+      return tile.load();
+    }
+  }
+
+  MAMBA3_DEVICE void carry_chunk(const ForwardStep<C>& record, int step) {
+    const Weights<C>& weights = record.weights;
+    const auto v = load(shared.v[nth][step % unsigned{Block::Shared::kValueStages}], record.v_skipped);
     Fragment rX_out = weigh_values(v, own.factors, weights.out);
     rS.scale(weights.decay());
     own.v_read.release(step);
@@ -79,12 +88,13 @@ struct Consumer : ForwardBlock<C, Outputs> {
   }
 
   // A load from shared memory waits behind the products that are under way, so each comes before them.
-  MAMBA3_DEVICE void sweep_chunk(const Weights<C>& weights, int step) {
+  MAMBA3_DEVICE void sweep_chunk(const ForwardStep<C>& record, int step) {
+    const Weights<C>& weights = record.weights;
     const Keys<C>&sQ = shared.prepared(step, nth)[kQ], &sK = shared.prepared(step, nth)[Outputs];
     Tile& sA = shared.A[nth];
 
     // A = mask(Q K^T) + D
-    const ValueFragment<C> v = shared.v[nth][0].load();
+    const ValueFragment<C> v = load(shared.v[nth][0], record.v_skipped);
     const CausalMask<C> mask(weights, own.factors.D, own_warp);
     const PerRank<C::R> mimo_v = own.factors.v.get();
     const PerToken<C> out = own_tokens<C>(weights.out);
@@ -127,7 +137,7 @@ struct Consumer : ForwardBlock<C, Outputs> {
     if constexpr (C::kMamba2) own.factors.add_skip(rY, unpack(rX));
     own.z_fetched.await(step);
 
-    stage_outputs(rY, [&] {
+    stage_outputs(record, rY, [&] {
       // Y^T += X^T A^T: the chunk's own share
       begin_products(rY, rX);
       multiply<kAdd, kPlain>(rY, rX, sA);
@@ -140,13 +150,13 @@ struct Consumer : ForwardBlock<C, Outputs> {
 
   // y = the sum over ranks of mimo_o gate(z) Y. rY is complete only after `finish_Y`.
   template <class Finish>
-  MAMBA3_DEVICE void stage_outputs(Accumulator& rY, Finish finish_Y) const {
-    ValueTile<C>& tile = shared.z[nth];
+  MAMBA3_DEVICE void stage_outputs(const ForwardStep<C>& record, Accumulator& rY, Finish finish_Y) const {
+    ValueTile<C>& tile = shared.y(nth);
     if constexpr (C::kMamba2) {
       finish_Y();
       tile.store(sum_ranks<C>(rY, own.factors.v.get()));
     } else {
-      const PerValue<C> z = tile.load().numbers();
+      const PerValue<C> z = load(shared.z[nth], record.z_skipped).numbers();
       const Accumulator half = spread(z, own.factors.half_z);
       const PerRank<C::R> o = own.factors.o.get();
       finish_Y();
@@ -157,6 +167,7 @@ struct Consumer : ForwardBlock<C, Outputs> {
       for_elements<C>(half, [&](int r, int k, int h, int e, float x) {
         if (r == 0) y.x[k][h][e] *= C::R == 1 ? x : z.x[k][h][e];
       });
+      if constexpr (kUnaligned<C>) warpgroups::sync(1 + nth, 1);  // frees z, whose columns lie elsewhere than y's
       tile.store(y);
     }
   }

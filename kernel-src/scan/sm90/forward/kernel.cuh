@@ -1,20 +1,12 @@
 // Hopper's forward sweep and its carry. shared.cuh shows how the warps work together.
 #pragma once
 
-#include "scan/sm90/forward/angle_warp.cuh"
 #include "scan/sm90/forward/consumer.cuh"
+#include "scan/sm90/forward/key_warp.cuh"
 #include "scan/sm90/forward/producer.cuh"
 #include "scan/sm90/forward/value_warp.cuh"
 
 namespace mamba3::sm90 {
-
-// The chunks whose tokens reach the state that a segment hands on.
-MAMBA3_DEVICE Span handed_span(const Problem& p, Span whole) {
-  if (whole.begin == whole.end) return whole;
-  const Chunk edge = chunk_at(p, whole.end - 1);
-  if (leaves_sequence<false>(edge)) return {whole.end, whole.end};
-  return {max(whole.begin, sequence_span(p, edge.sequence).begin), whole.end};
-}
 
 // For each thread. Two consumers, the producer and the single warps have 512 together.
 struct Registers {
@@ -25,9 +17,9 @@ struct Registers {
 
 template <class C, bool Outputs>
 constexpr Registers forward_registers() {
-  if (!Outputs) return {160, 72};
+  if (!Outputs) return {160, 64};
   if (C::kMamba2) return {216, 56};
-  return C::kPanels == 1 && C::R < 4 ? Registers{160, 72} : Registers{176, 48};
+  return C::kPanels == 1 && C::R < 4 ? Registers{160, 64} : Registers{176, 48};
 }
 
 template <class C, bool Outputs>
@@ -39,13 +31,12 @@ __global__ void __launch_bounds__(warpgroups::kSize* warpgroups::kCount, 1)
   const int group_units = p.units / p.G, group_blocks = forward_blocks(p) / p.G;
   const int segment = blockIdx.x / forward_blocks(p), nth = blockIdx.x % forward_blocks(p);
   const int in_group = nth % group_blocks * kForwardUnits, first = nth / group_blocks * group_units + in_group;
-  const Span whole = segment_span(p, sweep.carry.cut, segment);
-  const ForwardBlock<C, Outputs> block{
-      p, sweep, shared, segment, first, first + (in_group + 1 < group_units), Outputs ? whole : handed_span(p, whole)};
+  const Span span = Outputs ? segment_span(p, sweep.carry.cut, segment) : handed_span<false>(p, sweep.carry, segment);
+  const ForwardBlock<C, Outputs> block{p, sweep, shared, segment, first, first + (in_group + 1 < group_units), span};
   const int role = warpgroups::index(), own_warp = __shfl_sync(kAllLanes, warp(), 0);
   if (block.steps() == 0) {
     if (!Outputs && role < kForwardUnits && threadIdx.x == 0)
-      sweep.carry.links[block.slot(block.unit(role))] = {Link::kNothing, 0};
+      sweep.carry.links[block.slot(segment, block.unit(role))] = {Link::kNothing, 0};
     return;
   }
   if (role == 0 && threadIdx.x == 0) shared.init();
@@ -60,7 +51,7 @@ __global__ void __launch_bounds__(warpgroups::kSize* warpgroups::kCount, 1)
   } else {
     warpgroups::take_registers<kRegisters.single>();
     if (own_warp < kForwardUnits) {
-      AngleWarp<C, Outputs>{block, own_warp}.run();
+      KeyWarp<C, Outputs>{block, own_warp}.run();
     } else {
       ValueWarp<C, Outputs>{block, own_warp - kForwardUnits}.run();
     }

@@ -26,7 +26,7 @@ struct ValueWarp : ForwardBlock<C, Outputs> {
       write_y();
     } else if (lane() == 0) {
       const bool fresh = enters_sequence<false>(chunk_at(p, span.begin));
-      sweep.carry.links[this->slot(unit)] = {fresh ? Link::kFresh : Link::kContinued, span_decay};
+      sweep.carry.links[this->slot(this->segment, unit)] = {fresh ? Link::kFresh : Link::kContinued, span_decay};
     }
   }
 
@@ -51,7 +51,7 @@ struct ValueWarp : ForwardBlock<C, Outputs> {
 #pragma unroll 1
     for (int start = run.first.start, last = step + run.chunks; step < last; ++step, start += C::T) {
       const Chunk chunk = describe_chunk(p, batch, 0, begin, end, start);
-      ForwardStep<C>& record = own.steps[step % unsigned{Block::Shared::kSteps}];
+      ForwardStep<C>& record = shared.record(step, nth);
       const Loaded here = Outputs ? load(scalars, start, end) : loaded;
       weigh(scalars, here, end - start, record.weights, [&] {
         if constexpr (!Outputs) loaded = load(scalars, start + C::T, end);
@@ -69,29 +69,41 @@ struct ValueWarp : ForwardBlock<C, Outputs> {
   }
 
   MAMBA3_DEVICE void fetch_v(const Chunk& chunk) {
-    ValueTile<C>& v = shared.v[nth][step % unsigned{Block::Shared::kValueStages}];
-    if (bulk::elect()) {
-      const uint32_t barrier = landing.barrier(count(chunk), own.v_fetched.at(step));
-      bulk::expect(barrier, sizeof v);
-      v.fetch(sweep.v_map, chunk, unit, barrier);
-      if constexpr (Outputs) {
-        bulk::prefetch_box(sweep.v_map, unit.first_column, chunk.start + C::T, unit.head, chunk.batch);
-        if (!C::kMamba2) bulk::prefetch_box(sweep.z_map, unit.first_column, chunk.start + C::T, unit.head, chunk.batch);
+    auto& v = shared.v[nth][step % unsigned{Block::Shared::kValueStages}];
+    if constexpr (kUnaligned<C>) {
+      v.fetch(p, p.in.v, chunk, unit, shared.record(step, nth).v_skipped, own.v_fetched.at(step));
+    } else {
+      if (bulk::elect()) {
+        const uint32_t barrier = landing.barrier(count(chunk), own.v_fetched.at(step));
+        bulk::expect(barrier, sizeof v);
+        v.fetch(sweep.v_map, chunk, unit, barrier);
+        if (Outputs) prefetch_next(sweep.v_map, chunk);
+        if (Outputs && !C::kMamba2) prefetch_next(sweep.z_map, chunk);
       }
+      landing.finish(count(chunk), own.v_fetched.at(step), [&] { landing.clear_rows(v, count(chunk)); });
     }
-    landing.finish(count(chunk), own.v_fetched.at(step), [&] { landing.clear_rows(v, count(chunk)); });
+  }
+
+  MAMBA3_DEVICE void prefetch_next(const TensorMap& map, const Chunk& chunk) const {
+    bulk::prefetch_box(map, unit.first_column, chunk.start + C::T, unit.head, chunk.batch);
   }
 
   // For Mamba-2 this only frees the tile for y.
   MAMBA3_DEVICE void fetch_z(const Chunk& chunk) const {
-    if (!bulk::elect()) return;
-    bulk::expect(own.z_fetched.at(step), C::kMamba2 ? 0 : sizeof(ValueTile<C>));
-    if constexpr (!C::kMamba2) shared.z[nth].fetch(sweep.z_map, chunk, unit, own.z_fetched.at(step));
+    const uint32_t barrier = own.z_fetched.at(step);
+    if constexpr (C::kMamba2) {
+      own.z_fetched.arrive(step);
+    } else if constexpr (kUnaligned<C>) {
+      shared.z[nth].fetch(p, p.in.z, chunk, unit, shared.record(step, nth).z_skipped, barrier);
+    } else if (bulk::elect()) {
+      bulk::expect(barrier, sizeof shared.z[nth]);
+      shared.z[nth].fetch(sweep.z_map, chunk, unit, barrier);
+    }
   }
 
   MAMBA3_DEVICE void write_y() const {
     own.y_staged.await_earlier(step);
-    shared.z[nth].write(p, sweep.y_map, sweep.y, unwritten, unit);
+    shared.y(nth).write(p, sweep.y_map, sweep.y, unwritten, unit);
     ValueTile<C>::await_writes();
   }
 
@@ -111,7 +123,7 @@ struct ValueWarp : ForwardBlock<C, Outputs> {
     return loaded;
   }
 
-  // As TokenWeights and write_tables. Past the sequence's end, after `tokens`, a token has no weight and does not
+  // As TokenWeights and TableWriter. Past the sequence's end, after `tokens`, a token has no weight and does not
   // decay. `reload` is called once `loaded` has been read.
   template <class Reload>
   MAMBA3_DEVICE void weigh(const Scalars& scalars, const Loaded& loaded, int tokens, Weights<C>& weights,

@@ -15,6 +15,11 @@ inline uint32_t load_shared(uint32_t address) { return *reinterpret_cast<uint32_
 inline void copy_async_16(uint32_t target, const void* source, bool valid) {
   emulator::start_copy(target, valid ? source : nullptr, 16);
 }
+inline void copy_async_bytes_if(bool wanted, uint32_t target, const void* source, int bytes) {
+  emulator::require(!wanted || reinterpret_cast<uintptr_t>(source) % 16 == 0, "misaligned copy");
+  for (int i = 0; wanted && i < 16; i += 2)
+    emulator::start_copy(target + i, i < bytes ? static_cast<const char*>(source) + i : nullptr, 2);
+}
 inline void copy_async_8(uint32_t target, const void* source) { emulator::start_copy(target, source, 8); }
 inline void copy_async_4_if(bool wanted, uint32_t target, const void* source) {
   if (wanted) emulator::start_copy(target, source, 4);

@@ -11,14 +11,19 @@ constexpr int kSize = 128, kCount = 4;
 
 inline int index() { return threadIdx.y; }
 
-inline void sync(int name, int groups) {
-  static struct {
-    int arrived, passed;
-  } barriers[16];
+inline struct {
+  int arrived, passed;
+} barriers[16];
+
+inline void arrive(int name, int groups) {
   auto& barrier = barriers[name];
-  const int before = barrier.passed;
-  if (++barrier.arrived == kSize * groups) barrier = {0, before + 1};
-  emulator::await([&] { return barrier.passed != before; });
+  if (++barrier.arrived == kSize * groups) barrier = {0, barrier.passed + 1};
+}
+
+inline void sync(int name, int groups) {
+  const int before = barriers[name].passed;
+  arrive(name, groups);
+  emulator::await([&] { return barriers[name].passed != before; });
 }
 
 template <int>
