@@ -80,8 +80,9 @@ def forward(
 
     The CUDA backend reads q and k in place if their rows are contiguous and aligned to 16 bytes, and v, z and y's
     gradient if they are aligned to 4 elements (8 in bfloat16). Otherwise it copies them first, as it does float64
-    inputs. It ignores chunk_size. There a NaN angle shows in y and the state's ssm, but not in its angle and k. A call
-    without tokens succeeds on every backend. Double backward and forward-mode derivatives raise RuntimeError.
+    inputs; only Hopper's own forward pass reads v and z however they are aligned. It ignores chunk_size. There a NaN
+    angle shows in y and the state's ssm, but not in its angle and k. A call without tokens succeeds on every backend.
+    Double backward and forward-mode derivatives raise RuntimeError.
 
     >>> qk, v, bias = torch.randn(2, 9, 1, 1, 16), torch.randn(2, 9, 4, 8), torch.ones(4, 1, 16)
     >>> angles, dt = torch.randn(2, 9, 4, 8), torch.rand(2, 4, 9)
