@@ -1,6 +1,8 @@
-// A thread group of up to 64 lanes takes a tile of one channel's tokens, and each lane 16 bytes of it at a time. Packs
+// A thread group of up to 32 lanes takes a tile of one channel's tokens, and each lane 16 bytes of it at a time. Packs
 // follow the alignment of the result's row, so for any S only those at a row's ends are moved by the element. A lane
 // reads its neighbours' tokens again, from L1.
+#include <algorithm>
+
 #include "conv/layouts.h"
 #include "conv/taps.cuh"
 #include "device/launch.cuh"
@@ -8,42 +10,38 @@
 namespace mamba3::channel_first {
 namespace {
 
-// Plain rows are whole, aligned packs with no initial state. Their backward kernel leaves out the branches for all
-// else, with which its unrolled loop outgrows the instruction cache.
+// Plain rows are whole, aligned packs with no initial state. Their kernels leave out the branches for all else.
 enum class Kind { Plain, General, Packed };
 
 constexpr int kThreads = 128;
-constexpr int kTilePacks = 512;
 constexpr int kHalo = 4;  // tokens in the pack on either side
 
 // Packs of a lane: enough to pay for reading the taps, and in backward for adding the lanes' sums. With fewer, the
-// blocks that run together cover less memory, which float32's rows gain more by.
+// blocks that run together cover less memory, which matters more to float32.
 constexpr int kForwardPacks = 8;
 constexpr int backward_packs(const Conv& c) { return c.x.dtype == Dtype::Float32 ? 8 : 16; }
 
 // Packs whose loads are in flight together. Blocks on a multiprocessor, which set the registers.
 constexpr int kForwardBatch = 4, kForwardBlocks = 6;
+template <Kind K>
+constexpr int kBackwardBatch = K == Kind::Packed ? 3 : 1;
+template <Kind K>
+constexpr int kBackwardBlocks = K == Kind::Packed ? 4 : 6;
+template <Dtype D>
+constexpr int kPlainBackwardBlocks = D == Dtype::Float32 ? 7 : 6;
 
-struct Tuning {
-  int batch, blocks;
-};
-
-constexpr Tuning backward_tuning(Dtype dtype, Kind kind) {
-  if (kind == Kind::Plain) return dtype == Dtype::Float32 ? Tuning{1, 8} : Tuning{4, 4};
-  return kind == Kind::Packed ? Tuning{3, 4} : Tuning{1, 6};
-}
-
+// A lane gets about `wanted` packs, or up to half as many again if that saves a group.
 struct Grouping {
-  int lanes, tiles;  // of a thread group, and in a row
+  int lanes = 1, tiles, lane_packs;  // of a thread group, in a row, and of a lane
 
-  Grouping(const Conv& c, int lane_packs) : lanes(1) {
+  Grouping(const Conv& c, int wanted) {
     const int V = c.x.dtype == Dtype::Float32 ? 4 : 8, packs = pieces(c.S + (c.S % V ? V - 1 : 0), V);
     while (lanes < 8 && lanes * kForwardBatch < packs) lanes *= 2;  // eight move a whole line of 128 bytes
-    while (lanes * lane_packs < kTilePacks && lanes * lane_packs * 3 / 2 < packs) lanes *= 2;
-    tiles = pieces(packs, kTilePacks);
+    while (lanes < 32 && lanes * wanted * 3 / 2 < packs) lanes *= 2;
+    tiles = std::max(pieces(packs - lanes * wanted / 2, lanes * wanted), 1);
+    lane_packs = pieces(packs, tiles * lanes);
   }
 
-  constexpr int warps() const { return pieces(lanes, 32); }
   int64_t blocks(const Conv& c) const { return pieces(c.B * c.C * tiles, kThreads / lanes); }
 };
 
@@ -63,9 +61,10 @@ struct Place {
     const int64_t row = present ? thread_group / grouping.tiles : 0;
     tile = present ? thread_group - row * grouping.tiles : 0, batch = row / c.C, channel = row - batch * c.C;
     result = elements<D>(results, row * c.S);
-    const int first = tile * kTilePacks * V - (K == Kind::Plain ? 0 : static_cast<int>(row * c.S & (V - 1)));
+    const int tokens = grouping.lane_packs * step;
+    const int first = tile * tokens - (K == Kind::Plain ? 0 : static_cast<int>(row * c.S & (V - 1)));
     start = first + (threadIdx.x & (grouping.lanes - 1)) * V;
-    end = present ? min(first + kTilePacks * V, c.S) : first;
+    end = present ? min(first + tokens, c.S) : first;
   }
 
   MAMBA3_DEVICE void store(int S, int t, const float* values) const {
@@ -202,11 +201,25 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocks)
   }
 }
 
+// Adds up the group's sums, as its tile's part of the parameters' gradients.
+template <Dtype D, Kind K>
+MAMBA3_DEVICE void write_sums(const Conv& c, const ConvGradients& d, const Grouping& grouping, const Place<D, K>& p,
+                              Taps sums) {
+#pragma unroll 1
+  for (int step = grouping.lanes / 2; step > 0; step /= 2) {
+#pragma unroll
+    for (int k = 0; k < kTaps; ++k) sums.weight[k] += __shfl_xor_sync(kAllLanes, sums.weight[k], step);
+    sums.bias += __shfl_xor_sync(kAllLanes, sums.bias, step);
+  }
+  if (p.present && (threadIdx.x & (grouping.lanes - 1)) == 0) {
+    write_part(d, c.filter.W, p.batch * grouping.tiles + p.tile, p.channel, sums);
+  }
+}
+
 // A pack's dx also needs the gradients at the next kReach tokens.
 template <Dtype D, Kind K>
-__global__ void __launch_bounds__(kThreads, backward_tuning(D, K).blocks)
+__global__ void __launch_bounds__(kThreads, kBackwardBlocks<K>)
     backward_kernel(const __grid_constant__ Conv c, const __grid_constant__ ConvGradients d, const Grouping grouping) {
-  constexpr int kBatch = backward_tuning(D, K).batch;
   using Input = Reader<D, K, true, true>;
   using Gradient = Reader<D, K, false, true>;
   const Place<D, K> p(c, grouping, d.x);
@@ -216,16 +229,16 @@ __global__ void __launch_bounds__(kThreads, backward_tuning(D, K).blocks)
   const Initial initial(c, p);
   Taps sums{};
 #pragma unroll 1
-  for (int first = p.start; first < p.end; first += kBatch * p.step) {
-    typename Input::Loaded loaded[kBatch];
-    typename Gradient::Loaded dloaded[kBatch];
+  for (int first = p.start; first < p.end; first += kBackwardBatch<K> * p.step) {
+    typename Input::Loaded loaded[kBackwardBatch<K>];
+    typename Gradient::Loaded dloaded[kBackwardBatch<K>];
 #pragma unroll
-    for (int j = 0; j < kBatch; ++j) {
+    for (int j = 0; j < kBackwardBatch<K>; ++j) {
       const int t = first + j * p.step;
       loaded[j] = input.load(t < p.end, t), dloaded[j] = gradient.load(t < p.end, t);
     }
 #pragma unroll
-    for (int j = 0; j < kBatch; ++j) {
+    for (int j = 0; j < kBackwardBatch<K>; ++j) {
       const int t = first + j * p.step;
       if (t >= p.end) break;
       const auto links = links_at<K>(c, p.batch, t);
@@ -239,16 +252,57 @@ __global__ void __launch_bounds__(kThreads, backward_tuning(D, K).blocks)
       p.store(c.S, t, dx + kHalo);
     }
   }
+  write_sums(c, d, grouping, p, sums);
+}
+
+// The same for plain rows, without finding any token's gradient twice. A group walks its tile from the end, so a lane
+// gets the next tokens' from its neighbour, and the last lane from the first lane's pack before.
+template <Dtype D>
+__global__ void __launch_bounds__(kThreads, kPlainBackwardBlocks<D>)
+    plain_backward_kernel(const __grid_constant__ Conv c, const __grid_constant__ ConvGradients d,
+                          const Grouping grouping) {
+  using Input = Reader<D, Kind::Plain, true, false>;
+  using Gradient = Reader<D, Kind::Plain, false, false>;
+  constexpr int V = Input::V;
+  const Place<D, Kind::Plain> p(c, grouping, d.x);
+  const Input input(c.x, p, c.S);
+  const Gradient gradient(d.out, p, c.S);
+  const Unbroken links{c.filter.W};
+  const bool leads = (lane() & (grouping.lanes - 1)) == 0;
+  const int neighbour = (lane() & -grouping.lanes) | ((lane() + 1) & (grouping.lanes - 1));
+
+  // A row of several tiles starts with the pack after this tile, for the first lane alone.
+  int t = p.start + (grouping.lane_packs - (grouping.tiles == 1)) * p.step;
+  const bool wanted = t < p.end || (leads && t < c.S && p.present);
+  typename Input::Loaded loaded = input.load(wanted, t);
+  typename Gradient::Loaded dloaded = gradient.load(wanted, t);
+  const Taps taps = read_taps(c.filter, p.channel);
+  Taps sums{};
+  float earlier[kReach] = {};
 #pragma unroll 1
-  for (int step = min(grouping.lanes, 32) / 2; step > 0; step /= 2) {
+  for (; t >= p.start; t -= p.step) {
+    float x[Input::kSize], dout[Input::kSize], dsums[V + kReach], dx[V];
+    input.get(loaded, t, x), gradient.get(dloaded, t, dout);
+    const int next = t - p.step;
+    const bool has_next = next >= p.start && next < p.end;
+    loaded = input.load(has_next, next), dloaded = gradient.load(has_next, next);
 #pragma unroll
-    for (int k = 0; k < kTaps; ++k) sums.weight[k] += __shfl_xor_sync(kAllLanes, sums.weight[k], step);
-    sums.bias += __shfl_xor_sync(kAllLanes, sums.bias, step);
+    for (int i = 0; i < V; ++i) dsums[i] = before_activation(c.filter, taps, x + kHalo + i, links, i, dout[kHalo + i]);
+#pragma unroll
+    for (int k = 0; k < kReach; ++k) {
+      dsums[V + k] = __shfl_sync(kAllLanes, leads ? earlier[k] : dsums[k], neighbour), earlier[k] = dsums[k];
+    }
+    if (t >= p.end) continue;
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      add_to_sums(x + kHalo + i, links, i, dsums[i], sums);
+      dx[i] = taps.weight[0] * dsums[i];
+#pragma unroll
+      for (int k = 1; k < kTaps; ++k) dx[i] = links.sees(i + k, k) ? fmaf(taps.weight[k], dsums[i + k], dx[i]) : dx[i];
+    }
+    p.store(c.S, t, dx);
   }
-  const int in_group = threadIdx.x & (grouping.lanes - 1);
-  if (p.present && in_group % 32 == 0) {  // each warp of a group has a part
-    write_part(d, c.filter.W, (p.batch * grouping.tiles + p.tile) * grouping.warps() + in_group / 32, p.channel, sums);
-  }
+  write_sums(c, d, grouping, p, sums);
 }
 
 bool is_plain(const Conv& c, const Values& t) {
@@ -262,22 +316,20 @@ cudaError_t forward(const Conv& c, const Values& out, cudaStream_t stream) {
   const Grouping grouping(c, kForwardPacks);
   return pick_dtype(c.x.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
-    return launch(c.flags ? forward_kernel<D, Kind::Packed> : forward_kernel<D, Kind::General>, grouping.blocks(c),
-                  kThreads, 0, stream, c, out, grouping);
+    auto kernel = c.flags ? forward_kernel<D, Kind::Packed> : forward_kernel<D, Kind::General>;
+    if (is_plain(c, c.x)) kernel = forward_kernel<D, Kind::Plain>;
+    return launch(kernel, grouping.blocks(c), kThreads, 0, stream, c, out, grouping);
   });
 }
 
-int64_t parts(const Conv& c) {
-  const Grouping grouping(c, backward_packs(c));
-  return c.B * grouping.tiles * grouping.warps();
-}
+int64_t parts(const Conv& c) { return c.B * Grouping(c, backward_packs(c)).tiles; }
 
 cudaError_t backward(const Conv& c, const ConvGradients& d, cudaStream_t stream) {
   const Grouping grouping(c, backward_packs(c));
   return pick_dtype(c.x.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
     auto kernel = c.flags ? backward_kernel<D, Kind::Packed> : backward_kernel<D, Kind::General>;
-    if (is_plain(c, c.x) && is_plain(c, d.out)) kernel = backward_kernel<D, Kind::Plain>;
+    if (is_plain(c, c.x) && is_plain(c, d.out)) kernel = plain_backward_kernel<D>;
     return launch(kernel, grouping.blocks(c), kThreads, 0, stream, c, d, grouping);
   });
 }

@@ -98,20 +98,35 @@ MAMBA3_DEVICE float activate(const Filter& f, float sum) {
   return f.silu ? sum * gate : sum;
 }
 
+// The gradient of `convolve`'s result.
+template <class Seen>
+MAMBA3_DEVICE float before_activation(const Filter& f, const Taps& taps, const float* x, const Seen& links, int token,
+                                      float dout) {
+  const float sum = convolve(taps, x, links, token), slope = silu_slope(sum, sigmoid(sum));
+  return f.silu ? dout * slope : dout;
+}
+
+template <class Seen>
+MAMBA3_DEVICE void add_to_sums(const float* x, const Seen& links, int token, float dsum, Taps& sums) {
+  sums.weight[0] = fmaf(x[0], dsum, sums.weight[0]), sums.bias += dsum;
+#pragma unroll
+  for (int k = 1; k < kTaps; ++k) {
+    if (links.sees(token, k)) sums.weight[k] = fmaf(x[-k], dsum, sums.weight[k]);
+  }
+}
+
 // Sends the gradient of a token's output to its own dx, which it starts, and to the earlier ones. If the token is
 // `counted`, also to the parameters' sums.
 template <class Seen>
 MAMBA3_DEVICE void differentiate(const Filter& f, const Taps& taps, const float* x, const Seen& links, int token,
                                  float dout, float* dx, bool counted, Taps& sums) {
-  const float sum = convolve(taps, x, links, token), slope = silu_slope(sum, sigmoid(sum));
-  const float dsum = f.silu ? dout * slope : dout;
+  const float dsum = before_activation(f, taps, x, links, token, dout);
   dx[0] = taps.weight[0] * dsum;
-  if (counted) sums.weight[0] = fmaf(x[0], dsum, sums.weight[0]), sums.bias += dsum;
 #pragma unroll
   for (int k = 1; k < kTaps; ++k) {
     if (links.sees(token, k)) dx[-k] = fmaf(taps.weight[k], dsum, dx[-k]);
-    if (counted && links.sees(token, k)) sums.weight[k] = fmaf(x[-k], dsum, sums.weight[k]);
   }
+  if (counted) add_to_sums(x, links, token, dsum, sums);
 }
 
 }  // namespace mamba3

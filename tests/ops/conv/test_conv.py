@@ -53,10 +53,12 @@ def test_lengths_with_states(layout, dtype, backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("S", [1600, 2048, 4104])
-def test_long_rows_that_two_warps_share(dtype, S, backend):
-    check(draw("first", dtype, C=3, S=S), backend)
-    check(draw("first", dtype, C=3, S=S, seq_idx=numbered([130, S - 130], [S - 1, 1])), backend)
+@pytest.mark.parametrize("S", [8, 16, 40, 136, 776, 1600, 2048, 2053, 9000])
+def test_rows_of_each_grouping(dtype, S, backend):
+    """From one lane for a row to several warps, whose last tile is short."""
+    for W in (2, 4):
+        check(draw("first", dtype, C=3, S=S, W=W), backend)
+    check(draw("first", dtype, C=3, S=S, seq_idx=numbered([5, S - 5], [S - 1, 1])), backend)
 
 
 @layouts
