@@ -422,6 +422,7 @@ CALLS = {
     "mhc-full": (hyper_connections, (2, 1024, 20), {}),
     "mhc-few": (hyper_connections, (1, 48, 20), {}),
     "mhc-connection-full": (hyper_connection, (2, 1024, 20), {}),
+    "mhc-connection-wide": (hyper_connection, (1, 2048, 64), {}),
     "mhc-connection-float32": (hyper_connection, (1, 1000, 20), {"dtype": torch.float32}),
     "mhc-connection-in-place": (hyper_connection, (1, 1000, 20), {"n": 5}),
     "det-full": (reductions, (1024, 2048, 64), {}),

@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 
-from harness import DEVICE, GPU, assert_same_bits, mamba3, needs_gpu
+from harness import DEVICE, GPU, assert_same_bits, error, mamba3, needs_gpu
 from mhc_problems import BF16, NAMES, assert_near, check, cotangent, draw, each_tensor, mhc, named, with_gradients
 
 
@@ -65,6 +65,18 @@ def test_post_at_full_size(h):
 @needs_gpu
 def test_pre_at_full_size():
     check("mhc_pre", draw("mhc_pre", (2, 1024), h=7168, weighted=True))
+
+
+@pytest.mark.parametrize(("n", "h", "M"), [(4, 256, 24), (4, 208, 4), (6, 144, 48), *[(4, 7168, 24)] * GPU])
+def test_the_projection_with_paired_terms_keeps_float32s_accuracy(n, h, M, triton_kernels, monkeypatch):
+    projection = importlib.import_module(f"{mamba3.__name__}.ops.mhc.kernels.projection")
+    monkeypatch.setattr(projection, "FORWARD", projection.FORWARD._replace(paired=True))  # as a wide stream's is
+    torch.manual_seed(0)
+    stream, fn = torch.randn(2000 if GPU else 5, n, h, device=DEVICE).to(BF16), torch.randn(M, n * h, device=DEVICE)
+    products, squares = projection.project(mamba3.ops.mhc.args.Pre(stream, fn, fn[0, :3], fn[:, 0], 1e-6, 1e-6))
+    rows = stream.flatten(1).double()
+    assert error(products.sum(0), rows @ fn.double().T) < 1e-6
+    assert error(squares.sum(0), rows.square().sum(1)) < 1e-6
 
 
 @pytest.mark.parametrize("name", ["mhc_post", "mhc_pre"])

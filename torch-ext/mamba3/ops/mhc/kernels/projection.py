@@ -17,13 +17,14 @@ class Tiling(NamedTuple):
     columns: int
     warps: int
     stages: int
+    paired: bool = False  # fn's two lower terms make one product, with a bfloat16 stream
 
 
 # Each tile of tokens reads fn's terms from L2, so a tall one reads the least. Two programs fit an H100's processor.
 FORWARD = Tiling(128, 64, 8, 3)
 BACKWARD = Tiling(64, 64, 4, 3)
 # One program fills a processor that has 227 KiB of shared memory, and reads a wide stream in longer runs.
-WIDE_FORWARD, WIDE_STREAM, WIDE_SHARED_BYTES = Tiling(128, 128, 8, 4), 4096, 227 * 1024
+WIDE_FORWARD, WIDE_STREAM, WIDE_SHARED_BYTES = Tiling(128, 128, 8, 4, True), 4096, 227 * 1024
 # For terms of the stream, for n > 4, and for the 64 KiB of shared memory of AMD's GPUs.
 SMALL_FORWARD = Tiling(64, 64, 4, 2)
 SMALL_BACKWARD = Tiling(32, 64, 4, 2)
@@ -32,6 +33,7 @@ MIN_STEPS = 10  # tiles of a program, so that its partial sums stay small beside
 MAX_SPLITS = 4  # of the forward's sum; the next kernel reads them one by one
 BACKWARD_PROGRAMS = 1584  # several waves on the largest GPUs
 _ROWS = 32  # of fn in a forward program
+_VECTOR_WIDTH = 16  # with another h, Triton loads by the element, and a paired product would spill
 _SPLIT_BLOCK = 1024
 
 
@@ -65,6 +67,7 @@ def project(p: Pre) -> tuple[Tensor, Tensor]:
         cdiv(T, tiling.tokens) * splits * cdiv(M, rows),
         *(p.residual, p.residual.stride(), terms, products, squares, T, h, splits, steps),
         *(n, M, rows, TERMS[p.residual.dtype], tiling.tokens, tiling.columns),
+        PAIRED=tiling.paired and h % _VECTOR_WIDTH == 0,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
@@ -121,23 +124,41 @@ def _project(
     STREAM_TERMS: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PAIRED: tl.constexpr,
 ) -> None:
     GROUPS: tl.constexpr = (M + ROWS - 1) // ROWS
     group, program = tl.program_id(0) % GROUPS, tl.program_id(0) // GROUPS
     part, across = program % splits, tl.cdiv(h, COLUMNS)
     t = (program // splits).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     rows = group * ROWS + tl.arange(0, ROWS)
-    tokens, weights = residual + t[:, None] * strides[0], terms + rows[None, :].to(tl.int64) * (3 * N) * h
+    columns, pairs = tl.arange(0, COLUMNS), tl.arange(0, 2 * ROWS)
+    pair_rows = group * ROWS + pairs % ROWS
+    tokens = residual + t[:, None] * strides[0] + columns[None, :].to(tl.int64) * strides[2]
+    weights = terms + rows[None, :].to(tl.int64) * (3 * N) * h + columns[:, None]
+    lower_weights = terms + (pair_rows * 3 + 1 + pairs // ROWS)[None, :].to(tl.int64) * N * h + columns[:, None]
 
     total, squared = tl.zeros((TOKENS, ROWS), tl.float32), tl.zeros((TOKENS, COLUMNS), tl.float32)
+    lower = tl.zeros((TOKENS, 2 * ROWS), tl.float32)
     for tile in range(part * steps, tl.minimum((part + 1) * steps, N * across)):
-        i = tl.cast(tile // across, tl.int64)
-        c = tile % across * COLUMNS + tl.arange(0, COLUMNS)
-        offsets = i * strides[1] + c[None, :].to(tl.int64) * strides[2]
-        r = tl.load(tokens + offsets, mask=(t < T)[:, None] & (c < h)[None, :], other=0.0)
-        w = load_terms(weights + (i * h + c[:, None]), N * h, (c < h)[:, None] & (rows < M)[None, :])
-        squared += r.to(tl.float32) * r.to(tl.float32)
-        total += product(split(r, STREAM_TERMS), w, 3)
+        i, c = tl.cast(tile // across, tl.int64), tile % across * COLUMNS
+        real = columns < h - c
+        r = tl.load(
+            tokens + (i * strides[1] + tl.cast(c, tl.int64) * strides[2]), (t < T)[:, None] & real[None, :], other=0.0
+        )
+        k, inside = i * h + c, real[:, None] & (rows < M)[None, :]
+        if PAIRED:
+            # Two products read the tile of r from shared memory, not three. The lower terms are too small for the
+            # tensor cores' truncation to matter. Their product must come first: left running past the end of the
+            # loop's body, as Triton 3.6 would leave it, it reads a tile that the next load overwrites.
+            lower = tl.dot(r, tl.load(lower_weights + k, real[:, None] & (pair_rows < M)[None, :], other=0.0), lower)
+            squared += r.to(tl.float32) * r.to(tl.float32)
+            total -= tl.dot(r, tl.load(weights + k, inside, other=0.0))  # Triton would fold a sum into the product
+        else:
+            w = load_terms(weights + k, N * h, inside)
+            squared += r.to(tl.float32) * r.to(tl.float32)
+            total += product(split(r, STREAM_TERMS), w, 3)
+    if PAIRED:
+        total = tl.sum(tl.reshape(lower, (TOKENS, 2, ROWS)), 1) - total
 
     places = part.to(tl.int64) * T + t
     tl.store(products + places[:, None] * M + rows[None, :], total, mask=(t < T)[:, None] & (rows < M)[None, :])
