@@ -1,5 +1,5 @@
-// Mamba-2's gradients of dt and adt. One warp takes one interval of one head, chunk by chunk. A step of the decay acts
-// on each pair of a key before it and a query at or after it:
+// Mamba-2's gradients of dt and adt. A warp takes one interval of one head, or some of its chunks. A step of the decay
+// acts on each pair of a key before it and a query at or after it:
 //
 //   dadt_t = through + sum_{u >= t} read_u + sum_{u < t} write_u
 //

@@ -1,4 +1,4 @@
-// The short scan over the segments' states.
+// The short scan over the states that the carry's parts hand on.
 #include "device/launch.cuh"
 #include "device/ptx.cuh"
 #include "scan/rotary.cuh"

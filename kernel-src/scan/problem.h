@@ -110,7 +110,7 @@ struct Cut {
 
 // What a segment, or a part of one, hands to its neighbour in the direction of the sweep.
 struct Link {
-  // No state; that of a sequence which began in this segment; or one that also passes through all of it.
+  // No state; that of a sequence which began in it; or one that also passes through all of it.
   enum Kind : int { kNothing, kFresh, kContinued };
   Kind kind;
   float decay;
@@ -122,7 +122,8 @@ struct Carry {
   Link* links;    // (segments, parts, units)
   float* states;  // (segments, parts, units, panels * 64 * 64), in register order
   // (segments, parts, units, 32), from a carry that needs no tables: the phase at the part's end. Until the join, that
-  // and the state of a continued sequence count their angles from the part's start.
+  // and the state of a continued sequence count their angles from the part's start. The join changes only a segment's
+  // last part.
   uint32_t* phases;
 };
 

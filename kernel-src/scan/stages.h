@@ -36,14 +36,14 @@ struct Upstream {
   const float* dssm;  // of the final state; may be null
 };
 
-// Finds what each segment's own tokens add to the state (in reverse, its gradient) that the segment hands on.
+// Finds what each part's own tokens add to the state (in reverse, its gradient) that it hands on.
 struct CarrySweep {
   Carry carry;
   Upstream upstream;  // in reverse only
   bool as_gradients;  // as in OutputSweep
 };
 
-// Adds to each of those what reaches it from the segments before.
+// Adds what reaches it from all earlier parts to the state of each segment's last part.
 cudaError_t join_carry(const Problem& p, const Carry& carry, bool reverse, cudaStream_t stream);
 
 // After a carry that ran to the ends of the rows: what it left there, as (B, H, P, N).
@@ -111,7 +111,7 @@ struct TokenSums {
   float* level;  // (units, tokens): the gradient of the token's level as a query
   float* later;  // (units, tokens): the gradients of its two weights
   float* self;
-  float* dtheta;                 // (units, rotated_panels, tokens, 32): the gradient of its angle
+  float* dtheta;                 // (units, rotated_panels, tokens, 32): the gradient of its angle; undefined past Na
   DecaySums mamba2;              // in place of the above
   BoundaryProducts* boundaries;  // (intervals, units, 4 warps)
 };

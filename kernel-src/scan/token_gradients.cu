@@ -16,7 +16,7 @@ namespace mamba3 {
 namespace {
 
 constexpr int kTokenWarps = 4;
-constexpr int kTokenBlocksPerSm = 4;  // limited by registers
+constexpr int kTokenBlocksPerSm = 4;  // limited by registers, on a card with enough shared memory
 constexpr int kLongestPiece = (1 << interval_shift(1)) + kChunkRows;
 
 constexpr int head_groups(const Problem& p) { return (p.H + kTokenWarps - 1) / kTokenWarps; }

@@ -113,7 +113,7 @@ class ScanCall {
 
   bool wide() const { return shape.dtype == Dtype::Float32; }
   int value_alignment() const { return wide() ? 16 : 8; }
-  // Hopper's sweeps need 16 bytes. Copying an input to get them keeps the results' bits the same for every layout.
+  // Hopper's bulk copies need 16 bytes. Copying an input to get them keeps the results' bits the same for every layout.
   int input_alignment() const { return shape.dtype == Dtype::Bfloat16 && shape.P % 8 == 0 ? 16 : value_alignment(); }
 
   // All zeros if the kernels do not take the call.

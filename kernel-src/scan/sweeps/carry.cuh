@@ -1,4 +1,4 @@
-// The state that a segment hands on, from its own tokens alone: sum of X^T K, or in reverse of dY^T Q.
+// The state that a part of a segment hands on, from its own tokens alone: sum of X^T K, or in reverse of dY^T Q.
 // Only the sequence that crosses the segment's end counts.
 #pragma once
 

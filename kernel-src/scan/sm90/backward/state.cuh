@@ -76,10 +76,10 @@ class TransposedPanel {
 
   // ---- What the tile sweeps' carry hands on, in the order of their registers: see Unit::column
 
-  MAMBA3_DEVICE Accumulator load(const Carry& carry, int segment) const {
+  MAMBA3_DEVICE Accumulator load(const Carry& carry, int part) const {
     const int w = thread_ / 32, g = thread_ % 32 / 4, c = thread_ % 4;
     const float* panel =
-        carry.states + ((int64_t{segment} * p_.units + unit_.index) * C::kPanels + panel_) * kTile * kTile;
+        carry.states + ((int64_t{part} * p_.units + unit_.index) * C::kPanels + panel_) * kTile * kTile;
     const float* own = panel + (2 * w * kThreads + c / 2 * 8 + g / 2) * 4 + c % 2 * 2 + g % 2;
     Accumulator state;
 #pragma unroll

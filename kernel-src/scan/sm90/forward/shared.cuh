@@ -37,7 +37,7 @@ struct ForwardStep {
   Skipped v_skipped, z_skipped;  // for unaligned rows
 };
 
-// A chunk's phases as a key warp leaves them, in 2^-16 turns. A lane has 16 tokens of one pair.
+// A chunk's phases as a key warp leaves them, in 2^-16 turns rounded down. A lane has 16 tokens of one pair.
 template <class C>
 struct WarpPhases {
   static constexpr int kEach = 16, kParts = C::T / kEach, kPairs = 32 / kParts;

@@ -22,6 +22,7 @@ struct ValueWarp : ForwardBlock<C, Outputs> {
 
   MAMBA3_DEVICE void run() {
     while (step < this->steps()) serve(Run<C>(p, span.begin + step, span));
+    if constexpr (kUnaligned<C>) await_copies();  // no copy may outlive its thread
     if constexpr (Outputs) {
       write_y();
     } else if (lane() == 0) {
