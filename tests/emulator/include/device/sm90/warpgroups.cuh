@@ -11,9 +11,11 @@ constexpr int kSize = 128, kCount = 4;
 
 inline int index() { return threadIdx.y; }
 
-inline struct {
+struct Barrier {
   int arrived, passed;
-} barriers[16];
+};
+
+inline Barrier barriers[16];
 
 inline void arrive(int name, int groups) {
   auto& barrier = barriers[name];
