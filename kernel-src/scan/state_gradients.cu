@@ -134,6 +134,14 @@ struct SequenceEnds {
         products.dtheta += owed * angle_gradient(dK[r].x, dK[r].y, K[r][a], K[r][b]);
       }
       level = products.level;
+      // The norm makes dY orthogonal to the Y that was read from the rounded state, so only there do its terms cancel.
+      for (int i = 0; p.in.norm_weight.data && !p.wide && i < p.P; ++i) {
+        float2 entered{S[i * p.N + a], S[i * p.N + b]};
+#pragma unroll
+        for (int r = 0; r < Ranks; ++r) entered.x += owed * X[r][i] * K[r][a], entered.y += owed * X[r][i] * K[r][b];
+        const float2 rounded = Bf16::unpack(Bf16::pack(entered.x, entered.y));
+        level += dS[i * p.N + a] * (rounded.x - entered.x) + dS[i * p.N + b] * (rounded.y - entered.y);
+      }
       const float from_end = reaches_end ? g.ends[slot()].dtheta_inside[own] : 0;
       if (own < p.Na) write(from_end - products.dtheta, g.dinitial.angle, sequence, head, own);
     }

@@ -71,3 +71,12 @@ def test_one_token_repeated(backend):
         if name == "grad.dt" and backend == "cuda":
             shift = 2 * error(rounded_keys[name], exact)
         assert error(got[name], exact) <= max(tolerance(name, torch.bfloat16), shift), (name, shift)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_norm_of_one_token_after_a_state(dtype, backend):
+    """Y is then mostly the state's share, and the norm hides how far that has decayed."""
+    case = replace(SISO, B=8, S=1, H=4, P=128, N=256, gate=False, norm=True, initial=True)
+    problem = draw(case, dtype)
+    got, want = run(Target(backend, dtype), problem), truth(problem)
+    assert error(got["grad.adt"], want["grad.adt"]) <= tolerance("grad.adt", dtype)
