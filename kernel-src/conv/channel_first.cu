@@ -17,9 +17,8 @@ constexpr int kThreads = 128;
 constexpr int kHalo = 4;  // tokens in the pack on either side
 
 // Packs of a lane: enough to pay for reading the taps, and in backward for adding the lanes' sums. With fewer, the
-// blocks that run together cover less memory, which matters more to float32.
-constexpr int kForwardPacks = 8;
-constexpr int backward_packs(const Conv& c) { return c.x.dtype == Dtype::Float32 ? 8 : 16; }
+// blocks that run together cover less memory.
+constexpr int kForwardPacks = 4, kBackwardPacks = 8;
 
 // Packs whose loads are in flight together. Blocks on a multiprocessor, which set the registers.
 constexpr int kForwardBatch = 4, kForwardBlocks = 6;
@@ -322,10 +321,10 @@ cudaError_t forward(const Conv& c, const Values& out, cudaStream_t stream) {
   });
 }
 
-int64_t parts(const Conv& c) { return c.B * Grouping(c, backward_packs(c)).tiles; }
+int64_t parts(const Conv& c) { return c.B * Grouping(c, kBackwardPacks).tiles; }
 
 cudaError_t backward(const Conv& c, const ConvGradients& d, cudaStream_t stream) {
-  const Grouping grouping(c, backward_packs(c));
+  const Grouping grouping(c, kBackwardPacks);
   return pick_dtype(c.x.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
     auto kernel = c.flags ? backward_kernel<D, Kind::Packed> : backward_kernel<D, Kind::General>;
