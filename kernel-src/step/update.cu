@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kUpdateWarps = 4;
 // So few wait on latency, and ask for their state while the kernel ahead still runs.
-constexpr unsigned kFewBlocks = 512;
+constexpr unsigned kFewBlocks = 2048;
 
 // `Lanes` share a row, so a narrow state puts several groups of kRows rows in a warp. `tiles` are a head's warps.
 template <Dtype D, int Lanes, bool Tied>
@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(32 * kUpdateWarps, Tied ? 5 : 3)
   const float biased = u.dt_bias.data ? raw + bias : raw, dt = u.dt_softplus ? softplus(biased) : biased;
   const float own_decay = Tied ? expf(dt * A) : dt, own_input = dt * x;  // with an A for each element, dt as it is
 
-  if (few) start_dependents();
+  start_dependents();
   float sums[kRows] = {};
 #pragma unroll 1
   for (int left = Lanes * kWidth;; left += Lanes * kWidth) {
