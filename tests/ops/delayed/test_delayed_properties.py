@@ -61,7 +61,7 @@ def examples(choose):
     mamba2, G, window = choose(st.booleans()), choose(st.integers(1, 2)), choose(st.sampled_from([8, 16, 4, 1, 2, 11]))
     P, N = choose(st.sampled_from([(32, 32), (64, 128), (16, 48), (80, 16), (16, 16)]))
     R = 1 if mamba2 else choose(st.sampled_from([4, 1, 2, 3, 8] if N < 128 else [4, 1]))
-    window = min(window, 8) if R * N >= 256 else window
+    window = min(window, 8) if R * N >= 256 or R == 8 else window  # more would not fit the kernels
     flags = {name: choose(st.booleans()) for name in ("gate", "skip", "mimo", "norm")}
     case = Case(H=G * choose(st.integers(1, 3 if GPU else 1)), G=G, P=P, N=N, R=R, **flags)
     case = replace(case, Na=choose(st.integers(0, N // 2)), rotary=choose(st.sampled_from(["half", "interleaved"])))
