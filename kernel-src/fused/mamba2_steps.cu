@@ -1,7 +1,7 @@
 // A thread block takes 32 tokens of 32 heads. The raw steps lie token by token and the scan's head by head, so they
 // pass through shared memory.
+#include "device/dependent_launch.cuh"
 #include "device/functions.cuh"
-#include "device/launch.cuh"
 #include "device/values.cuh"
 #include "device/warp.cuh"
 #include "fused.h"
@@ -57,6 +57,7 @@ struct Block {
 };
 
 __global__ void __launch_bounds__(32 * kStepWarps) mamba2_steps_kernel(const __grid_constant__ Mamba2Steps a) {
+  await_primary();
   __shared__ Square dt;
   const Block block{a};
   float biased[kEach], A[kEach];
@@ -73,6 +74,7 @@ __global__ void __launch_bounds__(32 * kStepWarps) mamba2_steps_kernel(const __g
 
 __global__ void __launch_bounds__(32 * kStepWarps)
     mamba2_steps_backward_kernel(const __grid_constant__ Mamba2Steps a, const __grid_constant__ Mamba2StepGradients g) {
+  await_primary();
   __shared__ Square ddt, dadt;
   __shared__ float shares[2][kStepWarps][kSide];
   const Block block{a};
@@ -108,12 +110,12 @@ __global__ void __launch_bounds__(32 * kStepWarps)
 int64_t mamba2_steps_parts(const Mamba2Steps& a) { return int64_t{a.B} * squares(a.S); }
 
 cudaError_t mamba2_steps(const Mamba2Steps& a, cudaStream_t stream) {
-  return launch(mamba2_steps_kernel, mamba2_steps_parts(a) * squares(a.H), 32 * kStepWarps, 0, stream, a);
+  return launch_dependent<mamba2_steps_kernel>(mamba2_steps_parts(a) * squares(a.H), 32 * kStepWarps, 0, stream, a);
 }
 
 cudaError_t mamba2_steps_backward(const Mamba2Steps& a, const Mamba2StepGradients& g, cudaStream_t stream) {
   const int64_t blocks = mamba2_steps_parts(a) * squares(a.H);
-  const cudaError_t error = launch(mamba2_steps_backward_kernel, blocks, 32 * kStepWarps, 0, stream, a, g);
+  const cudaError_t error = launch_dependent<mamba2_steps_backward_kernel>(blocks, 32 * kStepWarps, 0, stream, a, g);
   return error == cudaSuccess ? sum_parameters({{g.A, g.bias}}, stream) : error;
 }
 

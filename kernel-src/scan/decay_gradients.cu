@@ -5,7 +5,7 @@
 //
 // `through` is the pairs on either side of the whole chunk. With <dS, S> known where a chunk starts, it is that less
 // what the chunk reads, and adding what the chunk writes gives <dS, S> for the next. A fused sweep finds it itself.
-#include "device/launch.cuh"
+#include "device/dependent_launch.cuh"
 #include "device/values.cuh"
 #include "device/warp.cuh"
 #include "scan/chunks.cuh"
@@ -57,6 +57,7 @@ MAMBA3_DEVICE float sum_others(float x) {
 
 __global__ void __launch_bounds__(32 * kDecayWarps)
     decay_gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ TokenGradients g) {
+  await_primary();
   const int warps = interval_warps(g);
   const unsigned task = warps > 1 ? blockIdx.x : blockIdx.x * kDecayWarps + warp();
   const int head = task % p.H, interval = task / p.H;
@@ -88,7 +89,7 @@ __global__ void __launch_bounds__(32 * kDecayWarps)
 
 cudaError_t decay_gradients(const Problem& p, const TokenGradients& g, cudaStream_t stream) {
   const int64_t blocks = (int64_t{p.intervals} * p.H * interval_warps(g) + kDecayWarps - 1) / kDecayWarps;
-  return launch(decay_gradients_kernel, blocks, 32 * kDecayWarps, 0, stream, p, g);
+  return launch_dependent<decay_gradients_kernel>(blocks, 32 * kDecayWarps, 0, stream, p, g);
 }
 
 }  // namespace mamba3

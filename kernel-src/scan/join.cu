@@ -1,5 +1,5 @@
 // The short scan over the states that the carry's parts hand on.
-#include "device/launch.cuh"
+#include "device/dependent_launch.cuh"
 #include "device/ptx.cuh"
 #include "scan/rotary.cuh"
 #include "scan/stages.h"
@@ -20,6 +20,7 @@ MAMBA3_DEVICE float4 rotate_side(float4 own, float4 other, int side, uint2 phase
 
 __global__ void __launch_bounds__(kJoinThreads)
     join_kernel(const __grid_constant__ Carry carry, int units, int vectors, bool reverse) {
+  await_primary();
   const int64_t own = int64_t{blockIdx.x} * kJoinThreads + threadIdx.x, stride = int64_t{units} * vectors;
   const int unit = static_cast<int>(own / vectors), last = carry.cut.segments * carry.parts - 1;
   const int handing = handing_parts(carry);
@@ -74,8 +75,8 @@ __global__ void __launch_bounds__(kJoinThreads)
 
 cudaError_t join_carry(const Problem& p, const Carry& carry, bool reverse, cudaStream_t stream) {
   const int vectors = static_cast<int>(unit_state_size(p) / 4);
-  return launch(join_kernel, int64_t{p.units} * vectors / kJoinThreads, kJoinThreads, 0, stream, carry, p.units,
-                vectors, reverse);
+  return launch_dependent<join_kernel>(int64_t{p.units} * vectors / kJoinThreads, kJoinThreads, 0, stream, carry,
+                                       p.units, vectors, reverse);
 }
 
 }  // namespace mamba3

@@ -1,5 +1,5 @@
 // dq or dk from the slices' sums, added in a fixed order. A thread block takes one chunk of one group.
-#include "device/launch.cuh"
+#include "device/dependent_launch.cuh"
 #include "scan/rotary.cuh"
 #include "scan/slices.cuh"
 #include "scan/stages.h"
@@ -12,6 +12,7 @@ constexpr int kBatch = 4;  // slices in flight at once
 template <class C>
 __global__ void __launch_bounds__(kThreads* C::kPanels)
     slices_kernel(const __grid_constant__ Problem p, const __grid_constant__ SliceSums sums) {
+  await_primary();
   constexpr int kPieces = 8 * C::kTiles, kPieceColumns = C::kWide ? 4 : 8;
   __shared__ uint4 rows[kTile][kPieces + 1];  // (rank, token) x column of the key block; padded against conflicts
   const auto& [dkeys, result] = sums.each[blockIdx.x % sums.count];
@@ -63,7 +64,7 @@ cudaError_t sum_slices(const Problem& p, const SliceSums& sums, cudaStream_t str
   const int64_t blocks = int64_t{p.max_chunks} * p.G * sums.count;
   return with_types(p, [&](auto io, auto r) {
     return with_config<decltype(io), decltype(r)::value>(p, [&](auto config) {
-      return launch(slices_kernel<decltype(config)>, blocks, kThreads * p.panels, 0, stream, p, sums);
+      return launch_dependent<slices_kernel<decltype(config)>>(blocks, kThreads * p.panels, 0, stream, p, sums);
     });
   });
 }

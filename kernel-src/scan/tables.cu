@@ -2,6 +2,7 @@
 // holds besides `ssm` is written here too.
 #include <algorithm>
 
+#include "device/dependent_launch.cuh"
 #include "device/launch.cuh"
 #include "device/values.cuh"
 #include "device/warp.cuh"
@@ -94,6 +95,7 @@ constexpr int expected_chunks(const Problem& p) { return p.likely_chunks + (p.se
 template <Dtype D, bool Wide>
 __global__ void __launch_bounds__(32 * kChunkWarps, kMaxWarps / kChunkWarps)
     chunks_kernel(const __grid_constant__ Problem p, int each) {
+  await_primary();
   __shared__ __align__(16) float turns[kChunkWarps][kChunkRows];
   clear_counters(p);
   const unsigned head_groups = (p.H + kChunkWarps - 1) / kChunkWarps;
@@ -110,6 +112,7 @@ __global__ void __launch_bounds__(32 * kChunkWarps, kMaxWarps / kChunkWarps)
 
 __global__ void __launch_bounds__(32 * kMaxWarps)
     sequences_kernel(const __grid_constant__ Problem p, const __grid_constant__ State final) {
+  await_primary();
   const int sequences = p.seq_idx.data ? p.chunks[total_chunks(p) - 1].sequence + 1 : p.sequences;
   for (int sequence = blockIdx.x / p.H; sequence < sequences; sequence += gridDim.x / p.H) {
     const Span span = sequence_span(p, sequence);
@@ -167,11 +170,12 @@ cudaError_t build_tables(const Problem& p, const State& final, cudaStream_t stre
     if (!p.packed && chunks <= kShortRow)
       return launch(p.wide ? short_rows_kernel<D, true> : short_rows_kernel<D, false>, sequences, threads(chunks), 0,
                     stream, p, final);
-    const cudaError_t error =
-        launch(p.wide ? chunks_kernel<D, true> : chunks_kernel<D, false>,
-               (expected_chunks(p) + each - 1) / each * head_groups, 32 * kChunkWarps, 0, stream, p, each);
+    const int64_t blocks = (expected_chunks(p) + each - 1) / each * head_groups;
+    const auto start = p.wide ? launch_dependent<chunks_kernel<D, true>, Problem, int>
+                              : launch_dependent<chunks_kernel<D, false>, Problem, int>;
+    const cudaError_t error = start(blocks, 32 * kChunkWarps, 0, stream, p, each);
     if (error != cudaSuccess || (p.mamba2 && !final.ssm)) return error;
-    return launch(sequences_kernel, sequences, threads((chunks + kBatch - 1) / kBatch), 0, stream, p, final);
+    return launch_dependent<sequences_kernel>(sequences, threads((chunks + kBatch - 1) / kBatch), 0, stream, p, final);
   });
 }
 

@@ -3,7 +3,7 @@
 //
 // Where the heads share their angles, a block adds up its heads' gradients, and leaves that in place of its first
 // head's dtheta. A second kernel adds up the blocks.
-#include "device/launch.cuh"
+#include "device/dependent_launch.cuh"
 #include "device/values.cuh"
 #include "device/warp.cuh"
 #include "scan/angle_quads.cuh"
@@ -290,6 +290,7 @@ struct Piece {
 template <Dtype D, bool SharedAngles, bool Usual>
 __global__ void __launch_bounds__(32 * kTokenWarps, kTokenBlocksPerSm)
     token_gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ TokenGradients g) {
+  await_primary();
   const int interval = blockIdx.x / head_groups(p), head = blockIdx.x % head_groups(p) * kTokenWarps + warp();
   const bool present = head < p.H;
   if (!SharedAngles && !present) return;
@@ -303,9 +304,15 @@ __global__ void __launch_bounds__(32 * kTokenWarps, kTokenBlocksPerSm)
   }
 }
 
+template <Dtype D, bool SharedAngles, bool Usual>
+cudaError_t launch_pieces(int64_t blocks, const Problem& p, const TokenGradients& g, cudaStream_t stream) {
+  return launch_dependent<token_gradients_kernel<D, SharedAngles, Usual>>(blocks, 32 * kTokenWarps, 0, stream, p, g);
+}
+
 // A warp takes one token. Those past the last offset of cu_seqlens have their zeros already.
 __global__ void __launch_bounds__(32 * kTokenWarps)
     shared_angles_kernel(const __grid_constant__ Problem p, const __grid_constant__ TokenGradients g) {
+  await_primary();
   const int token = blockIdx.x * kTokenWarps + warp();
   if (token >= (p.cu_seqlens.data ? p.offsets[p.sequences] : p.tokens)) return;
   for (int panel = 0, pair = lane(); pair < p.Na; ++panel, pair += kPanelPairs) {
@@ -323,16 +330,17 @@ __global__ void __launch_bounds__(32 * kTokenWarps)
 cudaError_t token_gradients(const Problem& p, const TokenGradients& g, cudaStream_t stream) {
   const bool shared = p.H > 1 && p.Na > 0 && g.angles.stride[2] == 0;
   const bool by_quads = p.Na > 0 && moves_by_quads(p.in.angles, p.Na) && (shared || moves_by_quads(g.angles, p.Na));
-  const auto kernel = pick_dtype(p.in.angles.dtype, [&](auto dtype) {
+  const int64_t blocks = int64_t{p.intervals} * head_groups(p);
+  const cudaError_t error = pick_dtype(p.in.angles.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
-    if (by_quads && p.head_units <= 2 && !continues(p)) {
-      return shared ? token_gradients_kernel<D, true, true> : token_gradients_kernel<D, false, true>;
-    }
-    return shared ? token_gradients_kernel<D, true, false> : token_gradients_kernel<D, false, false>;
+    const bool usual = by_quads && p.head_units <= 2 && !continues(p);
+    const auto start = usual ? (shared ? launch_pieces<D, true, true> : launch_pieces<D, false, true>)
+                             : (shared ? launch_pieces<D, true, false> : launch_pieces<D, false, false>);
+    return start(blocks, p, g, stream);
   });
-  const cudaError_t error = launch(kernel, int64_t{p.intervals} * head_groups(p), 32 * kTokenWarps, 0, stream, p, g);
   if (error != cudaSuccess || !shared) return error;
-  return launch(shared_angles_kernel, (p.tokens + kTokenWarps - 1) / kTokenWarps, 32 * kTokenWarps, 0, stream, p, g);
+  return launch_dependent<shared_angles_kernel>((p.tokens + kTokenWarps - 1) / kTokenWarps, 32 * kTokenWarps, 0, stream,
+                                                p, g);
 }
 
 }  // namespace mamba3

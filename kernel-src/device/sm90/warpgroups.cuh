@@ -80,13 +80,17 @@ MAMBA3_DEVICE uint32_t load_bits(const char* address, bool wide) {
 
 // ---- The host
 
+// A dependent launch, so the kernel must call await_primary().
 template <class... Parameters>
 cudaError_t launch(void (*kernel)(Parameters...), int64_t blocks, int shared_bytes, cudaStream_t stream,
                    const Parameters&... parameters) {
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
   void* pointers[] = {const_cast<Parameters*>(&parameters)...};
-  return cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(kSize, kCount), pointers, shared_bytes,
-                          stream);
+  cudaLaunchAttribute attribute{cudaLaunchAttributeProgrammaticStreamSerialization};
+  attribute.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{
+      dim3(static_cast<unsigned>(blocks)), dim3(kSize, kCount), size_t(shared_bytes), stream, &attribute, 1};
+  return cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), pointers);
 }
 
 }  // namespace mamba3::warpgroups

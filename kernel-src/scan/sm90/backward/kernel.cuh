@@ -1,6 +1,7 @@
 // Hopper's fused gradient sweep. shared.cuh shows how the warps work together.
 #pragma once
 
+#include "device/dependent_launch.cuh"
 #include "scan/sm90/backward/key_warpgroup.cuh"
 #include "scan/sm90/backward/single_warps.cuh"
 #include "scan/sm90/backward/value_warpgroup.cuh"
@@ -20,6 +21,7 @@ template <class C>
 __global__ void __launch_bounds__(warpgroups::kSize* warpgroups::kCount, 1)
     backward_kernel(const __grid_constant__ Problem p, const __grid_constant__ BackwardSweep sweep) {
 #ifdef MAMBA3_WARPGROUPS
+  await_primary();
   // Registers a thread. The three warpgroups and the single warps have 512 together.
   constexpr int kKeys = 160, kValues = 160, kSingle = 512 - 2 * kKeys - kValues;
   auto& shared = shared_memory<BackwardShared<C>>();

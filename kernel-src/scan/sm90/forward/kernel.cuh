@@ -1,6 +1,7 @@
 // Hopper's forward sweep and its carry. shared.cuh shows how the warps work together.
 #pragma once
 
+#include "device/dependent_launch.cuh"
 #include "scan/sm90/forward/consumer.cuh"
 #include "scan/sm90/forward/key_warp.cuh"
 #include "scan/sm90/forward/producer.cuh"
@@ -26,6 +27,7 @@ template <class C, bool Outputs>
 __global__ void __launch_bounds__(warpgroups::kSize* warpgroups::kCount, 1)
     forward_kernel(const __grid_constant__ Problem p, const __grid_constant__ ForwardSweep sweep) {
 #ifdef MAMBA3_WARPGROUPS
+  await_primary();
   constexpr Registers kRegisters = forward_registers<C, Outputs>();
   auto& shared = shared_memory<ForwardShared<C, Outputs>>();
   const int group_units = p.units / p.G, group_blocks = forward_blocks(p) / p.G;
