@@ -3,8 +3,13 @@
 import inspect
 from pathlib import Path
 
+import pytest
+
 from harness import mamba3
 from printed import signature
+
+LINES = Path(__file__).with_name("version_1.txt").read_text().splitlines()
+HF = [line for line in LINES if line.startswith("mamba3.hf.")]
 
 
 def describe(name, value):
@@ -20,5 +25,20 @@ def describe(name, value):
         yield name + signature(value) if inspect.isroutine(value) else name
 
 
+def describe_hf():
+    """transformers adds members to these classes, and owns the configuration's constructor."""
+    for name in sorted(mamba3.hf.__all__):
+        value = getattr(mamba3.hf, name)
+        yield f"mamba3.hf.{name}" + ("" if name == "Mamba3Config" else signature(value))
+        if hasattr(value, "forward"):
+            yield f"mamba3.hf.{name}.forward{signature(value.forward)}"
+
+
 def test_the_public_api_is_version_1s():
-    assert list(describe("mamba3", mamba3)) == Path(__file__).with_name("version_1.txt").read_text().splitlines()
+    assert list(describe("mamba3", mamba3)) == [line for line in LINES if line not in HF]
+
+
+def test_the_names_for_transformers_are_version_1s():
+    """`hf` is not in the package's `__all__`, since it needs transformers."""
+    pytest.importorskip("transformers")
+    assert list(describe_hf()) == HF
