@@ -59,7 +59,7 @@ struct Pack {
     }
   }
 
-  static MAMBA3_DEVICE void store(bool wanted, Element<D>* target, const float* x) {
+  static MAMBA3_DEVICE Word round(const float* x) {
     Word word;
     if constexpr (Count == 1) {
       word.set(x[0]);
@@ -71,6 +71,11 @@ struct Pack {
       }
       memcpy(&word, parts, kBytes);
     }
+    return word;
+  }
+
+  static MAMBA3_DEVICE void store(bool wanted, Element<D>* target, const float* x) {
+    const Word word = round(x);
     if constexpr (kBytes >= 8) {
       store_if(wanted, reinterpret_cast<Word*>(target), word);
     } else {

@@ -46,7 +46,8 @@ struct Logits {
 
   MAMBA3_DEVICE int column(int batch, int i) const { return V * ((kBatch * batch + i) * blockDim.x + threadIdx.x); }
 
-  MAMBA3_DEVICE void load(int batch, int i) { packs[i].load_once(column(batch, i) < width, row + column(batch, i)); }
+  // L2 would drop what `load_once` reads before the second pass came.
+  MAMBA3_DEVICE void load(int batch, int i) { packs[i].load(column(batch, i) < width, row + column(batch, i)); }
 
   // Calls body(column, logits) for each pack of the loaded batch, with -inf past the end of the row. The batch `next`
   // takes its place, if there is one.
@@ -104,7 +105,7 @@ __global__ void __launch_bounds__(kMostThreads, 1) cross_entropy_kernel(const __
 #pragma unroll
       for (int v = 0; v < V; ++v)
         x[v] = ignored ? 0 : fmaf(divisor.share(x[v]), factor, column + v == target ? -a.scale : 0);
-      Pack<D, V>::store(column < a.width, logits.row + column, x);
+      store_streaming_if(column < a.width, reinterpret_cast<uint4*>(logits.row + column), Pack<D, V>::round(x));
     });
   }
 }
