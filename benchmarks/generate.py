@@ -87,7 +87,7 @@ def print_row(model: Any, row: Row, tokens: int) -> None:
 
 
 def print_kernels(model: Any, shape: str, batch: int) -> None:
-    """Of an eager step. In a graph the kernels overlap, and each one's time would include its wait for the last."""
+    """Of an eager step. In a graph the kernels overlap, which hides part of each one's time."""
     cache = model.allocate_inference_cache(batch, delayed_writes="auto")
     tokens, likeliest = (
         torch.zeros(batch, 1, dtype=torch.long, device=DEVICE),

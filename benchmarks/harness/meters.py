@@ -4,7 +4,7 @@ import functools
 import itertools
 import statistics
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 
 import torch
@@ -94,20 +94,25 @@ def peak_mib(call: Call) -> float:
 
 
 def kernel_ms(call: Call, device: torch.device, calls: int = PROFILED_CALLS) -> dict[str, float]:
-    """Each GPU kernel's time in one call, longest first. On a CPU, each operator's."""
+    """Each GPU kernel's time in one call, longest first. On a CPU, each operator's.
+
+    Where kernels overlap, that time counts for the one that started first.
+    """
     on_gpu = device.type == "cuda"
     synchronize(device)
     with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
         for _ in range(calls):
             call()
         synchronize(device)
-    totals: Counter[str] = Counter()
-    for event in profiler.events() or []:
+    totals: defaultdict[str, float] = defaultdict(float)
+    counted = 0.0  # up to this time
+    for event in sorted(profiler.events() or [], key=lambda event: event.time_range.start):
         if not on_gpu:
             totals[event.name] += event.self_cpu_time_total
         elif event.device_type == DeviceType.CUDA:
-            totals[event.name] += event.time_range.elapsed_us()
-    return {name: us / 1e3 / calls for name, us in totals.most_common()}
+            start, counted = max(event.time_range.start, counted), max(event.time_range.end, counted)
+            totals[event.name] += counted - start
+    return {name: us / 1e3 / calls for name, us in sorted(totals.items(), key=lambda item: -item[1])}
 
 
 def host_us(call: Call, device: torch.device) -> float:

@@ -4,7 +4,8 @@
 // Until await_primary() returns, any number of earlier kernels may be running, since the primary may itself be waiting.
 // So before it a kernel writes no global memory: torch may have given an output's memory to a tensor that an earlier
 // kernel still reads. Nor does it read what an earlier kernel may write. A prefetch to L2 is always safe. Every thread
-// waits before it exits, or the next kernel could overtake the primary.
+// waits before it exits, or the next kernel could overtake the primary. scan/follower.cuh has the one exception to
+// these rules.
 #pragma once
 
 #include <atomic>

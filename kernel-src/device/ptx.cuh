@@ -137,6 +137,16 @@ MAMBA3_DEVICE void acquire_if(bool wanted, const int* counter, int least) {
       : "memory");
 }
 
+// The same for many warps at once and for long waits: it sleeps between its looks.
+MAMBA3_DEVICE void await_count(const int* counter, int least) {
+  asm volatile(
+      "{.reg .pred p; .reg .s32 seen;"
+      "again: ld.acquire.gpu.global.s32 seen, [%0]; setp.lt.s32 p, seen, %1; @p nanosleep.u32 500; @p bra again;}" ::
+          "l"(counter),
+      "r"(least)
+      : "memory");
+}
+
 // ---- 8 x 8 matrices of 16-bit values, one register each: lane 4g + c holds row g, columns 2c and 2c + 1
 
 MAMBA3_DEVICE uint32_t transpose_matrix(uint32_t matrix) {

@@ -5,10 +5,10 @@
 //
 // `through` is the pairs on either side of the whole chunk. With <dS, S> known where a chunk starts, it is that less
 // what the chunk reads, and adding what the chunk writes gives <dS, S> for the next. A fused sweep finds it itself.
-#include "device/dependent_launch.cuh"
 #include "device/values.cuh"
 #include "device/warp.cuh"
 #include "scan/chunks.cuh"
+#include "scan/follower.cuh"
 #include "scan/stages.h"
 
 namespace mamba3 {
@@ -56,16 +56,19 @@ MAMBA3_DEVICE float sum_others(float x) {
 }
 
 __global__ void __launch_bounds__(32 * kDecayWarps)
-    decay_gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ TokenGradients g) {
-  await_primary();
-  const int warps = interval_warps(g);
-  const unsigned task = warps > 1 ? blockIdx.x : blockIdx.x * kDecayWarps + warp();
-  const int head = task % p.H, interval = task / p.H;
-  if (interval >= p.intervals) return;
+    decay_gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ TokenGradients g,
+                           const __grid_constant__ Follower follower) {
+  Follower::Task task;
+  if (!follower.start(task, [&] { return p.intervals; })) return;
+  const int warps = interval_warps(g), interval = task.item;
+  const int head = warps > 1 ? task.nth : task.nth * kDecayWarps + warp();
+  if (head >= p.H) return;
   float entering = 0;
   const int end = p.interval_chunk[interval + 1];
   for (int index = p.interval_chunk[interval] + (warps > 1 ? warp() : 0); index < end; index += warps) {
     const Chunk chunk = p.chunks[index];
+    follower.await_each(p.head_units,
+                        [&](int i) { follower.await(p, head * p.head_units + i, index, chunk, SweepProgress::kLag); });
     const auto [reads, writes, ddt] = LaneSums(p, g.sums.mamba2, head, chunk);
     if (!g.fused && chunk.bits & (Chunk::kOpensInterval | Chunk::kOpensSequence))
       entering = entering_product(p, g, head, chunk);
@@ -87,9 +90,11 @@ __global__ void __launch_bounds__(32 * kDecayWarps)
 
 }  // namespace
 
-cudaError_t decay_gradients(const Problem& p, const TokenGradients& g, cudaStream_t stream) {
-  const int64_t blocks = (int64_t{p.intervals} * p.H * interval_warps(g) + kDecayWarps - 1) / kDecayWarps;
-  return launch_dependent<decay_gradients_kernel>(blocks, 32 * kDecayWarps, 0, stream, p, g);
+cudaError_t decay_gradients(const Problem& p, const TokenGradients& g, const SweepProgress& progress,
+                            cudaStream_t stream) {
+  const int each = (p.H * interval_warps(g) + kDecayWarps - 1) / kDecayWarps;
+  const Follower follower(p, progress, Follower::intervals(p, progress, each));
+  return launch_dependent<decay_gradients_kernel>(follower.blocks(), 32 * kDecayWarps, 0, stream, p, g, follower);
 }
 
 }  // namespace mamba3

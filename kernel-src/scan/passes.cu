@@ -184,7 +184,7 @@ class Backward : Pass {
     start({{}, nullptr, grad});
     if (normed) sweep.upstream.dy = run_norm(outputs, norm);
     each_block({}, [&](int block) {
-      run_sweeps(block);
+      const SweepProgress progress = run_sweeps(block);
       if (states.ends) run_states(block);
       const TokenGradients tokens{sweep.sums,
                                   states.ends,
@@ -193,7 +193,8 @@ class Backward : Pass {
                                   grad.dt,
                                   grad.trap,
                                   kernels.fused != nullptr};
-      check(p.mamba2 ? decay_gradients(p, tokens, stream) : token_gradients(p, tokens, stream));
+      const auto run_tokens = p.mamba2 ? decay_gradients : token_gradients;
+      check(run_tokens(p, tokens, states.ends ? SweepProgress{} : progress, stream));
       sweep.checkpoints += block_checkpoint_pieces(p);
     });
     check(sum_parameters({{q_bias, k_bias, mimo_v, mimo_o, mimo_z, D, norm_weight}}, stream));
@@ -254,7 +255,8 @@ class Backward : Pass {
     return partials.data ? partials.data + int64_t{partials.parts} / p.key_blocks * block * partials.size : nullptr;
   }
 
-  void run_sweeps(int block) {
+  // Also sums the slices. A fused sweep may be followed before it has ended.
+  SweepProgress run_sweeps(int block) {
     GradientSweep queries = sweep, keys = sweep;
     queries.dvalue = grad.z, queries.ssm = final_ssm, queries.bias = q_bias.data, queries.turns = p.counters;
     if (!normed) queries.mimo = block_parts(mimo_o, block), queries.mimo_z = block_parts(mimo_z, block);
@@ -265,13 +267,16 @@ class Backward : Pass {
     run_carry({sweep.carry, sweep.upstream}, true);
     if (kernels.fused) {
       keys.dkeys = fused_dkeys;
+      const SweepProgress progress{queries.turns + 1, cut, wave_segments(p, cut, card.processors)};
       check(kernels.fused(p, {queries, keys, fused_slots, keys.turns, replayed}, stream));
-      return check(sum_slices(p, {sweep.slicing, 2, {{queries.dkeys, grad.q}, {keys.dkeys, grad.k}}}, stream));
+      check(sum_slices(p, {sweep.slicing, 2, {{queries.dkeys, grad.q}, {keys.dkeys, grad.k}}}, progress, stream));
+      return progress;
     }
     check(kernels.gradients(p, queries, false, stream));
-    check(sum_slices(p, {sweep.slicing, 1, {{queries.dkeys, grad.q}}}, stream));
+    check(sum_slices(p, {sweep.slicing, 1, {{queries.dkeys, grad.q}}}, {}, stream));
     check(kernels.gradients(p, keys, true, stream));
-    check(sum_slices(p, {sweep.slicing, 1, {{keys.dkeys, grad.k}}}, stream));
+    check(sum_slices(p, {sweep.slicing, 1, {{keys.dkeys, grad.k}}}, {}, stream));
+    return {};
   }
 
   void run_states(int block) {
@@ -317,6 +322,7 @@ void scan_forward(const Shape& shape, const Operands& in, const Rows& y, const S
   OutputSweep sweep{
       {cut, forward_parts(p, cut)}, y, pass.normed || p.by_rank, final.ssm, static_cast<uint4*>(checkpoints)};
   sweep.block_floats = pass.normed && p.dtype == Dtype::Float16, sweep.angle = final.angle;
+  sweep.spread = int64_t{cut.segments} * p.units <= pass.card.processors;
   const bool allocated = Arena::allocate(queue, [&](Arena& arena) {
     tables ? take_tables(arena, p) : take_chunks(arena, p);
     take_carry(arena, p, sweep.carry, !tables && !p.mamba2);
@@ -327,7 +333,7 @@ void scan_forward(const Shape& shape, const Operands& in, const Rows& y, const S
   pass.start({y, sweep.checkpoints});
   pass.run_outputs(sweep, final);
   if (!tables && final.ssm) check(finish_states(p, final, queue.stream));
-  if (pass.normed) check(normalize(p, sweep.y, y, norm_parts(p, capacity.slots), queue.stream));
+  if (pass.normed) check(normalize(p, sweep.y, y, forward_norm_parts(p, capacity.slots), queue.stream));
 }
 
 void scan_summary(const Shape& shape, const Operands& in, const Rows& dy, const State& result, const Queue& queue) {

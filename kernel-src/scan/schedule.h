@@ -134,6 +134,11 @@ inline int backward_parts(const Problem& p, const Cut& cut, int processors) {
   return static_cast<int>(std::clamp<int64_t>(parts, 1, cut.length));
 }
 
+// The segments of a fused sweep that run at once.
+inline int wave_segments(const Problem& p, const Cut& cut, int processors) {
+  return std::clamp(processors / p.units, 1, cut.segments);
+}
+
 // Where sequences are shorter than segments, a carry's work differs from one segment to the next. In parts it spreads
 // over the card.
 inline int forward_parts(const Problem& p, const Cut& cut) {
@@ -156,6 +161,11 @@ inline Slicing slice_units(const Problem& p, const Cut& cut, bool fused) {
 inline int norm_parts(const Problem& p, int slots) {
   constexpr int kBlocksPerSlot = 8, kFewestTokens = 32;
   return std::min(ceil_div(kBlocksPerSlot * slots, p.H), ceil_div(p.tokens, kFewestTokens));
+}
+
+// With many ranks a thread reads many parameters before its first token, so one wave of longer blocks is faster.
+inline int forward_norm_parts(const Problem& p, int slots) {
+  return norm_parts(p, p.ranks < 4 ? slots : ceil_div(slots, 4));
 }
 
 }  // namespace mamba3

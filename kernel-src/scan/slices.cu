@@ -1,5 +1,5 @@
 // dq or dk from the slices' sums, added in a fixed order. A thread block takes one chunk of one group.
-#include "device/dependent_launch.cuh"
+#include "scan/follower.cuh"
 #include "scan/rotary.cuh"
 #include "scan/slices.cuh"
 #include "scan/stages.h"
@@ -11,15 +11,21 @@ constexpr int kBatch = 4;  // slices in flight at once
 
 template <class C>
 __global__ void __launch_bounds__(kThreads* C::kPanels)
-    slices_kernel(const __grid_constant__ Problem p, const __grid_constant__ SliceSums sums) {
-  await_primary();
+    slices_kernel(const __grid_constant__ Problem p, const __grid_constant__ SliceSums sums,
+                  const __grid_constant__ Follower follower) {
   constexpr int kPieces = 8 * C::kTiles, kPieceColumns = C::kWide ? 4 : 8;
   __shared__ uint4 rows[kTile][kPieces + 1];  // (rank, token) x column of the key block; padded against conflicts
-  const auto& [dkeys, result] = sums.each[blockIdx.x % sums.count];
-  const int index = blockIdx.x / sums.count / p.G, group = blockIdx.x / sums.count % p.G;
-  const int per_group = sums.slicing.per_group;
-  if (index >= total_chunks(p)) return;
-  const Chunk chunk = p.chunks[index];
+  Follower::Task task;
+  if (!follower.start(task, [&] { return total_chunks(p); })) return;
+  const auto& [dkeys, result] = sums.each[task.nth % sums.count];
+  const int group = task.nth / sums.count, group_units = p.units / p.G, per_group = sums.slicing.per_group;
+  const Chunk chunk = p.chunks[task.item];
+  // A slice's last unit adds after all the others.
+  follower.await_each(warp() == 0 ? per_group : 0, [&](int slice) {
+    const int end = min((slice + 1) * sums.slicing.length, group_units);
+    follower.await(p, group * group_units + end - 1, task.item, chunk, 0);
+  });
+  __syncthreads();  // publishes what the first warp has seen
 
   uint2* plane = slice_plane(p, dkeys, sums.slicing, group * per_group, warp() % kWarps, chunk);
   const int tokens = 8 * warp() < p.pairs ? count(chunk) : 0;  // a sweep need not write a plane that has no pairs
@@ -60,11 +66,12 @@ __global__ void __launch_bounds__(kThreads* C::kPanels)
 
 }  // namespace
 
-cudaError_t sum_slices(const Problem& p, const SliceSums& sums, cudaStream_t stream) {
-  const int64_t blocks = int64_t{p.max_chunks} * p.G * sums.count;
+cudaError_t sum_slices(const Problem& p, const SliceSums& sums, const SweepProgress& progress, cudaStream_t stream) {
+  const Follower follower(p, progress, Follower::chunks(p, p.G * sums.count));
   return with_types(p, [&](auto io, auto r) {
     return with_config<decltype(io), decltype(r)::value>(p, [&](auto config) {
-      return launch_dependent<slices_kernel<decltype(config)>>(blocks, kThreads * p.panels, 0, stream, p, sums);
+      return launch_dependent<slices_kernel<decltype(config)>>(follower.blocks(), kThreads * p.panels, 0, stream, p,
+                                                               sums, follower);
     });
   });
 }

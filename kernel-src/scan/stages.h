@@ -61,6 +61,7 @@ struct OutputSweep {
   bool as_gradients;   // round the operands as the gradient sweeps do, which float16 otherwise does not
   bool adds;           // to what y holds
   Values angle;        // the final one, for a sweep that needs no tables; may be absent
+  bool spread;         // the card has a multiprocessor for each unit of each segment
 };
 
 // y from each rank's Y, with the output norm. Y is in block floats for float16. In 16 bits each key block has a Y of
@@ -142,6 +143,15 @@ struct FusedSweep {
   uint4* states;  // (slots, replayed_states, checkpoint_pieces)
 };
 
+// How far each block of a fused sweep has come, for the stages that follow it: see follower.cuh.
+struct SweepProgress {
+  // A chunk's sums are all written once this many further chunks have been counted, or once the count is kFinished.
+  static constexpr int kLag = 4, kFinished = INT32_MAX;
+  const int* chunks;  // (segments, units), counted from the segment's end. Null to wait for the kernel before instead
+  Cut cut;
+  int wave_segments;  // that run at once
+};
+
 // The most chunks that one sequence has in one interval.
 constexpr int replayed_states(const Problem& p) { return (1 << p.interval_shift) / p.chunk_tokens + 1; }
 
@@ -155,7 +165,7 @@ struct SliceSums {
   } each[2];
 };
 
-cudaError_t sum_slices(const Problem& p, const SliceSums& sums, cudaStream_t stream);
+cudaError_t sum_slices(const Problem& p, const SliceSums& sums, const SweepProgress& progress, cudaStream_t stream);
 
 // What a sequence's two states add to the gradients of one head's tokens.
 struct Ends {
@@ -184,9 +194,11 @@ struct TokenGradients {
   bool fused;                    // the sums are a FusedSweep's
 };
 
-cudaError_t token_gradients(const Problem& p, const TokenGradients& g, cudaStream_t stream);
+cudaError_t token_gradients(const Problem& p, const TokenGradients& g, const SweepProgress& progress,
+                            cudaStream_t stream);
 
 // Mamba-2's form of that.
-cudaError_t decay_gradients(const Problem& p, const TokenGradients& g, cudaStream_t stream);
+cudaError_t decay_gradients(const Problem& p, const TokenGradients& g, const SweepProgress& progress,
+                            cudaStream_t stream);
 
 }  // namespace mamba3

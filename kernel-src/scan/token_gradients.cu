@@ -3,12 +3,12 @@
 //
 // Where the heads share their angles, a block adds up its heads' gradients, and leaves that in place of its first
 // head's dtheta. A second kernel adds up the blocks.
-#include "device/dependent_launch.cuh"
 #include "device/values.cuh"
 #include "device/warp.cuh"
 #include "scan/angle_quads.cuh"
 #include "scan/checkpoints.h"
 #include "scan/chunks.cuh"
+#include "scan/follower.cuh"
 #include "scan/rotary.cuh"
 #include "scan/stages.h"
 
@@ -254,7 +254,10 @@ struct Piece {
       }
     }
     if constexpr (SharedAngles) {
-      const Quad<float> sum = head_sum.take();
+      Quad<float> sum = head_sum.take();
+      // A sweep that still runs may add zeros here, which would flush a subnormal sum on some runs only.
+#pragma unroll
+      for (float& x : sum.x) x = fabsf(x) < 0x1p-126f ? 0 : x;
       if (warp() < live) dtheta(columns, -(head % kTokenWarps) * p.head_units, own + warp()) = sum;
     }
 #pragma unroll 1
@@ -289,24 +292,35 @@ struct Piece {
 
 template <Dtype D, bool SharedAngles, bool Usual>
 __global__ void __launch_bounds__(32 * kTokenWarps, kTokenBlocksPerSm)
-    token_gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ TokenGradients g) {
-  await_primary();
-  const int interval = blockIdx.x / head_groups(p), head = blockIdx.x % head_groups(p) * kTokenWarps + warp();
+    token_gradients_kernel(const __grid_constant__ Problem p, const __grid_constant__ TokenGradients g,
+                           const __grid_constant__ Follower follower) {
+  Follower::Task task;
+  if (!follower.start(task, [&] { return p.intervals; })) return;
+  const int interval = task.item, head = task.nth * kTokenWarps + warp();
   const bool present = head < p.H;
   if (!SharedAngles && !present) return;
   HeadSum head_sum;
   const int end = p.interval_chunk[interval + 1];
   for (int index = p.interval_chunk[interval]; index < end;) {
+    const int begin = index, own_head = min(head, p.H - 1);
     const Chunk first = p.chunks[index];
     index = min(end, p.first_chunk[first.sequence + 1]);
-    Piece<D, SharedAngles, Usual>{p, g, head_sum, min(head, p.H - 1), interval, present, first, p.chunks[index - 1]}
-        .run();
+    const Chunk last = p.chunks[index - 1];
+    // The piece's first chunk is swept last. It also needs the token before it, and the products after it.
+    follower.await_each(3 * p.head_units, [&](int i) {
+      const int needed = i % 3 == 0   ? begin - !enters_sequence<false>(first)
+                         : i % 3 == 1 ? begin
+                                      : index - leaves_sequence<false>(last);
+      follower.await(p, own_head * p.head_units + i / 3, needed, p.chunks[needed], SweepProgress::kLag);
+    });
+    Piece<D, SharedAngles, Usual>{p, g, head_sum, own_head, interval, present, first, last}.run();
   }
 }
 
 template <Dtype D, bool SharedAngles, bool Usual>
-cudaError_t launch_pieces(int64_t blocks, const Problem& p, const TokenGradients& g, cudaStream_t stream) {
-  return launch_dependent<token_gradients_kernel<D, SharedAngles, Usual>>(blocks, 32 * kTokenWarps, 0, stream, p, g);
+cudaError_t launch_pieces(const Follower& follower, const Problem& p, const TokenGradients& g, cudaStream_t stream) {
+  return launch_dependent<token_gradients_kernel<D, SharedAngles, Usual>>(follower.blocks(), 32 * kTokenWarps, 0,
+                                                                          stream, p, g, follower);
 }
 
 // A warp takes one token. Those past the last offset of cu_seqlens have their zeros already.
@@ -327,16 +341,17 @@ __global__ void __launch_bounds__(32 * kTokenWarps)
 
 }  // namespace
 
-cudaError_t token_gradients(const Problem& p, const TokenGradients& g, cudaStream_t stream) {
+cudaError_t token_gradients(const Problem& p, const TokenGradients& g, const SweepProgress& progress,
+                            cudaStream_t stream) {
   const bool shared = p.H > 1 && p.Na > 0 && g.angles.stride[2] == 0;
   const bool by_quads = p.Na > 0 && moves_by_quads(p.in.angles, p.Na) && (shared || moves_by_quads(g.angles, p.Na));
-  const int64_t blocks = int64_t{p.intervals} * head_groups(p);
+  const Follower follower(p, progress, Follower::intervals(p, progress, head_groups(p)));
   const cudaError_t error = pick_dtype(p.in.angles.dtype, [&](auto dtype) {
     constexpr Dtype D = decltype(dtype)::value;
     const bool usual = by_quads && p.head_units <= 2 && !continues(p);
     const auto start = usual ? (shared ? launch_pieces<D, true, true> : launch_pieces<D, false, true>)
                              : (shared ? launch_pieces<D, true, false> : launch_pieces<D, false, false>);
-    return start(blocks, p, g, stream);
+    return start(follower, p, g, stream);
   });
   if (error != cudaSuccess || !shared) return error;
   return launch_dependent<shared_angles_kernel>((p.tokens + kTokenWarps - 1) / kTokenWarps, 32 * kTokenWarps, 0, stream,

@@ -11,6 +11,8 @@ from repetition import assert_repeats, count_differences
 from soak_calls import CALLS, build
 
 REPEATS = 1000
+FOLLOWED = [name for name in CALLS if "-layer" in name or "-no-norm" in name]
+FOLLOWED += ["scan-model", "scan-long", "scan-uneven-rows", "scan-waves", "scan-few-heads"]
 
 
 @needs_gpu
@@ -25,6 +27,14 @@ def test_alone(name):
 @pytest.mark.parametrize("name", CALLS)
 def test_beside_another_stream(name):
     assert_repeats(build(name), REPEATS, beside=True, poison=True)
+
+
+@needs_gpu
+@pytest.mark.soak
+@pytest.mark.parametrize("name", FOLLOWED)
+def test_alone_on_poisoned_memory(name):
+    """With the card to itself, a sweep leaves multiprocessors to the kernels that take its sums while it runs."""
+    assert_repeats(build(name), REPEATS, poison=True)
 
 
 @needs_gpu

@@ -13,15 +13,19 @@ Track track(const Values& t, int head_axis, int token_axis) {
 
 template <bool Outputs>
 cudaError_t run(const Problem& p, const OutputSweep& record, int segments, cudaStream_t stream) {
-  ForwardSweep sweep{record, track(p.in.adt, 1, 2), track(p.in.dt, 1, 2), track(p.in.trap, 1, 2),
-                     track(p.in.angles, 2, 1)};
+  ForwardSweep sweep{record,
+                     track(p.in.adt, 1, 2),
+                     track(p.in.dt, 1, 2),
+                     track(p.in.trap, 1, 2),
+                     track(p.in.angles, 2, 1),
+                     record.spread ? 1 : kForwardUnits};
   const bool aligned = is_aligned(p.in.v) && is_aligned(p.in.z);
   const Rows v = aligned ? p.in.v : Rows{}, z = aligned && Outputs ? p.in.z : Rows{};
   const cudaError_t error = encode_value_maps(p, {{sweep.v_map, v}, {sweep.z_map, z}, {sweep.y_map, sweep.y}});
   if (error != cudaSuccess) return error;
   const auto start = [&](auto config) {
     using C = decltype(config);
-    const int64_t blocks = int64_t{segments} * forward_blocks(p);
+    const int64_t blocks = int64_t{segments} * forward_blocks(p, sweep.block_units);
     return launch_sweep<forward_kernel<C, Outputs>, ForwardShared<C, Outputs>>(blocks, p, sweep, stream);
   };
   return with_sizes(p, [&](auto config) { return aligned ? start(config) : start(Unaligned<decltype(config)>{}); });

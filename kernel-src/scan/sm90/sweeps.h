@@ -6,7 +6,7 @@
 namespace mamba3::sm90 {
 
 constexpr int kSharedBytes = 227 * 1024;
-constexpr int kForwardUnits = 2;  // of a thread block
+constexpr int kForwardUnits = 2;  // the most that a thread block takes
 
 // The options are those of the three published layers, and are compiled in. An SM's instruction cache holds 2,048
 // instructions, which the warps' loops together nearly fill, and a branch around unused code would cost more of it.
@@ -27,8 +27,10 @@ constexpr bool serves_forward(const Problem& p) {
          readable(p.in.angles, 1);
 }
 
-// The thread blocks of one segment.
-constexpr int forward_blocks(const Problem& p) { return p.G * ((p.units / p.G + kForwardUnits - 1) / kForwardUnits); }
+// The thread blocks of one segment, if each takes that many units.
+constexpr int forward_blocks(const Problem& p, int units = kForwardUnits) {
+  return p.G * ((p.units / p.G + units - 1) / units);
+}
 
 // These two need no tables but those of a packed batch's chunks. The carry runs forward only.
 cudaError_t carry(const Problem& p, const CarrySweep& sweep, bool reverse, cudaStream_t stream);

@@ -24,7 +24,8 @@ struct alignas(1024) UnalignedTile {
 
   uint16_t bits[C::T][8 * kPieces];
 
-  // By one warp, with 33 arrivals at `barrier`. Past the chunk's end and past P there are zeros.
+  // By one warp, which arrives at `barrier` once for each lane's copies, and once more. Past the chunk's end and past P
+  // there are zeros.
   MAMBA3_DEVICE void fetch(const Problem& p, const Rows& rows, const Chunk& chunk, const Unit& unit, Skipped& skipped,
                            uint32_t barrier) {
     const int width = 2 * min(p.P - unit.first_column, kUnitWidth), t = lane() / 4, piece = lane() % 4;
@@ -39,6 +40,7 @@ struct alignas(1024) UnalignedTile {
 #pragma unroll
       for (int i = 0; i < kPieces; i += 4)
         copy_async_bytes_if(i + piece < kPieces, target + 16 * i, source + 16 * i, min(max(remaining - 16 * i, 0), 16));
+      // A row's four lanes ask for the next chunk's row at bytes 0, 44, 88 and 132, which span its 144.
       prefetch_to_l2_if(chunk.start + C::T + first + t < p.S, source + C::T * int64_t{rows.token} + 28 * piece);
     }
     bulk::arrive_after_copies(barrier);

@@ -13,7 +13,20 @@ from test_properties import cases, examples
 from test_properties import check as check_example
 
 import mamba2_problems
-from harness import GPU, STATEFUL, Case, Target, assert_same_bits, check, draw, needs_gpu, run, tokens, unaligned
+from harness import (
+    GPU,
+    STATEFUL,
+    Case,
+    Target,
+    assert_same_bits,
+    check,
+    draw,
+    needs_gpu,
+    run,
+    token_axis,
+    tokens,
+    unaligned,
+)
 from properties import for_all, lengths, packings, widths
 
 TARGET = Target("cuda", torch.bfloat16)
@@ -59,6 +72,33 @@ LONG = [
 def test_segments_and_slices(case, processors, monkeypatch):
     monkeypatch.setenv("EMULATED_PROCESSORS", str(processors))
     check(TARGET, case)
+
+
+# Rows that end just before or after a checkpoint, so that the segments have unequal numbers of intervals and chunks.
+@pytest.mark.parametrize("B, S, processors", [(4, 127, 8), (3, 130, 4), (5, 50, 3)])
+def test_every_token_is_summed_after_the_sweep(B, S, processors, monkeypatch):
+    monkeypatch.setenv("EMULATED_PROCESSORS", str(processors))
+    check(TARGET, Case(B=B, S=S, H=2, P=32, N=16, Na=4))
+    case = replace(MAMBA2, batch=B, S=2 * S, P=32, N=16, states=False)
+    mamba2_problems.check("cuda", mamba2_problems.draw(case, TARGET.dtype))
+
+
+@needs_gpu
+@pytest.mark.parametrize("B, S", [(8, 255), (5, 700), (1, 4000), (19, 130)])
+@pytest.mark.parametrize("case", [MIMO, SISO], ids=str)
+def test_sums_that_start_while_the_sweep_runs(case, B, S):
+    check(TARGET, replace(case, B=B, S=S, H=30, initial=False, final=False))
+
+
+@pytest.mark.parametrize("case", [MIMO, SISO], ids=str)
+def test_a_head_has_the_same_bits_in_a_block_of_its_own(case, monkeypatch):
+    """One row has a multiprocessor for each head. In a batch, two heads share a thread block."""
+    monkeypatch.setenv("EMULATED_PROCESSORS", "3")
+    problem = draw(replace(case, B=45 if GPU else 2, S=150, H=3, initial=False), TARGET.dtype)
+    problem = problem.with_options(batch_invariant=True)
+    row = {name: x[:1] for name, x in problem.inputs.items() if token_axis(name)}
+    want = {name: x[:1] for name, x in run(TARGET, problem, False).items()}
+    assert_same_bits(run(TARGET, problem.with_inputs(row), False), want)
 
 
 # Short sequences beside ones that span several segments, so that a carry's parts have no, few and many chunks.

@@ -22,6 +22,7 @@ __global__ void __launch_bounds__(warpgroups::kSize* warpgroups::kCount, 1)
     backward_kernel(const __grid_constant__ Problem p, const __grid_constant__ BackwardSweep sweep) {
 #ifdef MAMBA3_WARPGROUPS
   await_primary();
+  start_dependents();
   // Registers a thread. The three warpgroups and the single warps have 512 together.
   constexpr int kKeys = 160, kValues = 160, kSingle = 512 - 2 * kKeys - kValues;
   auto& shared = shared_memory<BackwardShared<C>>();
@@ -48,7 +49,7 @@ __global__ void __launch_bounds__(warpgroups::kSize* warpgroups::kCount, 1)
                                __shfl_sync(kAllLanes, shared.slot, 0)};
   if (role == 3) {
     warpgroups::take_registers<kSingle>();
-    return block.own_warp < kSupplies ? Supplier<C>{block}.run() : take_turns(block, place.last);
+    return block.own_warp < kSupplies ? Supplier<C>{block}.run() : take_turns(block);
   }
 
   if (role < 2) shared.bias[role].fill(p, static_cast<Key>(role), unit.head);

@@ -32,7 +32,7 @@ struct KeyWarpgroup : BackwardBlock<C> {
   MAMBA3_DEVICE void run() {
     Chunk& first = shared.first_chunks[key][this->own_warp];
     for (;;) {
-      // The next subinterval's checkpoint is under way while the last one is left.
+      // The checkpoint is asked for first, so that it loads while `leave` ends the subinterval before.
       const bool more = at.chunks < this->span.end - this->span.begin;
       const Subinterval subinterval = more ? this->await_subinterval(at.step) : Subinterval{};
       Fragment checkpoint{};
@@ -49,6 +49,7 @@ struct KeyWarpgroup : BackwardBlock<C> {
 #pragma unroll 1
       for (int left = subinterval.chunks; left > 0; --left, ++at.step, ++at.chunks) reverse_step();
     }
+    shared.finished.arrive(0);
     if constexpr (!C::kMamba2) outputs.store_bias(*this);
   }
 

@@ -79,6 +79,7 @@ template <class C>
 struct BackwardShared {
   // As many as fit. A replay's steps are shorter than a trip to memory.
   static constexpr int kStages = C::R == 4 ? 4 : C::kPanels == 1 || C::kMamba2 ? 3 : 2;
+  static_assert(kStages <= SweepProgress::kLag, "a stage's sums are written just before it is filled again");
   static constexpr int kKeySlots = C::kMamba2 || C::kPanels == 1 ? 4 : C::R == 1 ? 2 : 3;
 
   Keys<C> fetched[kKeySlots];            // k, and in reverse then q
@@ -98,12 +99,13 @@ struct BackwardShared {
   Signal<1> state_fetched, scored;  // S; and A and dA
   Signal<1> multiplied;             // the products of a step in reverse are complete
   Signal<1> turn, added;            // to the slice's sums
+  Signal<1> finished;               // all sums have been written
   int ticket, slot;
 
   MAMBA3_DEVICE void init() {
     step_fetched.init(kSupplies + 32), step_done.init(3 * kWarps);  // each lane of one warp copies weights
     keys_read.init(1), multiplied.init(3 * kWarps), turn.init(1), added.init(2 * kWarps);
-    state_fetched.init(1), scored.init(2 * kWarps);
+    state_fetched.init(1), scored.init(2 * kWarps), finished.init(2 * kWarps + 1);
     for (Signal<1>& signal : landed) signal.init(1);
   }
 };

@@ -48,6 +48,7 @@ struct Supplier : BackwardBlock<C> {
     }
 #pragma unroll 1
     for (int i = 0; i < kStages; ++i, ++at.step) free_stage();
+    if (supply == kDy) shared.finished.arrive(0);
     await_copies();
   }
 
@@ -140,9 +141,10 @@ struct Supplier : BackwardBlock<C> {
   }
 };
 
-// A unit adds a chunk's dq and dk once the one before it has: see turns.cuh.
+// A unit adds a chunk's dq and dk once the one before it has: see turns.cuh. The same counts are the sweep's
+// SweepProgress.
 template <class C>
-MAMBA3_DEVICE void take_turns(const BackwardBlock<C>& block, bool last) {
+MAMBA3_DEVICE void take_turns(const BackwardBlock<C>& block) {
   auto& shared = block.shared;
   int* const own = block.sweep.queries.turns + 1 + shared.ticket;
 #pragma unroll 1
@@ -150,9 +152,11 @@ MAMBA3_DEVICE void take_turns(const BackwardBlock<C>& block, bool last) {
     acquire_if(block.turn > 0, own - 1, chunks + 1);
     shared.turn.arrive(chunks);
     shared.added.await(chunks);
-    release_if(lane() == 0 && !last, own, chunks + 1);
+    release_if(lane() == 0, own, chunks + 1);
   }
   release_if(lane() == 0, block.sweep.taken + block.slot, 0);  // the last addition follows the last use of the slot
+  shared.finished.await(0);
+  release_if(lane() == 0, own, SweepProgress::kFinished);
 }
 
 }  // namespace mamba3::sm90

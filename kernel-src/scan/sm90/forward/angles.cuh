@@ -54,7 +54,7 @@ class RunningAngle {
     uint32_t total = Lanes > 1 ? 0 : phase_;
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      const float step = precise_tanh(__uint_as_float(bits[i]), live) * turns[i];  // with the bits of the tables'
+      const float step = precise_tanh(__uint_as_float(bits[i]), live) * turns[i];  // the same bits as in TableWriter
       poison_ = fmaf(0, step, poison_);
       bits[i] = total += wrap_phase(step);
     }

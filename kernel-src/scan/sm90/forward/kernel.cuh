@@ -20,7 +20,11 @@ template <class C, bool Outputs>
 constexpr Registers forward_registers() {
   if (!Outputs) return {160, 64};
   if (C::kMamba2) return {216, 56};
-  return C::kPanels == 1 && C::R < 4 ? Registers{160, 64} : Registers{176, 48};
+  if (C::kPanels == 1 && C::R < 4) return {160, 64};
+  // These two wait more for the key warps, or for the producer, than for a consumer that is short of registers.
+  if (C::R == 4 && !kUnaligned<C>) return {168, 56};
+  if (C::R == 1 && !kUnaligned<C>) return {168, 48};
+  return {176, 48};
 }
 
 template <class C, bool Outputs>
@@ -30,28 +34,31 @@ __global__ void __launch_bounds__(warpgroups::kSize* warpgroups::kCount, 1)
   await_primary();
   constexpr Registers kRegisters = forward_registers<C, Outputs>();
   auto& shared = shared_memory<ForwardShared<C, Outputs>>();
-  const int group_units = p.units / p.G, group_blocks = forward_blocks(p) / p.G;
-  const int segment = blockIdx.x / forward_blocks(p), nth = blockIdx.x % forward_blocks(p);
-  const int in_group = nth % group_blocks * kForwardUnits, first = nth / group_blocks * group_units + in_group;
+  const int each = sweep.block_units, blocks = forward_blocks(p, each);
+  const int group_units = p.units / p.G, group_blocks = blocks / p.G;
+  const int segment = blockIdx.x / blocks, nth = blockIdx.x % blocks;
+  const int in_group = nth % group_blocks * each, first = nth / group_blocks * group_units + in_group;
+  const int units = min(each, group_units - in_group);
   const Span span = Outputs ? segment_span(p, sweep.carry.cut, segment) : handed_span<false>(p, sweep.carry, segment);
-  const ForwardBlock<C, Outputs> block{p, sweep, shared, segment, first, first + (in_group + 1 < group_units), span};
+  const ForwardBlock<C, Outputs> block{p, sweep, shared, segment, first, first + units - 1, span};
   const int role = warpgroups::index(), own_warp = __shfl_sync(kAllLanes, warp(), 0);
   if (block.steps() == 0) {
-    if (!Outputs && role < kForwardUnits && threadIdx.x == 0)
+    if (!Outputs && role < units && threadIdx.x == 0)
       sweep.carry.links[block.slot(segment, block.unit(role))] = {Link::kNothing, 0};
     return;
   }
-  if (role == 0 && threadIdx.x == 0) shared.init();
+  if (role == 0 && threadIdx.x == 0) shared.init(units);
   __syncthreads();  // publishes the signals
 
   if (role < kForwardUnits) {
     warpgroups::take_registers<kRegisters.consumer>();
-    Consumer<C, Outputs>{block, role, own_warp}.run();
+    if (role < units) Consumer<C, Outputs>{block, role, own_warp}.run();
   } else if (role == kForwardUnits) {
     warpgroups::take_registers<kRegisters.producer()>();
     if constexpr (!C::kMamba2) Producer<C, Outputs>{block}.run();
   } else {
     warpgroups::take_registers<kRegisters.single>();
+    if (own_warp % kForwardUnits >= units) return;
     if (own_warp < kForwardUnits) {
       KeyWarp<C, Outputs>{block, own_warp}.run();
     } else {

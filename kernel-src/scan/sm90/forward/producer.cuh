@@ -30,7 +30,7 @@ struct Producer : ForwardBlock<C, Outputs> {
  private:
   static MAMBA3_DEVICE int pair() { return threadIdx.x / 4; }
 
-  // The two units take turns in a loop, since two copies of their code would overflow the instruction cache.
+  // Where the key warps add up the angles.
   MAMBA3_DEVICE void take_phases() {
 #pragma unroll 1
     for (; step < this->steps(); ++step) {
@@ -59,6 +59,7 @@ struct Producer : ForwardBlock<C, Outputs> {
         own = other, other = done, angles = second;
         prepare_rotated(u, raw, phases);
       });
+      if (this->units() == 1) own = other;
     }
     if (lane_column() > 0) return;
     const Chunk last = chunk_at(p, span.begin + step - 1);
@@ -76,7 +77,8 @@ struct Producer : ForwardBlock<C, Outputs> {
     return phases;
   }
 
-  // One step, whose keys have been fetched. rotate(u, their first panels) is called for each unit in turn.
+  // One step, whose keys have been fetched. rotate(u, their first panels) is called for each unit, in a loop,
+  // since two copies of its code would overflow the instruction cache.
   template <class Rotate>
   MAMBA3_DEVICE void produce(Rotate rotate) const {
     Fragment raw[C::kPanels][kKeys];
@@ -94,7 +96,7 @@ struct Producer : ForwardBlock<C, Outputs> {
     // Unpacked ahead of this loop, a word takes two registers. This many stay packed, since there are not enough.
     constexpr int kPacked = Outputs ? 32 / C::R : 0;
 #pragma unroll 1
-    for (int u = 0; u < kForwardUnits; ++u) {
+    for (int u = 0; u < this->units(); ++u) {
 #pragma unroll
       for (int i = 0; i < kPacked; ++i) raw[0][i / 16].x[15 - i % 16] = opaque(raw[0][i / 16].x[15 - i % 16]);
       rotate(u, raw[0]);

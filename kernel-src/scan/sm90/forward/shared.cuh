@@ -1,4 +1,5 @@
-// What the warps of the forward sweep hand to each other. A thread block takes two units of one group.
+// What the warps of the forward sweep hand to each other. A thread block takes two units of one group. If it has
+// only one, the other's three jobs are left out.
 //
 //   key warps (2)      q, k, phases ->  producer  Q, K ->  consumers (2)  y ->  value warps (2)
 //   value warps (2)    v, z, weights ------------------->  consumers (2)
@@ -23,6 +24,7 @@ struct Track {
 
 struct ForwardSweep : OutputSweep {
   Track adt, dt, trap, angles;
+  int block_units;
   TensorMap v_map, z_map, y_map;  // the first two only if both are aligned
 };
 
@@ -105,10 +107,10 @@ struct ForwardShared {
     C::kMamba2 ? keys_fetched.await(step) : keys_prepared.await(step);
   }
 
-  MAMBA3_DEVICE void init() {
-    keys_fetched.init(C::kMamba2 ? 1 : 1 + kForwardUnits), keys_read.init(kWarps), keys_landed.init(1);
-    keys_prepared.init(kWarps), keys_used.init(kForwardUnits * kWarps);
-    constexpr int kFetches = kUnaligned<C> ? 33 : 1;
+  MAMBA3_DEVICE void init(int own_units) {
+    keys_fetched.init(C::kMamba2 ? 1 : 1 + own_units), keys_read.init(kWarps), keys_landed.init(1);
+    keys_prepared.init(kWarps), keys_used.init(own_units * kWarps);
+    constexpr int kFetches = kUnaligned<C> ? 32 + 1 : 1;  // each lane's copies arrive, and then the warp
     for (OfUnit& unit : units) {
       unit.v_fetched.init(kFetches), unit.v_read.init(Outputs ? 1 : kWarps);
       unit.z_fetched.init(C::kMamba2 ? 1 : kFetches), unit.y_staged.init(kWarps), unit.v_landed.init(1);
@@ -124,11 +126,12 @@ struct ForwardBlock {
   const Problem& p;
   const ForwardSweep& sweep;
   Shared& shared;
-  const int segment;                  // in a carry, the part
-  const int first_unit, second_unit;  // a group's odd unit is both
+  const int segment;                  // a carry's blocks take parts of segments, and this counts those
+  const int first_unit, second_unit;  // the same if there is only one
   const Span span;
 
   MAMBA3_DEVICE int steps() const { return span.end - span.begin; }
+  MAMBA3_DEVICE int units() const { return second_unit - first_unit + 1; }
   MAMBA3_DEVICE Unit unit(int nth) const { return unit_in_order(p, nth ? second_unit : first_unit); }
   MAMBA3_DEVICE int64_t slot(int part, const Unit& unit) const { return int64_t{part} * p.units + unit.index; }
 };

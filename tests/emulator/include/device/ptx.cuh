@@ -57,6 +57,8 @@ inline void acquire_if(bool wanted, const int* counter, int least) {
   if (wanted && *counter < least) std::abort();
 }
 
+inline void await_count(const int* counter, int least) { acquire_if(true, counter, least); }
+
 // The element of a matrix that half `e` of this lane's register holds.
 template <bool Transposed>
 uint16_t& matrix_element(const emulator::Words* rows, int matrix, int e) {
