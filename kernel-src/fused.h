@@ -117,6 +117,17 @@ struct Scale {
 
 cudaError_t scale(const Scale& a, cudaStream_t stream);
 
+// ---- table[ids[i]] += rows[order[i]] for every i, rounded once
+
+struct AddRows {
+  int64_t tokens;
+  int width;
+  Values table, rows;          // of one dtype
+  const int64_t *ids, *order;  // the ids are sorted
+};
+
+cudaError_t add_rows(const AddRows& a, cudaStream_t stream);
+
 // ---- The first column of each row's highest logit
 
 struct Argmax {

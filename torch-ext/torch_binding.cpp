@@ -21,7 +21,7 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
     ops.def(schema);
   }
   for (const char* schema : {kAddNorm, kAddNormBackward, kSwiglu, kSwigluBackward, kScanInputs, kScanInputsBackward,
-                             kMamba2Steps, kMamba2StepsBackward, kCrossEntropy, kScale}) {
+                             kMamba2Steps, kMamba2StepsBackward, kCrossEntropy, kScale, kAddRows}) {
     ops.def(schema);
   }
   for (const char* schema : {kConvForward, kConvBackward, kConvUpdate, kNormForward, kNormBackward}) ops.def(schema);
@@ -61,6 +61,7 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, ops) {
   ops.impl("cuda_mamba2_steps_backward", &boxed<run_mamba2_steps_backward>);
   ops.impl("cuda_cross_entropy", &boxed<run_cross_entropy>);
   ops.impl("cuda_scale", &boxed<run_scale>);
+  ops.impl("cuda_add_rows", &boxed<run_add_rows>);
   ops.impl("cuda_argmax", &boxed<run_argmax>);
   ops.impl("cuda_matvec", &boxed<run_matvec>);
   ops.impl("cuda_conv_forward", &boxed<run_conv_forward>);

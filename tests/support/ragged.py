@@ -79,6 +79,10 @@ def fused():
     mamba3._runtime.compiled.launch("cuda_cross_entropy", logits, logits, targets, weight.new_empty(3), 1.0)
     for size in (5001, 5004):
         mamba3._runtime.compiled.launch("cuda_scale", x, x.new_ones(size), x.new_empty(size), weight.detach()[:1])
+    for width in (5, 516):
+        rows = x.new_ones(len(targets), width)
+        ids = torch.arange(len(rows), device=x.device) // 2
+        mamba3._runtime.compiled.launch("cuda_add_rows", x, torch.zeros_like(rows), rows, *ids.sort())
     fields = {"H": 5, "P": 12, "R": 1, "G": 1, "N": 16, "Na": 3, "eps": 1e-5, "A_floor": 1e-4, "chunk_size": 0}
     fields |= {"k_weight": weight[:16], "q_weight": weight[:16], "dt_bias": weight[:5], "D": weight[:5]}
     fields |= dict.fromkeys(("q_bias", "k_bias"), weight[:80].view(5, 1, 16))

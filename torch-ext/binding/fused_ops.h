@@ -178,6 +178,15 @@ inline void run_scale(BoxedCall& call) {
   launch_beside(call, *x, scale, a);
 }
 
+constexpr char kAddRows[] = MAMBA3_SCHEMA("add_rows", "Tensor! table, Tensor rows, Tensor ids, Tensor order");
+
+inline void run_add_rows(BoxedCall& call) {
+  const Tensor *table = call.tensor(), *rows = call.tensor();
+  const auto integers = [&] { return static_cast<const int64_t*>(call.tensor()->data_ptr()); };
+  const AddRows a{rows->size(0), narrow(rows->size(1)), call.values(table), call.values(rows), integers(), integers()};
+  launch_beside(call, *rows, add_rows, a);
+}
+
 constexpr char kArgmax[] = MAMBA3_SCHEMA("argmax", "Tensor logits, Tensor! columns");
 
 inline void run_argmax(BoxedCall& call) {

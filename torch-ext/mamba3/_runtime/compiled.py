@@ -13,7 +13,7 @@ from .torch_compat import constant_to_dynamo, dispatching
 KERNELS = (
     *("scan_forward", "scan_summary", "scan_backward", "step", "update_state", "move_states", "clear_padding"),
     *("add_norm", "add_norm_backward", "swiglu", "swiglu_backward", "scan_inputs", "scan_inputs_backward"),
-    *("mamba2_steps", "mamba2_steps_backward", "cross_entropy", "scale", "matvec", "argmax"),
+    *("mamba2_steps", "mamba2_steps_backward", "cross_entropy", "scale", "add_rows", "matvec", "argmax"),
     *("delayed_step", "delayed_projection", "move_delayed", "conv_draft"),
     *("conv_forward", "conv_backward", "conv_update", "gated_norm_forward", "gated_norm_backward"),
 )

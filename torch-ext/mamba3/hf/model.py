@@ -21,6 +21,7 @@ from ..nn.checks import check_batch, check_tokens
 from ..nn.layout import Layout
 from ..nn.mixers import make_mixer, with_mixers
 from ..nn.output import score
+from ..nn.tied import tied_lookup
 from ..ops.loss import IGNORE, check_labels
 from . import batches
 from .cache import Mamba3Cache, Tokens
@@ -208,6 +209,10 @@ class Mamba3ForCausalLM(Mamba3PreTrainedModel, GenerationMixin):
         check_tokens("shift_labels", targets, shape, None)
         if cache is not None and labels is not None and is_plain((labels,)):  # before the cache moves on
             check_labels(labels, self.config.vocab_size)
+        weight = None
+        if input_ids is not None and (labels is not None or targets is not None):
+            inputs_embeds, weight = tied_lookup(self.backbone, self.lm_head, input_ids)
+            input_ids = input_ids if weight is None else None
         base = self.backbone(
             *(input_ids, attention_mask, None, cache, inputs_embeds, None, output_hidden_states),
             _layout=layout,
@@ -229,6 +234,7 @@ class Mamba3ForCausalLM(Mamba3PreTrainedModel, GenerationMixin):
             lambda x: layout.unpack(x)[:, : shape[1]][:, kept],
             labels,
             layout.cu_seqlens,
+            weight=weight,
         )
         loss, items = cast(Tensor, output.loss), kwargs.get("num_items_in_batch")
         if items is not None:

@@ -14,11 +14,16 @@ ROWS = 256  # tokens at a time through a head that must be called: 125 MiB of fl
 
 
 def next_token_loss(
-    hidden: Tensor, head: nn.Module | None, labels: Tensor, cu_seqlens: Tensor | None, pieces: Pieces | None = None
+    hidden: Tensor,
+    head: nn.Module | None,
+    labels: Tensor,
+    cu_seqlens: Tensor | None,
+    pieces: Pieces | None = None,
+    weight: Tensor | None = None,
 ) -> Tensor:
     """The mean over the tokens that have a target, on all ranks of `pieces`, or 0 if none has.
 
-    `hidden` is (B, S, d), or the logits if there is no head. `labels` is (B, S).
+    `hidden` is (B, S, d), or the logits if there is no head. `labels` is (B, S). `weight` stands in for the head's.
     """
     if cu_seqlens is not None:  # the tokens past the last offset are padding
         positions = torch.arange(labels.shape[1], device=labels.device) + (0 if pieces is None else pieces.start)
@@ -28,8 +33,9 @@ def next_token_loss(
     if head is None:
         total = _summed(hidden, targets)
     elif is_bare_linear(head):
-        dtype = autocast_dtype(head.weight) or head.weight.dtype
-        total = summed_loss(hidden.to(dtype), head.weight.to(dtype), targets)
+        weight = head.weight if weight is None else weight
+        dtype = autocast_dtype(weight) or weight.dtype
+        total = summed_loss(hidden.to(dtype), weight.to(dtype), targets)
     else:  # an adapter, a quantised head or a hook, which reading `weight` would skip
         parts = zip(hidden.split(ROWS), targets.split(ROWS), strict=True)
         total = torch.stack([checkpoint(_called, head, *part, use_reentrant=False) for part in parts]).sum()

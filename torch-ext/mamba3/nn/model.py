@@ -37,6 +37,7 @@ from .mixers import Mixers, check_mixers, make_mixer, with_mixers
 from .offloading import execution_device
 from .output import Output, ReplicaOutput, last_positions, score
 from .states import Delays
+from .tied import tied_lookup
 
 
 class Mamba3LM(LanguageModel):
@@ -187,15 +188,21 @@ class Mamba3LM(LanguageModel):
             labels = layout.pack(labels, IGNORE)
             if cache is not None and is_plain((labels,)):  # before the cache moves on
                 check_labels(labels, self.config.padded_vocab_size)
+        weight = None
         if inputs_embeds is None:
-            hidden = self.backbone(layout.pack(cast(Tensor, input_ids)), cu_seqlens, cache, pieces)
+            ids = layout.pack(cast(Tensor, input_ids))
+            x, weight = (None, None) if labels is None else tied_lookup(self.backbone, self.lm_head, ids)
+            if x is None:
+                hidden = self.backbone(ids, cu_seqlens, cache, pieces)
+            else:
+                hidden = self.backbone(None, cu_seqlens, cache, pieces, inputs_embeds=x)
         else:
             hidden = self.backbone(None, cu_seqlens, cache, inputs_embeds=layout.pack(inputs_embeds))
         show = partial(last_positions, cu_seqlens=cu_seqlens, pieces=pieces) if last_only else layout.unpack
         if cache is not None and labels is None:
             output = Output(None, small_batch.project(self.lm_head, show(hidden)))
         else:
-            output = score(self.lm_head, hidden, show, labels, cu_seqlens, pieces)
+            output = score(self.lm_head, hidden, show, labels, cu_seqlens, pieces, weight)
         return ReplicaOutput(output.items()) if getattr(self, "_is_replica", False) else output
 
     def allocate_inference_cache(

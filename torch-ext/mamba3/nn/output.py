@@ -116,8 +116,12 @@ def score(
     labels: Tensor | None,
     cu_seqlens: Tensor | None,
     pieces: Pieces | None = None,
+    weight: Tensor | None = None,
 ) -> Output:
-    """The loss of `hidden` (B, S, d), and the logits of the positions that `show` picks from (B, S, ...)."""
+    """The loss of `hidden` (B, S, d), and the logits of the positions that `show` picks from (B, S, ...).
+
+    `weight` is that of `tied_lookup`.
+    """
     if labels is None:
         return Output(None, head(show(hidden)))
     if is_hooked(head):  # the model may be on several devices
@@ -127,7 +131,7 @@ def score(
     if is_unit(head):  # its calls are collectives, so their number cannot follow a rank's length or its mask
         logits = head(hidden)
         return Output(next_token_loss(logits, None, labels, cu_seqlens, pieces), show(logits))
-    loss = next_token_loss(hidden, head, labels, cu_seqlens, pieces)
+    loss = next_token_loss(hidden, head, labels, cu_seqlens, pieces, weight)
     if torch.compiler.is_exporting():  # a saved program cannot hold the head
         return Output(loss, head(show(hidden)))
     projection = Projection(head, hidden.dtype, autocast_dtype(hidden), torch.is_grad_enabled(), _versions(head))
