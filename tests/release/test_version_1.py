@@ -8,8 +8,10 @@ import pytest
 from harness import mamba3
 from printed import signature
 
-LINES = Path(__file__).with_name("version_1.txt").read_text().splitlines()
-HF = [line for line in LINES if line.startswith("mamba3.hf.")]
+
+def promised(hf):
+    lines = Path(__file__).with_name("version_1.txt").read_text().splitlines()
+    return [line for line in lines if line.startswith("mamba3.hf.") == hf]
 
 
 def describe(name, value):
@@ -35,10 +37,10 @@ def describe_hf():
 
 
 def test_the_public_api_is_version_1s():
-    assert list(describe("mamba3", mamba3)) == [line for line in LINES if line not in HF]
+    assert list(describe("mamba3", mamba3)) == promised(hf=False)
 
 
 def test_the_names_for_transformers_are_version_1s():
     """`hf` is not in the package's `__all__`, since it needs transformers."""
     pytest.importorskip("transformers")
-    assert list(describe_hf()) == HF
+    assert list(describe_hf()) == promised(hf=True)
