@@ -7,7 +7,7 @@ import torch
 
 from harness import DEVICE, GPU, error, mamba3
 
-VOCABULARY = 512
+VOCABULARY = 4096
 
 
 @pytest.fixture
@@ -111,3 +111,26 @@ def test_a_second_derivative(launched):
     (slope,) = torch.autograd.grad((x.square().sum() + shared.square().sum()) / 2, weight, create_graph=True)
     (curvature,) = torch.autograd.grad(slope.sum(), weight)
     assert torch.equal(curvature, (1.0 + ids.flatten().bincount(minlength=VOCABULARY))[:, None].expand_as(weight))
+
+
+@pytest.mark.parametrize("kind", ["own", "hf"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_compiled_model(kind, backend, launched, fresh_compiler):
+    model, ids = make_model(kind), tokens()
+    models = by_autograd(model), torch.compile(model, backend=backend, fullgraph=True)
+    want, got = (torch.autograd.grad(m(ids, labels=ids).loss, m.lm_head.weight)[0] for m in models)
+    assert error(got, want) < 1e-5
+    assert launched.count("cuda_add_rows") == 1
+
+
+def test_one_graph_has_the_eager_bits_at_every_length(launched, fresh_compiler):
+    model = make_model().bfloat16()
+    run = torch.compile(lambda ids: model(ids, ids).loss, backend="aot_eager", fullgraph=True, dynamic=True)
+    for nth, length in enumerate((30, 9)):
+        ids = tokens()[:, :length].clone()
+        with torch.compiler.set_stance("fail_on_recompile" if nth else "default"):
+            got, want = (
+                torch.autograd.grad(loss, model.lm_head.weight)[0] for loss in (run(ids), model(ids, ids).loss)
+            )
+        assert torch.equal(got, want)
+    assert launched.count("cuda_add_rows") == 4

@@ -58,6 +58,13 @@ def test_an_exported_program_is_saved_and_loaded(labelled):
     torch.testing.assert_close(dict(got), dict(want))
 
 
+def test_a_compiled_loss_leaves_the_logits_until_they_are_read(fresh_compiler):
+    model, tokens = small(n_layer=1), ids(2, 5)
+    output = torch.compile(model, backend="aot_eager", fullgraph=True)(tokens, tokens)
+    assert "on demand" in repr(output)
+    torch.testing.assert_close(output.logits, model(tokens).logits)
+
+
 @pytest.mark.parametrize("way", ["cpu_offload", "disk_offload", "dispatch_model"])
 @pytest.mark.parametrize(
     "changed",

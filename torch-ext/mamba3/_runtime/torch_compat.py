@@ -114,6 +114,12 @@ def constant_to_dynamo(function: F) -> F:
     return function
 
 
+@constant_to_dynamo
+def is_exporting() -> bool:
+    """torch's, which the dynamo of torch 2.11 would take for true under `torch.compile` as well."""
+    return torch.compiler.is_exporting()
+
+
 def disable_dynamo(function: F) -> F:
     """`torch.compiler.disable`, without the seconds that it takes to import dynamo."""
     return cast(F, (_find("lazy_disable") or torch.compiler.disable)(function))

@@ -132,7 +132,7 @@ def score(
         logits = head(hidden)
         return Output(next_token_loss(logits, None, labels, cu_seqlens, pieces), show(logits))
     loss = next_token_loss(hidden, head, labels, cu_seqlens, pieces, weight)
-    if torch.compiler.is_exporting():  # a saved program cannot hold the head
+    if torch_compat.is_exporting():  # a saved program cannot hold the head
         return Output(loss, head(show(hidden)))
     projection = Projection(head, hidden.dtype, autocast_dtype(hidden), torch.is_grad_enabled(), _versions(head))
     return Output(loss, show(hidden), projection)

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._runtime import compiled
-from .._runtime.op import is_direct, is_plain, needs_gradient
+from .._runtime.op import needs_gradient, suits_operator
+from .._runtime.torch_compat import is_exporting
+from ..ops.add_rows import add_rows
 from ..ops.rowwise import use_kernel
 from .backbone import Embedding, Stack
 from .hooks import is_bare_linear, is_hooked
 
-_ROWS_PER_TOKEN = 2  # in a smaller table there is little to save, and a frequent token's long sum would cost more
+_FEWEST_ROWS = 4096  # in a smaller table there is little to save, and each id's long sum would cost more
 
 
 class _Lookup(torch.autograd.Function):
@@ -27,10 +28,7 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dx: Tensor, dweight: Tensor) -> tuple[Tensor, None, None]:
         ids, rows = ctx.saved_tensors[0].flatten().long(), dx.flatten(0, -2)
-        if not is_direct((rows, dweight)):
-            return dweight.index_put((ids,), rows, accumulate=True), None, None
-        compiled.launch("cuda_add_rows", rows, dweight, rows, *ids.sort(stable=True))  # nothing else holds dweight
-        return dweight, None, None
+        return add_rows(dweight, ids, rows), None, None  # nothing else holds dweight
 
 
 def tied_lookup(backbone: nn.Module, head: nn.Module, ids: Tensor) -> tuple[Tensor, Tensor] | tuple[None, None]:
@@ -38,7 +36,9 @@ def tied_lookup(backbone: nn.Module, head: nn.Module, ids: Tensor) -> tuple[Tens
 
     The backbone then gets the embeddings in place of the ids, so it must have no hook that could tell.
     """
-    if not is_plain((ids,)) or not isinstance(backbone, Stack) or not is_bare_linear(head):
+    if is_exporting() or not suits_operator((ids,)):
+        return None, None
+    if not isinstance(backbone, Stack) or not is_bare_linear(head):
         return None, None
     embedding, weight = backbone.embedding, head.weight
     if type(embedding) is not Embedding or embedding.weight is not weight:
@@ -47,7 +47,7 @@ def tied_lookup(backbone: nn.Module, head: nn.Module, ids: Tensor) -> tuple[Tens
         return None, None
     usual = embedding.padding_idx is None and embedding.max_norm is None
     usual = usual and not embedding.sparse and not embedding.scale_grad_by_freq
-    if usual and 0 < _ROWS_PER_TOKEN * ids.numel() <= len(weight) and use_kernel(None, weight, warn=False):
+    if usual and len(weight) >= _FEWEST_ROWS and ids.numel() > 0 and use_kernel(None, weight, warn=False):
         x, shared = _Lookup.apply(weight, ids, embedding)
         return x, shared
     return None, None
