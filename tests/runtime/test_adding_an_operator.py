@@ -16,8 +16,9 @@ from harness import mamba3
 from recording import opcheck
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def package(tmp_path_factory):
+    """Once a process, since its operators stay registered. Under xdist a module's fixture may be made again."""
     folder = tmp_path_factory.mktemp("package") / "extended"
     shutil.copytree(Path(mamba3.__file__).parent, folder, ignore=shutil.ignore_patterns("*.so"))
     (folder / "_ops.py").write_text(
@@ -81,7 +82,7 @@ class Pair(NamedTuple):
     second: Tensor
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def multiples(package):
     """Records and absent values among the results, and a gradient that is a plain function."""
     Results = tuple[Tensor, Pair | None, Tensor]
