@@ -16,17 +16,6 @@ BF16 = torch.bfloat16
 NORMS = ("B_norm", "C_norm", "norm")
 
 
-@pytest.fixture
-def launched(request, monkeypatch):
-    """The names of the compiled operators that were called."""
-    if not GPU:
-        request.getfixturevalue("emulator")
-    ops, names = mamba3._runtime.compiled.ops, []
-    spy = type("Spy", (), {"__getattr__": lambda _, name: names.append(name) or getattr(ops, name)})
-    monkeypatch.setattr(mamba3._runtime.compiled, "ops", spy())
-    return names
-
-
 class Seen(TorchDispatchMode):
     def __init__(self):
         super().__init__()

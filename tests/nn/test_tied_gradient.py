@@ -5,19 +5,9 @@ import copy
 import pytest
 import torch
 
-from harness import DEVICE, GPU, error, mamba3
+from harness import DEVICE, error, mamba3
 
 VOCABULARY = 4096
-
-
-@pytest.fixture
-def launched(request, monkeypatch):
-    if not GPU:
-        request.getfixturevalue("emulator")
-    compiled, names = mamba3._runtime.compiled, []
-    launch = compiled.launch
-    monkeypatch.setattr(compiled, "launch", lambda name, *rest: names.append(name) or launch(name, *rest))
-    return names
 
 
 def make_model(kind="own"):
