@@ -20,7 +20,7 @@ class Follower {
     int most;        // their number, or a bound if only the device knows that
     int64_t tokens;  // that they cover
     int each;        // thread blocks for one
-    int doubtful;    // those at a segment's end which may need the next segment too
+    int doubtful;    // at each segment's end, which may also need the next segment and so are ready last
   };
 
   static Items intervals(const Problem& p, const SweepProgress& progress, int each) {
@@ -88,7 +88,7 @@ class Follower {
   SweepProgress progress_;
   int each_, doubtful_;
   int longest_ = 0;    // no segment has more items
-  int64_t share_ = 0;  // of the items that a segment has, in 2^-32
+  int64_t share_ = 0;  // the fraction of all items that one segment has, times 2^32
   int64_t blocks_;
 };
 

@@ -306,7 +306,8 @@ __global__ void __launch_bounds__(32 * kTokenWarps, kTokenBlocksPerSm)
     const Chunk first = p.chunks[index];
     index = min(end, p.first_chunk[first.sequence + 1]);
     const Chunk last = p.chunks[index - 1];
-    // The piece's first chunk is swept last. It also needs the token before it, and the products after it.
+    // Each unit must have swept three chunks, which may lie in three segments: the one before the piece, for its last
+    // token; the piece's first, which is swept last; and the one after the piece, for its boundary products.
     follower.await_each(3 * p.head_units, [&](int i) {
       const int needed = i % 3 == 0   ? begin - !enters_sequence<false>(first)
                          : i % 3 == 1 ? begin

@@ -116,7 +116,7 @@ def constant_to_dynamo(function: F) -> F:
 
 @constant_to_dynamo
 def is_exporting() -> bool:
-    """torch's, which the dynamo of torch 2.11 would take for true under `torch.compile` as well."""
+    """`torch.compiler.is_exporting`. Called directly, that is true under any `torch.compile` in torch 2.11."""
     return torch.compiler.is_exporting()
 
 

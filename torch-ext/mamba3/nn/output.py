@@ -120,7 +120,7 @@ def score(
 ) -> Output:
     """The loss of `hidden` (B, S, d), and the logits of the positions that `show` picks from (B, S, ...).
 
-    `weight` is that of `tied_lookup`.
+    `weight`, from `tied_lookup`, stands in for the head's weight in the loss.
     """
     if labels is None:
         return Output(None, head(show(hidden)))

@@ -118,7 +118,7 @@ class KeyOutputs {
 
   const int key_;
   const bool adds_;        // an earlier unit starts the slice's sum
-  const bool has_angles_;  // some of this warp's pairs have
+  const bool has_angles_;  // at least one of this warp's pairs has an angle
   uint2 *words_, *spare_;
   float* angles_;
   int token_ = 0, slot_ = 0, tokens_;

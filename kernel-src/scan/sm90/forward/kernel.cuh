@@ -21,7 +21,7 @@ constexpr Registers forward_registers() {
   if (!Outputs) return {160, 64};
   if (C::kMamba2) return {216, 56};
   if (C::kPanels == 1 && C::R < 4) return {160, 64};
-  // These two wait more for the key warps, or for the producer, than for a consumer that is short of registers.
+  // At R = 4 the key warps, and at R = 1 the producer, gain more from further registers than the consumers lose.
   if (C::R == 4 && !kUnaligned<C>) return {168, 56};
   if (C::R == 1 && !kUnaligned<C>) return {168, 48};
   return {176, 48};

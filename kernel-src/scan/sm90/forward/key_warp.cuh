@@ -34,8 +34,8 @@ struct KeyWarp : ForwardBlock<C, Outputs> {
  private:
   static constexpr int kParts = WarpPhases<C>::kParts, kPairs = WarpPhases<C>::kPairs;
   static constexpr int kBatch = 8, kBatches = WarpPhases<C>::kEach / kBatch;  // a lane's tokens, and a chunk's batches
-  // Batches under way. A trip to L2 takes as long as the work on two. With the outputs, only R = 4 has registers for
-  // both.
+  // Batches whose loads are in flight at once. A trip to L2 takes as long as the work on two. An output sweep has time
+  // to wait for each, but is still faster with both where its key warps get more registers: see forward_registers.
   static constexpr int kInFlight = Outputs && (C::R < 4 || kUnaligned<C>) ? 1 : kBatches;
   static constexpr int kAhead = C::T < 48 ? 48 : C::T;  // tokens, to L2
 

@@ -30,7 +30,7 @@ struct Producer : ForwardBlock<C, Outputs> {
  private:
   static MAMBA3_DEVICE int pair() { return threadIdx.x / 4; }
 
-  // Where the key warps add up the angles.
+  // The loop for a chunk with so few angles that the key warps add them up.
   MAMBA3_DEVICE void take_phases() {
 #pragma unroll 1
     for (; step < this->steps(); ++step) {
@@ -59,7 +59,7 @@ struct Producer : ForwardBlock<C, Outputs> {
         own = other, other = done, angles = second;
         prepare_rotated(u, raw, phases);
       });
-      if (this->units() == 1) own = other;
+      if (this->units() == 1) own = other;  // each unit swaps the two, so a lone one must swap back
     }
     if (lane_column() > 0) return;
     const Chunk last = chunk_at(p, span.begin + step - 1);
